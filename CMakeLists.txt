@@ -1,0 +1,51 @@
+cmake_minimum_required(VERSION 3.25)
+project(fusel VERSION 0.1.0 LANGUAGES CXX
+        DESCRIPTION "Tensors, autograd and fused losses for distilling language models")
+
+include(cmake/options.cmake)
+
+find_package(Eigen3 REQUIRED NO_MODULE)
+find_package(fmt REQUIRED)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+
+# A module's own headers are its public interface. Those in detail/ and kernels/ are private.
+set(include_dir ${PROJECT_BINARY_DIR}/include)
+file(MAKE_DIRECTORY ${include_dir}/fusel)
+file(CREATE_LINK ${PROJECT_SOURCE_DIR}/fusel.h ${include_dir}/fusel/fusel.h SYMBOLIC)
+foreach(module tensor autograd ops losses nn)
+  file(CREATE_LINK ${PROJECT_SOURCE_DIR}/${module} ${include_dir}/fusel/${module} SYMBOLIC)
+  file(GLOB_RECURSE found CONFIGURE_DEPENDS ${module}/*.cpp ${module}/*.cu)
+  list(APPEND sources ${found})
+endforeach()
+
+set(cuda_sources ${sources})
+list(FILTER cuda_sources INCLUDE REGEX "\\.cu$")
+list(FILTER sources EXCLUDE REGEX "\\.cu$")
+if(FUSEL_CUDA)
+  list(FILTER sources EXCLUDE REGEX "_none\\.cpp$")
+else()
+  list(FILTER sources EXCLUDE REGEX "_cuda\\.cpp$")
+endif()
+
+add_library(fusel ${sources})
+add_library(fusel::fusel ALIAS fusel)
+target_compile_features(fusel PUBLIC cxx_std_20)
+target_include_directories(fusel PUBLIC $<BUILD_INTERFACE:${include_dir}>)
+target_compile_definitions(fusel PRIVATE ${fusel_definitions})
+# Without the first two flags GCC vectorises no loop that has a comparison or a square root.
+target_compile_options(fusel PRIVATE -fno-trapping-math -fno-math-errno -ffp-contract=fast
+                                     $<$<BOOL:${FUSEL_MARCH}>:-march=${FUSEL_MARCH}>)
+target_link_libraries(fusel PRIVATE Eigen3::Eigen fmt::fmt OpenMP::OpenMP_CXX)
+set_target_properties(fusel PROPERTIES POSITION_INDEPENDENT_CODE ON)
+fusel_warnings(fusel)
+
+if(FUSEL_CUDA)
+  include(cmake/cuda.cmake)
+endif()
+if(FUSEL_EXAMPLES)
+  add_subdirectory(examples)
+endif()
+if(FUSEL_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

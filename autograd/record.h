@@ -1,0 +1,60 @@
+#pragma once
+// How an op becomes differentiable. The library's ops and yours use the same call:
+//
+//   Tensor square(const Tensor& x) {
+//     const Tensor y = x.detach() * x.detach();
+//     return record("square", y, {.inputs = {x}, .saved = {x}}, [](const Backward& pass) {
+//       return Grads{2 * pass.saved(0) * pass.grad()};
+//     });
+//   }
+
+#include <fusel/autograd/grad_mode.h>
+#include <fusel/tensor/tensor.h>
+
+#include <functional>
+#include <string_view>
+
+namespace fusel {
+
+struct Node;
+
+/// One gradient for each input, of that input's shape; it is converted to the input's dtype and
+/// device. An undefined one counts as zero.
+using Grads = std::vector<Tensor>;
+
+/// What an op's backward function is given. It runs under NoGrad.
+class Backward {
+ public:
+  /// The gradient of the op's output. Others may hold it too, so do not write to it.
+  const Tensor& grad() const { return grad_; }
+  const Tensor& saved(std::size_t i) const;
+  bool needs_grad(std::size_t i) const;
+  /// Whether the op may be replayed again. If not, it may overwrite buffers that only it holds.
+  bool retained() const { return retained_; }
+
+ private:
+  friend class Tape;
+  Backward(const Node& node, Tensor grad, bool retained)
+      : node_(node), grad_(std::move(grad)), retained_(retained) {}
+
+  const Node& node_;
+  Tensor grad_;
+  bool retained_;
+};
+
+/// Either list may hold undefined tensors, for optional arguments.
+struct Recording {
+  std::vector<Tensor> inputs{};
+  /// Held without their history until the op has been replayed. Save tensors here and not in the
+  /// function's captures, so that they are freed early and checked for writes.
+  std::vector<Tensor> saved{};
+};
+
+/// Whether record() would follow `input`: grad mode is on, and it requires a gradient.
+bool needs_grad(const Tensor& input);
+
+/// Returns `output` with this op as its history, or with none if no input needs a gradient.
+Tensor record(std::string_view name, const Tensor& output, Recording recording,
+              std::function<Grads(const Backward&)> backward);
+
+}  // namespace fusel

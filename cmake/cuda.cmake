@@ -1,0 +1,19 @@
+# Adds `cuda_sources` to the library.
+
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
+  set(CMAKE_CUDA_ARCHITECTURES 80)  # for CMake's test of the compiler
+endif()
+enable_language(CUDA)
+find_package(CUDAToolkit REQUIRED)
+
+# A target of its own, because CMake 3.25 does not know how to ask nvcc for C++20.
+add_library(fusel_kernels OBJECT ${cuda_sources})
+target_include_directories(fusel_kernels PRIVATE ${include_dir})
+target_compile_definitions(fusel_kernels PRIVATE ${fusel_definitions})
+target_compile_options(fusel_kernels PRIVATE -std=c++20 --expt-relaxed-constexpr --compress-mode=size
+  -Xcompiler=-Wall,-Wextra $<$<BOOL:${FUSEL_WERROR}>:--Werror=all-warnings>)
+set_target_properties(fusel_kernels PROPERTIES
+  CUDA_ARCHITECTURES "${FUSEL_CUDA_ARCHITECTURES}" POSITION_INDEPENDENT_CODE ON)
+
+target_sources(fusel PRIVATE $<TARGET_OBJECTS:fusel_kernels>)
+target_link_libraries(fusel PRIVATE CUDA::cudart_static CUDA::cublas)

@@ -1,0 +1,44 @@
+# The switches of the build, and the flags that follow from them.
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+endif()
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+
+if(NOT DEFINED FUSEL_CUDA)
+  include(CheckLanguage)
+  check_language(CUDA)
+endif()
+if(CMAKE_CUDA_COMPILER)
+  set(have_nvcc ON)
+endif()
+option(FUSEL_CUDA "Build the CUDA kernels" ${have_nvcc})
+option(FUSEL_EXAMPLES "Build the programs in examples/" ${PROJECT_IS_TOP_LEVEL})
+option(FUSEL_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(FUSEL_WERROR "Treat compiler warnings as errors" OFF)
+option(FUSEL_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+
+# 80 runs on every later card too, through its PTX. 90a has Hopper's own instructions.
+set(FUSEL_CUDA_ARCHITECTURES "80;90a-real" CACHE STRING "The cards to compile kernels for")
+string(REGEX MATCH 90a hopper "${FUSEL_CUDA_ARCHITECTURES}")
+set(fusel_definitions FUSEL_CUDA=$<BOOL:${FUSEL_CUDA}> FUSEL_HOPPER=$<BOOL:${hopper}>)
+
+# AVX2 makes the CPU kernels several times as fast, and unlike -march=native it travels.
+if(NOT DEFINED FUSEL_MARCH AND NOT CMAKE_CROSSCOMPILING)
+  include(CheckCXXSourceRuns)
+  check_cxx_source_runs([[int main() { return !__builtin_cpu_supports("avx2"); }]] FUSEL_HAVE_AVX2)
+endif()
+if(FUSEL_HAVE_AVX2)
+  set(march x86-64-v3)
+endif()
+set(FUSEL_MARCH "${march}" CACHE STRING "-march for the CPU kernels; empty for the compiler's own")
+
+if(FUSEL_SANITIZE)
+  add_compile_options(
+    "$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=address,undefined;-fno-sanitize-recover=all>")
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+function(fusel_warnings target)
+  target_compile_options(${target} PRIVATE -Wall -Wextra $<$<BOOL:${FUSEL_WERROR}>:-Werror>)
+endfunction()

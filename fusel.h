@@ -1,0 +1,30 @@
+#pragma once
+// The whole library.
+
+#include <fusel/autograd/grad_mode.h>
+#include <fusel/autograd/gradcheck.h>
+#include <fusel/autograd/record.h>
+#include <fusel/autograd/tape.h>
+#include <fusel/losses/losses.h>
+#include <fusel/nn/layers.h>
+#include <fusel/nn/module.h>
+#include <fusel/nn/optimizers.h>
+#include <fusel/ops/arithmetic.h>
+#include <fusel/ops/copies.h>
+#include <fusel/ops/indexing.h>
+#include <fusel/ops/norm.h>
+#include <fusel/ops/products.h>
+#include <fusel/ops/reduce.h>
+#include <fusel/ops/softmax.h>
+#include <fusel/ops/unary.h>
+#include <fusel/ops/views.h>
+#include <fusel/tensor/allocator.h>
+#include <fusel/tensor/device.h>
+#include <fusel/tensor/dtype.h>
+#include <fusel/tensor/error.h>
+#include <fusel/tensor/factories.h>
+#include <fusel/tensor/memory.h>
+#include <fusel/tensor/random.h>
+#include <fusel/tensor/shape.h>
+#include <fusel/tensor/stream.h>
+#include <fusel/tensor/tensor.h>

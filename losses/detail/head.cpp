@@ -1,0 +1,94 @@
+#include <fusel/losses/detail/head.h>
+#include <fusel/losses/kernels/bookkeeping.h>
+#include <fusel/ops/detail/raw.h>
+#include <fusel/ops/views.h>
+#include <fusel/tensor/factories.h>
+#include <fusel/tensor/kernels/launch.h>
+
+namespace fusel::losses {
+namespace {
+
+using kernels::Chunk;
+
+Tensor top(const Tensor& x, Index rows) { return narrow(x, 0, 0, rows); }
+
+/// A [rows, cols] workspace whose rows are aligned, as the fast products need them to be.
+Tensor workspace(Index rows, Index cols, DType dtype, Device device) {
+  return narrow(empty({rows, kernels::round_up(cols, 64)}, dtype, device), 1, 0, cols);
+}
+
+void move_rows(Chunk chunk, Tensor from, Tensor to, bool into_chunk) {
+  const kernels::MoveRows kernel{chunk, rows_of(from, !into_chunk), rows_of(to, into_chunk)};
+  launch(to.device(), {chunk.count, to.size(-1), compute_dtype(to.dtype())}, kernel);
+}
+
+/// Memory for x's gradient. A small one stays in f32 until its upstream is known, which saves it a
+/// rounding that few elements would not average out.
+Tensor gradient_for(const Tensor& x, bool wide) {
+  const bool small = x.numel() <= 1 << 20;
+  return empty(x.shape(), wide || small ? compute_dtype(x.dtype()) : x.dtype(), x.device());
+}
+
+}  // namespace
+
+HeadChunks::HeadChunks(Side head, Index vocab, Index chunk_rows) : head_(std::move(head)) {
+  const DType dtype = head_.weight.dtype(), wide = compute_dtype(dtype);
+  const Device device = head_.weight.device();
+  rows_of(head_.values);  // if it must be copied, then once
+  weight_ = top(head_.weight, vocab);
+  if (weight_.stride(0) != 1 && weight_.stride(1) != 1) weight_ = copy_of(weight_);
+  hidden_ = workspace(chunk_rows, weight_.size(1), dtype, device);
+  logits_ = workspace(chunk_rows, vocab, wide, device);
+  const Shape strides{logits_.stride(0) * size_of(wide) / size_of(dtype), 1};
+  gradient_ = from_blob(logits_.data_ptr(), logits_.shape(), dtype, {device, strides});
+}
+
+kernels::Source HeadChunks::logits(Chunk chunk) {
+  move_rows(chunk, head_.values, hidden_, true);
+  multiply_into(top(logits_, chunk.count), top(hidden_, chunk.count), transpose(weight_, 0, 1),
+                head_.scale);
+  const Tensor& bias = head_.bias;
+  return {rows_of(logits_, true), bias.defined() ? span(bias).at(0, bias.stride(0)) : span(bias),
+          head_.scale, head_.softcap};
+}
+
+HeadGradients::HeadGradients(const HeadChunks& head, Wanted wanted, Plan plan)
+    : head_(head), factor_(plan.factor) {
+  const Side& side = head.head_;
+  const Index chunk_rows = head.hidden_.size(0);
+  const Device device = side.weight.device();
+  if (wanted[0]) {
+    hidden_ = gradient_for(side.values, false);
+    if (plan.counted < extent(hidden_, 0, hidden_.dim() - 1)) hidden_.zero_();
+    chunk_hidden_ = workspace(chunk_rows, hidden_.size(-1), head.logits_.dtype(), device);
+  }
+  if (wanted[1]) {
+    // Summed in bf16, 8 chunks are off by 3.6e-3 and 16 by 4.9e-3, too near the promised 5e-3.
+    const Index narrow_chunks = plan.exact_sum ? 1 : 8;
+    weight_ = gradient_for(side.weight, plan.counted > narrow_chunks * chunk_rows);
+    const Index written = plan.counted > 0 ? head.weight_.size(0) : 0;
+    narrow(weight_, 0, written, weight_.size(0) - written).zero_();
+  }
+  if (wanted[2]) {
+    bias_ = zeros(side.bias.shape(), head.logits_.dtype(), device);
+    ones_ = ones({1, chunk_rows}, side.weight.dtype(), device);
+  }
+}
+
+void HeadGradients::add(Chunk chunk) {
+  const Tensor g = top(head_.gradient_, chunk.count);
+  const Index vocab = g.size(1);
+  if (hidden_.defined()) {
+    multiply_into(top(chunk_hidden_, chunk.count), g, head_.weight_, factor_);
+    move_rows(chunk, chunk_hidden_, hidden_, false);
+  }
+  if (bias_.defined()) {
+    multiply_into(unsqueeze(top(bias_, vocab), 0), narrow(ones_, 1, 0, chunk.count), g, factor_, 1);
+  }
+  if (weight_.defined()) {
+    multiply_into(top(weight_, vocab), transpose(g, 0, 1), top(head_.hidden_, chunk.count), factor_,
+                  chunk.first > 0 ? 1 : 0);
+  }
+}
+
+}  // namespace fusel::losses

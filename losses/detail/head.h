@@ -1,0 +1,49 @@
+#pragma once
+// The products of a head, a chunk of rows at a time.
+
+#include <fusel/losses/detail/sweep.h>
+
+namespace fusel::losses {
+
+/// Computes a chunk's logits, in at least f32: rounding them to 16 bits would ruin the gradient of
+/// a student that is close to its teacher.
+class HeadChunks {
+ public:
+  HeadChunks(Side head, Index vocab, Index chunk_rows);
+
+  /// They stand until the next call.
+  kernels::Source logits(kernels::Chunk chunk);
+  /// Where the gradient of the logits goes: over them, in the head's dtype.
+  kernels::Rows gradient_rows() { return rows_of(gradient_, true); }
+
+ private:
+  friend class HeadGradients;
+
+  Side head_;
+  Tensor weight_;  // the rows that count
+  Tensor hidden_, logits_, gradient_;
+};
+
+/// Turns each chunk's gradient of logits into the head's own gradients.
+class HeadGradients {
+ public:
+  struct Plan {
+    Index counted;
+    double factor;   // for all three gradients
+    bool exact_sum;  // never sum the weight's gradient in 16 bits
+  };
+
+  HeadGradients(const HeadChunks& head, Wanted wanted, Plan plan);
+
+  void add(kernels::Chunk chunk);
+  /// Of hidden, weight and bias.
+  std::array<Tensor, 3> totals() const { return {hidden_, weight_, bias_}; }
+
+ private:
+  const HeadChunks& head_;
+  double factor_;
+  Tensor hidden_, weight_, bias_;
+  Tensor chunk_hidden_, ones_;
+};
+
+}  // namespace fusel::losses

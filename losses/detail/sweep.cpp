@@ -1,0 +1,133 @@
+#include <fusel/autograd/grad_mode.h>
+#include <fusel/losses/detail/head.h>
+#include <fusel/losses/detail/sweep.h>
+#include <fusel/ops/detail/raw.h>
+#include <fusel/ops/views.h>
+#include <fusel/tensor/factories.h>
+
+namespace fusel::losses {
+namespace {
+
+using kernels::ceil_div;
+using kernels::Chunk;
+using kernels::RowLoss;
+
+/// The rows with the counted ones first, so that no product is spent on the others. Finding them is
+/// a loss's one wait for the device.
+struct Order {
+  explicit Order(const Problem& p) {
+    const std::vector<double> weights = p.plan.weights.to_vector<double>();
+    std::vector<Index> rows, skipped;
+    for (Index r = 0; r < p.rows; ++r) {
+      (weights[r] != 0 ? rows : skipped).push_back(r);
+      heaviest = std::max(heaviest, weights[r]);
+    }
+    counted = std::ssize(rows);
+    if (skipped.empty()) return;
+    rows.insert(rows.end(), skipped.begin(), skipped.end());
+    list = from_vector(rows).to(p.device);
+  }
+
+  Chunk chunk(Index first, Index count) const {
+    return {static_cast<const Index*>(span(list).data), first, count};
+  }
+
+  Tensor list;  // undefined if every row counts
+  Index counted = 0;
+  double heaviest = 0;
+};
+
+/// Each chunk reads and writes the whole weight gradient, so on a card fewer than about 1024 rows
+/// leave that product bound by memory. Chunks are then evened out, in whole tiles of a product.
+Index rows_in_chunk(const Problem& p, Index counted) {
+  if (p.chunk_rows) return std::min(*p.chunk_rows, counted);
+  const Index usual = p.device.is_cuda() ? 1024 : 256;
+  const Index most = std::clamp<Index>((usual << 18) / p.vocab / 128 * 128, 128, usual);
+  return std::min(kernels::round_up(ceil_div(counted, ceil_div(counted, most)), 128), counted);
+}
+
+/// The size of a typical row's largest gradient. A head's bf16 gradient of logits is stored in this
+/// unit: the labels' entries, alike in every row, are then near -1 and round without a common bias.
+double gradient_unit(const Problem& p, const Order& order) {
+  if (p.student.values.dtype() != DType::bf16) return 1;
+  const kernels::Objective& o = p.objective;
+  const double hard = o.hard_weight * (1 - o.smoothing);
+  const double term = hard != 0 ? hard : o.soft_weight * o.inverse_temperature;
+  const double unit = term * order.heaviest * p.plan.scale.item<double>();
+  return std::abs(unit) > 1e-20 && std::abs(unit) < 1e20 ? unit : 1;
+}
+
+void sweep_chunks(const Problem& p, const SweepOptions& options, RowLoss args, Swept& swept) {
+  const Order order(p);
+  args.chunk = order.chunk(order.counted, p.rows - order.counted);
+  kernels::row_loss(p.device, args);
+
+  const Index chunk_rows = order.counted > 0 ? rows_in_chunk(p, order.counted) : 0;
+  std::optional<HeadChunks> student, teacher;
+  std::optional<HeadGradients> gradients;
+  if (p.teacher.is_head()) teacher.emplace(p.teacher, p.vocab, chunk_rows);
+  if (p.student.is_head()) student.emplace(p.student, p.vocab, chunk_rows);
+  if (student && options.wanted != Wanted{}) {
+    const double unit = gradient_unit(p, order);
+    gradients.emplace(*student, options.wanted,
+                      HeadGradients::Plan{.counted = order.counted,
+                                          .factor = unit * p.student.scale,
+                                          .exact_sum = options.upstream.defined()});
+    args.factor = 1 / unit;
+    args.gradient = student->gradient_rows();
+  }
+
+  for (Index first = 0; first < order.counted; first += chunk_rows) {
+    args.chunk = order.chunk(first, std::min(chunk_rows, order.counted - first));
+    if (teacher) args.teacher = teacher->logits(args.chunk);
+    if (student) args.student = student->logits(args.chunk);
+    kernels::row_loss(p.device, args);
+    if (gradients) gradients->add(args.chunk);
+  }
+  if (gradients) swept.grads = gradients->totals();
+}
+
+}  // namespace
+
+Swept sweep(Problem p, const SweepOptions& options) {
+  const NoGrad no_grad;
+  Swept swept{.report = empty({kernels::statistics, p.rows}, p.compute, p.device)};
+  const Tensor upstream = options.upstream.defined() ? packed(options.upstream) : Tensor{};
+
+  RowLoss args{};
+  args.objective = p.objective;
+  args.target = p.target;
+  args.chunk = {nullptr, 0, p.rows};
+  args.vocab = static_cast<int>(p.vocab);
+  args.compute = p.compute;
+  args.stored = stored_of(p);
+  args.labels = static_cast<const Index*>(p.plan.labels.data_ptr());
+  args.weights = span(p.plan.weights);
+  args.report = span(swept.report);
+  args.batch_rows = p.rows;
+  args.upstream = span(upstream).at(0, p.reduction == Reduction::none ? 1 : 0);
+  args.mean_scale = span(p.plan.scale);
+  args.factor = 1;
+  if (args.dense_target() && !p.teacher.is_head()) args.teacher.rows = rows_of(p.teacher.values);
+
+  if (!p.student.is_head()) {
+    Tensor& logits = p.student.values;
+    args.student.rows = rows_of(logits);
+    if (options.wanted[0]) {
+      Tensor& grad = swept.grads[0] = options.in_place ? logits : empty_like(logits);
+      narrow(grad, -1, p.vocab, grad.size(-1) - p.vocab).zero_();
+      args.gradient = rows_of(grad);
+      if (grad.dtype() == DType::bf16 && p.objective.hard_weight != 0 && !upstream.defined()) {
+        args.label_gradient = span(swept.label_gradient = empty_like(p.plan.weights));
+      }
+    }
+  }
+  if (p.student.is_head() || p.teacher.is_head()) {
+    sweep_chunks(p, options, args, swept);
+  } else {
+    kernels::row_loss(p.device, args);
+  }
+  return swept;
+}
+
+}  // namespace fusel::losses

@@ -1,0 +1,12 @@
+#include <fusel/losses/kernels/bookkeeping.h>
+#include <fusel/tensor/kernels/launch.cuh>
+
+namespace fusel::kernels {
+
+template void launch_on_card(Stream, Grid, const CleanSlots&);
+template void launch_on_card(Stream, Grid, const MoveRows&);
+template void launch_on_card(Stream, Grid, const PlanRows&);
+template void launch_on_card(Stream, Grid, const Rescale&);
+template void launch_on_card(Stream, Grid, const Totals&);
+
+}  // namespace fusel::kernels

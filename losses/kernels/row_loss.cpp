@@ -1,0 +1,100 @@
+// On the CPU one thread takes a row, and holds it in the compute type while it stays in the cache.
+
+#include <fusel/losses/kernels/row_program.h>
+#include <fusel/tensor/kernels/launch.h>
+
+#include <vector>
+
+namespace fusel::kernels {
+namespace {
+
+template <class T>
+class CpuTeam {
+ public:
+  CpuTeam(const RowLoss& args, RowId id) : row_{id.batch, args.vocab, {}} {
+    thread_local std::vector<T> student, teacher;
+    t_ = z_ = fetch(args.student, id, student);
+    if (args.dense_target()) t_ = fetch(args.teacher, id, teacher);
+  }
+
+  static OneThread group() { return {}; }
+  static bool reports() { return true; }
+  static void await() {}
+
+  template <class F>
+  static auto lead(F f) {
+    return f(group());
+  }
+
+  template <class V, class Combine, class F>
+  [[gnu::flatten, gnu::noinline]] V reduce(V identity, Combine combine, F f) const {
+    V total = identity;
+    row_.each_tile([&](const auto& tile) {
+      const T *z = z_ + tile.first, *t = t_ + tile.first;
+      const auto first = static_cast<int>(tile.first);
+      total = tile.fold(total, combine, [=](int k) { return f(z[k], t[k], first + k); });
+    });
+    return total;
+  }
+
+  template <class F>
+  [[gnu::flatten, gnu::noinline]] void write(Span to, F f, Extras<T> extras) const {
+    row_.each_tile([&](const auto& tile) {
+      const T *z = z_ + tile.first, *t = t_ + tile.first;
+      std::array<T, cpu_width> gradient;
+      tile.each([&](int k) { gradient[k] = f(z[k], t[k]); });
+      if (extras.any()) tile.each([&](int k) { gradient[k] = extras(gradient[k], z[k]); });
+      tile.store(to, gradient);
+    });
+  }
+
+  void hide(const int* ids, int count) {
+    for (int i = 0; i < count; ++i) {
+      if (ids[i] >= 0) z_[ids[i]] = -infinity<T>();
+    }
+  }
+
+  static bool patch(Span to, int column, T value) {
+    to.set(column, value);
+    return true;
+  }
+
+ private:
+  [[gnu::flatten]] T* fetch(const Source& source, RowId id, std::vector<T>& buffer) const {
+    buffer.resize(row_.cols);
+    row_.each_tile([&](const auto& tile) {
+      std::copy_n(source.load(tile, source.rows[id]).begin(), tile.count, &buffer[tile.first]);
+    });
+    return buffer.data();
+  }
+
+  Row<T, cpu_width, OneThread> row_;
+  T *z_, *t_;
+};
+
+template <class T>
+void run_row(const RowLoss& args, RowId id) {
+  const Task<T> task(args, id);
+  if (task.weight == 0) return skip_row<cpu_width>(OneThread{}, args, task, true, 0, args.vocab);
+  CpuTeam<T> team(args, id);
+  if (args.dense_target()) return dense_row(team, args, task);
+  thread_local std::vector<std::byte> memory;
+  memory.resize(Slots<T>::bytes(args.stored.k));
+  sparse_row(team, args, task, Slots<T>(memory.data(), args.stored.k));
+}
+
+}  // namespace
+
+void row_loss(Device device, const RowLoss& args) {
+  if (args.chunk.count == 0) return;
+  if constexpr (runtime::built_with_cuda) {
+    if (device.is_cuda()) return row_loss_on_card(current_stream(device), args);
+  }
+  with_compute_type<RowLoss>(args.compute, [&]<class T>(T) {
+    parallel_for(args.chunk.count, args.chunk.count * args.vocab,
+                 [&](Index i) { run_row<T>(args, args.chunk[i]); });
+  });
+  throw_if_faulted(device);
+}
+
+}  // namespace fusel::kernels

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <fusel/tensor/tensor.h>
+
+#include <string>
+#include <utility>
+
+namespace fusel::nn {
+
+using NamedTensors = std::vector<std::pair<std::string, Tensor>>;
+
+/// The base of a model. Keep parameters and child modules as members, and register them in the
+/// constructor. A module refers to its children, so it can be neither copied nor moved.
+class Module {
+ public:
+  Module() = default;
+  virtual ~Module() = default;
+  Module(const Module&) = delete;
+  Module& operator=(const Module&) = delete;
+
+  /// This module's, then each child's as "child.name". A tied parameter comes once.
+  NamedTensors named_parameters() const;
+  std::vector<Tensor> parameters() const;
+  void zero_grad() const;
+
+  /// Converts the parameters in place, so that every handle to one sees the change, and drops their
+  /// gradients.
+  void to(DType dtype);
+  void to(Device device);
+
+ protected:
+  /// Returns `value` as a leaf that requires a gradient. Registering such a leaf again ties it.
+  Tensor register_parameter(const std::string& name, const Tensor& value);
+  /// `child` must live as long as this module.
+  void register_module(const std::string& name, Module& child);
+
+ private:
+  void require_new(const std::string& name) const;
+
+  NamedTensors parameters_;
+  std::vector<std::pair<std::string, Module*>> children_;
+};
+
+}  // namespace fusel::nn

@@ -1,0 +1,72 @@
+#pragma once
+
+#include <fusel/tensor/tensor.h>
+
+namespace fusel::nn {
+
+/// Updates each parameter that has a gradient, with one kernel. A 16-bit parameter gets an f32
+/// master copy, so that small updates add up; if you write to the parameter, the copy follows.
+class Optimizer {
+ public:
+  virtual ~Optimizer() = default;
+  Optimizer(const Optimizer&) = delete;
+  Optimizer& operator=(const Optimizer&) = delete;
+
+  void step();
+  /// Drops the gradients, which frees their memory.
+  void zero_grad();
+
+  double lr() const { return lr_; }
+  void set_lr(double lr);
+
+ protected:
+  /// A parameter and its state, which is made at its first step and follows it between devices.
+  struct Slot {
+    Tensor parameter, master{};
+    std::vector<Tensor> moments{};
+    std::int64_t steps = 0;  // this one included
+  };
+
+  /// The parameters are distinct contiguous leaves.
+  Optimizer(const char* name, const std::vector<Tensor>& parameters, double lr, int moments);
+  virtual void update(const Slot& slot) = 0;
+
+ private:
+  const char* name_;
+  std::vector<Slot> slots_;
+  double lr_ = 0;
+};
+
+struct SGDOptions {
+  double lr = 1e-3, momentum = 0, weight_decay = 0;
+};
+
+/// v = momentum * v + grad + weight_decay * p, then p -= lr * v.
+class SGD : public Optimizer {
+ public:
+  explicit SGD(const std::vector<Tensor>& parameters, const SGDOptions& options = {});
+
+ private:
+  void update(const Slot& slot) override;
+  SGDOptions options_;
+};
+
+struct AdamWOptions {
+  double lr = 1e-3, beta1 = 0.9, beta2 = 0.999, eps = 1e-8, weight_decay = 1e-2;
+};
+
+/// Adam with decoupled weight decay, as PyTorch defines it.
+class AdamW : public Optimizer {
+ public:
+  explicit AdamW(const std::vector<Tensor>& parameters, const AdamWOptions& options = {});
+
+ private:
+  void update(const Slot& slot) override;
+  AdamWOptions options_;
+};
+
+/// Scales the gradients so that their joint 2-norm is at most `max_norm`, and returns the norm that
+/// they had. It does not wait for the device.
+Tensor clip_grad_norm_(const std::vector<Tensor>& parameters, double max_norm);
+
+}  // namespace fusel::nn

@@ -1,0 +1,156 @@
+#include <fusel/autograd/record.h>
+#include <fusel/ops/arithmetic.h>
+#include <fusel/ops/detail/raw.h>
+
+namespace fusel {
+namespace {
+
+int category(DType dtype) { return is_floating(dtype) ? 2 : static_cast<int>(is_integer(dtype)); }
+
+int priority(const Operand& x) { return x.is_number() ? 0 : 1 + (x.tensor().dim() > 0); }
+
+DType result_dtype(const char* op, const Operand& a, const Operand& b) {
+  if (!a.is_number()) require_defined(op, a.tensor(), "an operand");
+  if (!b.is_number()) require_defined(op, b.tensor(), "an operand");
+  if (category(a.dtype()) != category(b.dtype()) || priority(a) == priority(b)) {
+    return promote(a.dtype(), b.dtype());
+  }
+  return priority(a) > priority(b) ? a.dtype() : b.dtype();
+}
+
+DType floating_dtype(const char* op, const Operand& a, const Operand& b) {
+  const DType dtype = result_dtype(op, a, b);
+  return is_floating(dtype) ? dtype : DType::f32;
+}
+
+/// What a binary op's backward function keeps of an operand, beside the saved tensor.
+struct Side {
+  explicit Side(const Operand& x)
+      : number(x.number()), shape(x.is_number() ? Shape{} : x.tensor().shape()) {}
+
+  Operand restore(const Tensor& saved) const { return saved.defined() ? Operand(saved) : number; }
+
+  double number;
+  Shape shape;
+};
+
+/// Records y, given `grad(side, g, a, b)`: the gradient of operand `side` before it is summed back
+/// to that operand's shape. Of a and b, it may use numbers and the tensors in `saved`.
+template <class Grad>
+Tensor record_binary(const char* op, const Tensor& y, const Operand& a, const Operand& b,
+                     std::vector<Tensor> saved, Grad grad) {
+  if (!needs_grad(a.tensor()) && !needs_grad(b.tensor())) return y;
+  const bool saves = !saved.empty();
+  return record(op, y, {.inputs = {a.tensor(), b.tensor()}, .saved = std::move(saved)},
+                [grad, saves, sides = std::array{Side(a), Side(b)}](const Backward& pass) {
+                  const Operand a = sides[0].restore(saves ? pass.saved(0) : Tensor{});
+                  const Operand b = sides[1].restore(saves ? pass.saved(1) : Tensor{});
+                  Grads grads(2);
+                  for (const int side : {0, 1}) {
+                    if (!pass.needs_grad(side)) continue;
+                    grads[side] = sum_to(grad(side, pass.grad(), a, b), sides[side].shape);
+                  }
+                  return grads;
+                });
+}
+
+std::vector<Tensor> keep(const Tensor& a, const Tensor& b) {
+  return a.defined() || b.defined() ? std::vector{a, b} : std::vector<Tensor>{};
+}
+
+Tensor kept_for(const Operand& x, const Operand& other) {
+  return needs_grad(other.tensor()) ? x.tensor() : Tensor{};
+}
+
+Tensor add(const char* op, const Operand& a, const Operand& b, double sign) {
+  const Tensor y = map(op, result_dtype(op, a, b), Fn::add, {a, b}, {sign});
+  return record_binary(op, y, a, b, {}, [sign](int side, const Tensor& g, auto&, auto&) {
+    return side == 1 && sign < 0 ? -g : g;
+  });
+}
+
+Tensor extremum(const char* op, Fn fn, const Operand& a, const Operand& b) {
+  const Tensor y = map(op, result_dtype(op, a, b), fn, {a, b});
+  return record_binary(op, y, a, b, keep(a.tensor(), b.tensor()),
+                       [fn](int side, const Tensor& g, const Operand& a, const Operand& b) {
+                         const Tensor lost = (side == 0) == (fn == Fn::maximum) ? a < b : b < a;
+                         return where(lost, 0, where(a == b, g / 2, g));
+                       });
+}
+
+Tensor compare(const char* op, Fn fn, const Operand& a, const Operand& b) {
+  result_dtype(op, a, b);
+  return map(op, DType::boolean, fn, {a, b});
+}
+
+}  // namespace
+
+Tensor operator+(const Operand& a, const Operand& b) { return add("add", a, b, 1); }
+Tensor operator-(const Operand& a, const Operand& b) { return add("sub", a, b, -1); }
+Tensor operator-(const Tensor& x) { return x * -1; }
+
+Tensor operator*(const Operand& a, const Operand& b) {
+  const Tensor y = map("mul", result_dtype("mul", a, b), Fn::mul, {a, b});
+  return record_binary("mul", y, a, b, keep(kept_for(a, b), kept_for(b, a)),
+                       [](int side, const Tensor& g, const Operand& a, const Operand& b) {
+                         return g * (side == 0 ? b : a);
+                       });
+}
+
+Tensor operator/(const Operand& a, const Operand& b) {
+  const Tensor y = map("div", floating_dtype("div", a, b), Fn::div, {a, b});
+  return record_binary("div", y, a, b, keep(kept_for(a, b), b.tensor()),
+                       [](int side, const Tensor& g, const Operand& a, const Operand& b) {
+                         return side == 0 ? g / b : map("div", g.dtype(), Fn::div_grad, {g, a, b});
+                       });
+}
+
+Tensor maximum(const Operand& a, const Operand& b) {
+  return extremum("maximum", Fn::maximum, a, b);
+}
+
+Tensor minimum(const Operand& a, const Operand& b) {
+  return extremum("minimum", Fn::minimum, a, b);
+}
+
+Tensor logaddexp(const Operand& a, const Operand& b) {
+  const char* op = "logaddexp";
+  const Tensor y = map(op, floating_dtype(op, a, b), Fn::logaddexp, {a, b});
+  return record_binary(op, y, a, b, keep(a.tensor(), b.tensor()),
+                       [op](int side, const Tensor& g, const Operand& a, const Operand& b) {
+                         return map(op, g.dtype(), Fn::logaddexp_grad,
+                                    {g, side == 0 ? a : b, side == 0 ? b : a});
+                       });
+}
+
+Tensor where(const Tensor& condition, const Operand& a, const Operand& b) {
+  require_defined("where", condition, "condition");
+  if (condition.dtype() != DType::boolean) {
+    fail("where: condition must be boolean, but is {}", condition.dtype());
+  }
+  const Tensor y = map("where", result_dtype("where", a, b), Fn::where, {condition, a, b});
+  // The condition travels in the first operand's place.
+  return record_binary("where", y, a, b, {condition, {}},
+                       [](int side, const Tensor& g, const Operand& kept, auto&) {
+                         return side == 0 ? where(kept.tensor(), g, 0) : where(kept.tensor(), 0, g);
+                       });
+}
+
+Tensor operator==(const Operand& a, const Operand& b) { return compare("eq", Fn::equal, a, b); }
+Tensor operator!=(const Operand& a, const Operand& b) { return compare("ne", Fn::not_equal, a, b); }
+Tensor operator<(const Operand& a, const Operand& b) { return compare("lt", Fn::less, a, b); }
+Tensor operator>(const Operand& a, const Operand& b) { return compare("gt", Fn::less, b, a); }
+Tensor operator<=(const Operand& a, const Operand& b) { return compare("le", Fn::less_equal, a, b); }
+Tensor operator>=(const Operand& a, const Operand& b) { return compare("ge", Fn::less_equal, b, a); }
+
+Tensor logical_and(const Tensor& a, const Tensor& b) {
+  return compare("logical_and", Fn::logical_and, a, b);
+}
+
+Tensor logical_or(const Tensor& a, const Tensor& b) {
+  return compare("logical_or", Fn::logical_or, a, b);
+}
+
+Tensor logical_not(const Tensor& x) { return compare("logical_not", Fn::equal, x, 0); }
+
+}  // namespace fusel

@@ -1,0 +1,18 @@
+#include <fusel/ops/kernels/indexing.h>
+#include <fusel/ops/kernels/norm.h>
+#include <fusel/ops/kernels/reduce.h>
+#include <fusel/ops/kernels/softmax.h>
+#include <fusel/tensor/kernels/launch.cuh>
+
+namespace fusel::kernels {
+
+template void launch_on_card(Stream, Grid, const Argmax&);
+template void launch_on_card(Stream, Grid, const Indexed&);
+template void launch_on_card(Stream, Grid, const Norm&);
+template void launch_on_card(Stream, Grid, const NormBackward&);
+template void launch_on_card(Stream, Grid, const Softmax&);
+template void launch_on_card(Stream, Grid, const SoftmaxBackward&);
+template void launch_on_card(Stream, Grid, const SumLanes&);
+template void launch_on_card(Stream, Grid, const SumSlabs&);
+
+}  // namespace fusel::kernels

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <fusel/tensor/kernels/span.h>
+#include <fusel/tensor/stream.h>
+
+namespace fusel::kernels {
+
+/// Row-major, or column-major if `transposed`.
+struct Matrix {
+  Span base;
+  bool transposed;
+  Index leading, batch_stride;
+};
+
+/// c = alpha * a · b + beta * c, with a [m, k], b [k, n] and c [m, n] row-major. No size is 0.
+struct Gemm {
+  Index batch, m, n, k;
+  Matrix a, b, c;
+  double alpha, beta;
+};
+
+void gemm(Device device, const Gemm& args);
+void gemm_on_card(Stream stream, const Gemm& args);
+
+}  // namespace fusel::kernels

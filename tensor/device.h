@@ -1,0 +1,44 @@
+#pragma once
+
+#include <iosfwd>
+#include <string>
+
+namespace fusel {
+
+/// The CPU, or one CUDA card.
+class Device {
+ public:
+  Device() = default;
+  static Device cpu() { return {}; }
+  /// Throws, saying why, if there is no such card.
+  static Device cuda(int index = 0);
+  /// The first card if there is one, else the CPU.
+  static Device best();
+
+  bool is_cpu() const { return index_ < 0; }
+  bool is_cuda() const { return index_ >= 0; }
+  /// The card's number; -1 for the CPU.
+  int index() const { return index_; }
+  /// The card's model, or "CPU".
+  std::string name() const;
+
+  friend bool operator==(Device, Device) = default;
+
+ private:
+  explicit Device(int index) : index_(index) {}
+  int index_ = -1;
+};
+
+/// 0 in a build without CUDA, and on a machine without a driver or a card.
+int cuda_device_count();
+
+/// Whether kernels written for compute capability 9.0 run on such a card. They do unless this or
+/// the environment variable FUSEL_PORTABLE_KERNELS=1 forces the general path.
+void set_portable_kernels(bool portable);
+bool portable_kernels();
+
+/// "cpu" or "cuda:0".
+std::string to_string(Device device);
+std::ostream& operator<<(std::ostream& out, Device device);
+
+}  // namespace fusel

@@ -1,0 +1,50 @@
+#pragma once
+// Groups of threads on a card, with the interface of OneThread. Values are combined in a fixed
+// order, so every lane gets the same bits, on every run.
+
+#include <fusel/tensor/kernels/portable.h>
+
+namespace fusel::kernels {
+
+struct Warp {
+  __device__ static int lane() { return threadIdx.x % 32; }
+  __device__ static int lanes() { return 32; }
+  __device__ static void sync() { __syncwarp(); }
+
+  template <class V, class Combine>
+  __device__ static V all(V value, Combine combine) {
+    struct Words {
+      unsigned word[sizeof(V) / 4];
+    };
+#pragma unroll
+    for (int distance = 16; distance > 0; distance /= 2) {
+      auto other = bit_cast<Words>(value);
+#pragma unroll
+      for (unsigned& word : other.word) word = __shfl_xor_sync(~0U, word, distance);
+      value = combine(value, bit_cast<V>(other));
+    }
+    return value;
+  }
+};
+
+/// A block of whole warps.
+struct Block {
+  __device__ static int lane() { return threadIdx.x; }
+  __device__ static int lanes() { return blockDim.x; }
+  __device__ static void sync() { __syncthreads(); }
+
+  template <class V, class Combine>
+  __device__ static V all(V value, Combine combine) {
+    __shared__ V of_warp[32];
+    value = Warp::all(value, combine);
+    if (blockDim.x == 32) return value;
+    __syncthreads();  // the last reduction may still be reading
+    if (Warp::lane() == 0) of_warp[threadIdx.x / 32] = value;
+    __syncthreads();
+    value = of_warp[0];
+    for (unsigned warp = 1; warp < blockDim.x / 32; ++warp) value = combine(value, of_warp[warp]);
+    return value;
+  }
+};
+
+}  // namespace fusel::kernels

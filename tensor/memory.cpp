@@ -1,0 +1,72 @@
+#include <fusel/tensor/detail/environment.h>
+#include <fusel/tensor/detail/runtime.h>
+#include <fusel/tensor/memory.h>
+#include <fusel/tensor/stream.h>
+
+#include <cstdlib>
+#include <vector>
+
+namespace fusel {
+namespace {
+
+#ifdef __SANITIZE_ADDRESS__
+constexpr bool address_sanitizer = true;
+#else
+constexpr bool address_sanitizer = false;
+#endif
+
+class EventFence : public Upstream::Fence {
+ public:
+  explicit EventFence(Stream stream) : event_(stream) {}
+  bool passed() const override { return event_.done(); }
+  void wait() override { event_.synchronize(); }
+
+ private:
+  Event event_;
+};
+
+class DeviceMemory : public Upstream {
+ public:
+  explicit DeviceMemory(Device device) : device_(device) {}
+
+  void* allocate(std::size_t bytes, void* /*stream*/) override {
+    if (device_.is_cuda()) return runtime::allocate(device_, bytes);
+    void* data = nullptr;
+    return posix_memalign(&data, 256, bytes) == 0 ? data : nullptr;
+  }
+  void release(void* data, std::size_t /*bytes*/) noexcept override {
+    device_.is_cuda() ? runtime::release(device_, data) : std::free(data);
+  }
+  std::unique_ptr<Fence> fence(void* stream) override {
+    return std::make_unique<EventFence>(Stream(device_, stream));
+  }
+  bool overcommits() const override { return device_.is_cpu(); }
+  std::string name() const override { return to_string(device_); }
+
+ private:
+  Device device_;
+};
+
+// Allocators are never destroyed, since a static tensor may outlive any other static.
+CachingAllocator* make_allocator(Device device) {
+  auto* made = new CachingAllocator(std::make_shared<DeviceMemory>(device));
+  made->set_caching(!address_sanitizer && !environment_switch("FUSEL_NO_CACHE"));
+  return made;
+}
+
+}  // namespace
+
+CachingAllocator& allocator(Device device) {
+  if (device.is_cpu()) {
+    static auto* const host = make_allocator(device);
+    return *host;
+  }
+  static const auto* const cards = [] {
+    auto* all = new std::vector<CachingAllocator*>(cuda_device_count());
+    for (int i = 0; i < cuda_device_count(); ++i) (*all)[i] = make_allocator(Device::cuda(i));
+    return all;
+  }();
+  return *(*cards)[device.index()];
+}
+
+}  // namespace fusel

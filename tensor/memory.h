@@ -1,0 +1,19 @@
+#pragma once
+
+#include <fusel/tensor/allocator.h>
+#include <fusel/tensor/device.h>
+
+namespace fusel {
+
+/// The allocator behind a device's tensors. Its cache is off under AddressSanitizer, and when the
+/// environment has FUSEL_NO_CACHE=1.
+CachingAllocator& allocator(Device device);
+
+inline MemoryStats memory_stats(Device device) { return allocator(device).stats(); }
+inline void reset_peak_memory(Device device) { allocator(device).reset_peak(); }
+inline void empty_cache(Device device) { allocator(device).empty_cache(); }
+inline void set_memory_limit(Device device, std::size_t bytes) {
+  allocator(device).set_limit(bytes);
+}
+
+}  // namespace fusel

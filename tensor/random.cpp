@@ -1,0 +1,57 @@
+#include <fusel/tensor/detail/check.h>
+#include <fusel/tensor/factories.h>
+#include <fusel/tensor/kernels/generate.h>
+#include <fusel/tensor/kernels/launch.h>
+#include <fusel/tensor/random.h>
+
+#include <atomic>
+
+namespace fusel {
+namespace {
+
+using kernels::Random;
+
+std::atomic<std::uint64_t> position = kernels::scramble(0);
+
+Tensor draw(const Shape& shape, DType dtype, Device device, Random kernel) {
+  Tensor result = empty(shape, dtype, device);
+  kernel.out = {result.data_ptr(), dtype};
+  kernel.position = position.fetch_add(result.numel());
+  const DType compute = kernel.law == Random::Law::integer ? DType::i64 : compute_dtype(dtype);
+  launch(device, {1, result.numel(), compute}, kernel);
+  return result;
+}
+
+int significant_bits(const char* op, DType dtype) {
+  switch (dtype) {
+    case DType::f64: return 53;
+    case DType::f32: return 24;
+    case DType::f16: return 11;
+    case DType::bf16: return 8;
+    default: fail("{}: dtype must be floating, but is {}", op, dtype);
+  }
+}
+
+}  // namespace
+
+void manual_seed(std::uint64_t seed) { position = kernels::scramble(seed); }
+
+Tensor rand(const Shape& shape, DType dtype, Device device) {
+  // More bits than the dtype holds could round up to 1.
+  return draw(shape, dtype, device,
+              {.law = Random::Law::uniform, .bits = significant_bits("rand", dtype)});
+}
+
+Tensor randn(const Shape& shape, DType dtype, Device device) {
+  significant_bits("randn", dtype);
+  return draw(shape, dtype, device, {.law = Random::Law::normal});
+}
+
+Tensor randint(std::int64_t low, std::int64_t high, const Shape& shape, DType dtype,
+               Device device) {
+  if (low >= high) fail("randint: the range [{}, {}) is empty", low, high);
+  const auto range = static_cast<std::uint64_t>(high) - static_cast<std::uint64_t>(low);
+  return draw(shape, dtype, device, {.law = Random::Law::integer, .low = low, .range = range});
+}
+
+}  // namespace fusel
