@@ -15,6 +15,7 @@ endif()
 option(FUSEL_CUDA "Build the CUDA kernels" ${have_nvcc})
 option(FUSEL_EXAMPLES "Build the programs in examples/" ${PROJECT_IS_TOP_LEVEL})
 option(FUSEL_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(FUSEL_BENCHMARKS "Build the benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(FUSEL_WERROR "Treat compiler warnings as errors" OFF)
 option(FUSEL_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 

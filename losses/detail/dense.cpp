@@ -109,8 +109,9 @@ class Definition {
 
   Tensor soft_term(const Tensor& z) {
     const kernels::Objective& o = p_.objective;
-    const Tensor log_q = log_softmax(scaled(z, o.inverse_temperature), 1);
-    if (p_.target == Target::top_k) return top_k_term(log_q);
+    const Tensor cooled = scaled(z, o.inverse_temperature);
+    if (p_.target == Target::top_k) return top_k_term(cooled);
+    const Tensor log_q = log_softmax(cooled, 1);
     Tensor log_p = values(p_.teacher);
     if (p_.target == Target::logits) {
       log_p = log_softmax(scaled(log_p, o.inverse_temperature), 1);
@@ -145,11 +146,11 @@ class Definition {
             logsumexp(given, 1, true)};
   }
 
-  Tensor top_k_term(const Tensor& whole_q) {
+  Tensor top_k_term(const Tensor& z) {
     const kernels::Objective& o = p_.objective;
     auto [log_p, log_mass] = spread_teacher();
-    const Tensor has_slot = log_mass != -inf, poison = nan_if_any(log_p, whole_q);
-    Tensor log_q = whole_q;
+    Tensor log_q = log_softmax(z, 1);
+    const Tensor has_slot = log_mass != -inf, poison = nan_if_any(log_p, log_q);
     if (o.tail == Tail::bucket) {
       const Tensor stored = log_p != -inf;
       const Tensor q_tail = logsumexp(where(stored, -inf, log_q), 1, true);
@@ -162,7 +163,7 @@ class Definition {
       log_q = cat({where(stored, log_q, -inf), q_tail}, 1);
     } else if (o.tail == Tail::renormalize_both) {
       log_p = where(has_slot, log_p, 0);  // anything finite: the row's result is dropped
-      log_q = log_softmax(where(log_p == -inf, -inf, log_q), 1);
+      log_q = log_softmax(where(log_p == -inf, -inf, z), 1);
     }
     if (o.tail != Tail::drop) log_p = log_p - where(has_slot, log_mass, 0).to(p_.compute);
     return where(squeeze(has_slot, 1), divergence(o, log_p, log_q), 0) + poison;

@@ -1,0 +1,147 @@
+#include "workloads.h"
+
+#include <fmt/core.h>
+
+#include <cmath>
+
+namespace bench {
+namespace {
+
+using namespace fusel;
+using Workloads = std::vector<Workload>;
+
+Workloads targets() {
+  constexpr DType f32 = DType::f32, bf16 = DType::bf16;
+  Workloads all{
+      {.kind = 'A', .dtype = f32, .rows = 2048, .vocab = 32000, .k = 8, .tail = Tail::drop, .forward_only = true},
+      {.kind = 'A', .dtype = f32, .rows = 8192, .vocab = 128256, .k = 64, .tail = Tail::drop},
+      {'B', bf16, 4096, 128256, 2048, 4096, 0, Divergence::jsd},
+      {'B', bf16, 8192, 128256, 2048, 4096, 0, Divergence::jsd},
+      {'C', f32, 4096, 32000},
+      {.kind = 'C', .dtype = f32, .rows = 4096, .vocab = 32000, .factor_outside = true},
+      {'D', bf16, 512, 128256},
+      {'D', bf16, 8192, 128256},
+      {'E', bf16, 8192, 151936, 1024},
+      {'E', bf16, 16384, 151936, 2560},
+      {'E', bf16, 8192, 151936, 4096},
+      {'F', bf16, 8192, 128256, 2048, 0, 64}};
+  for (Workload& w : all) w.group = "target";
+  return all;
+}
+
+Workloads on_card() {
+  Workloads all = targets();
+  const Workload a = all[0], b = all[2], c = all[4], d = all[7], e = all[8], f = all[11];
+  const auto add = [&](Workload w, const auto& change) {
+    w.group = "more";
+    change(w);
+    all.push_back(w);
+  };
+  add(a, [](Workload& w) { w.dtype = DType::f16; });
+  add(a, [](Workload& w) { w.tail = Tail::renormalize_teacher; });
+  for (const Int n : {1024, 2048}) add(b, [=](Workload& w) { w.rows = n; });
+  for (const Divergence kl : {Divergence::forward_kl, Divergence::reverse_kl}) add(b, [=](Workload& w) { w.divergence = kl; });
+  for (const auto& size : {std::pair{1024, 32000}, {8192, 32000}, {16384, 32000}, {1024, 64000}, {4096, 64000}, {8192, 64000}}) {
+    add(c, [=](Workload& w) { std::tie(w.rows, w.vocab) = size; });
+  }
+  for (const Int n : {512, 8192}) add(d, [=](Workload& w) { w.rows = n, w.dtype = DType::f32; });
+  add(d, [](Workload& w) { w.overwrite = true; });
+  for (const Int v : {49152, 50257, 50304, 262144}) add(d, [=](Workload& w) { w.vocab = v; });
+  for (const Int v : {50257, 50304}) add(e, [=](Workload& w) { w.vocab = v; });
+  for (const Int n : {2048, 4096, 16384, 81920}) add(e, [=](Workload& w) { w.rows = n; });
+  add(e, [](Workload& w) { w.unit_normal = true; });
+  add(e, [](Workload& w) { w.skipped = 0.5; });
+  add(e, [](Workload& w) { w.rows = 7000, w.vocab = 49152, w.hidden = 576; });
+  add(e, [](Workload& w) { w.rows = 5000, w.vocab = 262144, w.hidden = 5120; });
+  add(f, [](Workload& w) { w.rows = 6000, w.vocab = 151936, w.hidden = 896, w.k = 20; });
+  for (Int chunk = 64; chunk <= 16384; chunk *= 2) {
+    add(e, [=](Workload& w) { w.rows = 16384, w.chunk_rows = chunk, w.group = "sweep"; });
+  }
+  return all;
+}
+
+Workloads on_cpu() {
+  constexpr DType f32 = DType::f32;
+  Workloads all{{.kind = 'A', .dtype = f32, .rows = 512, .vocab = 32000, .k = 8, .tail = Tail::drop},
+                {'B', f32, 512, 16000, 256, 512, 0, Divergence::jsd},
+                {'C', f32, 128, 32000},
+                {'D', f32, 512, 32000},
+                {'E', f32, 1024, 16000, 256},
+                {'F', f32, 1024, 16000, 256, 0, 64}};
+  for (Workload& w : all) w.group = "target";
+  for (Int chunk = 16; chunk <= 1024; chunk *= 4) {
+    all.push_back({.kind = 'E', .dtype = f32, .rows = 1024, .vocab = 16000, .hidden = 256, .chunk_rows = chunk, .group = "sweep"});
+  }
+  return all;
+}
+
+}  // namespace
+
+std::string Workload::name() const {
+  std::string text = fmt::format("{}/{}/N{}/V{}", kind, to_string(dtype), rows, vocab);
+  const auto add = [&](bool wanted, const std::string& part) { text += wanted ? "/" + part : ""; };
+  add(hidden > 0, fmt::format("H{}", hidden));
+  add(kind == 'B', fmt::format("from{}/{}", teacher_hidden, to_string(divergence)));
+  add(k > 0, fmt::format("K{}/{}", k, to_string(tail)));
+  add(chunk_rows > 0, fmt::format("chunk{}", chunk_rows));
+  add(skipped > 0, fmt::format("skipped{}", skipped));
+  add(forward_only, "forward");
+  add(unit_normal, "unit_normal");
+  add(factor_outside, "factor_outside");
+  add(overwrite, "overwrite");
+  return text;
+}
+
+Workloads standard_workloads(Device device) { return device.is_cuda() ? on_card() : on_cpu(); }
+
+Loss Call::operator()() const {
+  if (teacher) return distill(student, *teacher, options);
+  LossOptions rest = options;
+  return cross_entropy(student, std::exchange(rest.labels, {}), rest);
+}
+
+std::vector<Tensor> Call::leaves() const {
+  const auto* head = std::get_if<Head>(&student);
+  return head != nullptr ? std::vector{head->hidden, head->weight} : std::vector{std::get<Tensor>(student)};
+}
+
+std::vector<Call> draw(const Workload& w, Device device) {
+  const auto normal = [&](const Shape& shape, double deviation) { return randn(shape, w.dtype, device).mul_(deviation); };
+  const auto logits = [&] { return w.kind == 'A' ? normal({w.rows, w.vocab}, 10).add_(1) : normal({w.rows, w.vocab}, 3); };
+  const auto head = [&](Int hidden) {
+    return Head{normal({w.rows, hidden}, 1), normal({w.vocab, hidden}, w.unit_normal ? 1 : 3 / std::sqrt(hidden))};
+  };
+  const Tensor counted = rand({w.rows}, DType::f32, device) >= w.skipped;
+
+  Call call{w.hidden > 0 ? Student(head(w.hidden)) : Student(logits()), {}, {}};
+  LossOptions& o = call.options;
+  if (w.k > 0) {
+    const Tensor teacher = logits().to(DType::f32);
+    const auto [top, ids] = topk(teacher, w.k);
+    call.teacher = TopK{ids, top - logsumexp(teacher, 1, true), w.tail};
+  } else if (w.kind == 'C') {
+    call.teacher = Probs{softmax(logits(), 1)};
+    o.divergence = Divergence::cross_entropy;
+  } else {
+    o.labels = where(counted, randint(0, w.vocab, {w.rows}, DType::i64, device), o.ignore_index);
+  }
+  if (w.kind == 'B') {
+    call.teacher = head(w.teacher_hidden);
+    o.soft_weight = o.hard_weight = 0.5;
+  }
+  if (w.kind == 'B' || w.k > 0) o.divergence = w.divergence;
+  if (w.kind == 'C' || (w.k > 0 && w.skipped > 0)) o.weights = counted;
+  if (w.chunk_rows > 0) o.chunk_rows = w.chunk_rows;
+  o.shift = w.kind == 'E';
+  o.overwrite_logits = w.overwrite;
+
+  std::vector<Call> calls(w.kind == 'C' ? 7 : 1, call);
+  for (int i = 0; Call& one : calls) {
+    if (i > 0) one.student = logits();
+    if (w.kind == 'C') (w.factor_outside ? one.factor : one.options.soft_weight) = std::pow(0.8, i++) / 7;
+    for (const Tensor& x : one.leaves()) x.requires_grad_(!w.forward_only);
+  }
+  return calls;
+}
+
+}  // namespace bench

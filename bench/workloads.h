@@ -1,0 +1,46 @@
+#pragma once
+// What is timed. docs/performance.md describes the six kinds.
+
+#include <fusel/fusel.h>
+
+namespace bench {
+
+using Int = std::int64_t;
+
+struct Workload {
+  char kind;  // 'A' to 'F'
+  fusel::DType dtype;
+  Int rows, vocab, hidden = 0, teacher_hidden = 0, k = 0;
+  fusel::Divergence divergence = fusel::Divergence::forward_kl;
+  fusel::Tail tail = fusel::Tail::bucket;
+  Int chunk_rows = 0;          // 0 for the library's choice
+  double skipped = 0;          // the share of rows
+  bool forward_only = false;
+  bool unit_normal = false;    // a head's weights; else its logits have a deviation of 3
+  bool factor_outside = false;  // of C's losses; else in soft_weight
+  bool overwrite = false;
+  /// "target" for those that the documented targets name, "sweep" for E's chunk sizes, or "more".
+  std::string group = "more";
+
+  std::string name() const;
+};
+
+/// Every workload, at sizes that suit the device.
+std::vector<Workload> standard_workloads(fusel::Device device);
+
+/// One call of a loss. A workload's result is the sum of its calls' values, each times `factor`.
+struct Call {
+  fusel::Student student;
+  std::optional<fusel::Teacher> teacher;  // unset for cross_entropy() on options.labels
+  fusel::LossOptions options;
+  double factor = 1;
+
+  fusel::Loss operator()() const;
+  /// The student's tensors that get a gradient.
+  std::vector<fusel::Tensor> leaves() const;
+};
+
+/// Draws the workload's inputs.
+std::vector<Call> draw(const Workload& workload, fusel::Device device);
+
+}  // namespace bench

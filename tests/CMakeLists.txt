@@ -1,0 +1,19 @@
+find_package(GTest REQUIRED)
+include(GoogleTest)
+
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+add_executable(fusel-tests ${sources})
+target_link_libraries(fusel-tests PRIVATE fusel::fusel GTest::gtest_main fmt::fmt)
+set_target_properties(fusel-tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+fusel_warnings(fusel-tests)
+
+# Optimising the tests would triple their build time; only the oracle has loops that need it.
+target_compile_options(fusel-tests PRIVATE -O0)
+set_source_files_properties(oracle.cpp PROPERTIES COMPILE_OPTIONS -O2)
+gtest_discover_tests(fusel-tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES)
+
+if(TARGET fusel-compare)
+  add_test(NAME Minimal.Runs COMMAND fusel-minimal)
+  add_test(NAME Compare.CommandLine
+           COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/compare_test.sh $<TARGET_FILE:fusel-compare>)
+endif()

@@ -1,0 +1,170 @@
+#include "support.h"
+
+#include <thread>
+
+namespace fusel::test {
+namespace {
+
+/// A user's op, which returns x and lets `backward` watch or spoil the pass.
+Tensor probe(const Tensor& x, std::function<Grads(const Backward&)> backward) {
+  return record("probe", x, {.inputs = {x}}, std::move(backward));
+}
+
+Tensor square(const Tensor& x, double slope) {
+  return record("square", x.detach() * x.detach(), {.inputs = {x}, .saved = {x}},
+                [slope](const Backward& pass) { return Grads{slope * pass.saved(0) * pass.grad()}; });
+}
+
+std::size_t allocated() { return memory_stats(Device::cpu()).allocated_bytes; }
+
+TEST(Autograd, LeavesAccumulateOverPathsAndPasses) {
+  const Tensor x = leaf(full({}, 3)), y = x * x;
+  (y * y + y).backward();
+  EXPECT_EQ(x.grad().item<double>(), 114);
+  (2 * x).backward();
+  x.backward();
+  EXPECT_EQ(x.grad().item<double>(), 117);
+  EXPECT_FALSE(y.grad().defined());
+}
+
+TEST(Autograd, ReplaysEachOpOnceInReverse) {
+  std::string order;
+  const auto mark = [&](const Tensor& x, char name) {
+    return probe(x, [&order, name](const Backward& pass) {
+      order += name;
+      return Grads{pass.grad()};
+    });
+  };
+  const Tensor a = mark(leaf(ones({})), 'a'), b = mark(a, 'b'), c = mark(a, 'c'), d = mark(b, 'd');
+  (c + d).backward();
+  EXPECT_EQ(order, "dcba");
+}
+
+TEST(Autograd, AdoptsAGradientOnlyIfNobodyElseHoldsIt) {
+  const Tensor x = leaf(ones({4})), y = leaf(ones({4})), upstream = ones({4});
+  void* made = nullptr;
+  probe(x, [&](const Backward& pass) {
+    const Tensor fresh = pass.grad() * 2;
+    made = fresh.data_ptr();
+    return Grads{fresh};
+  }).backward(upstream);
+  EXPECT_EQ(x.grad().data_ptr(), made);
+
+  x.set_grad({});
+  (x + y).backward(upstream);
+  x.grad().mul_(5);
+  EXPECT_EQ(values(y.grad()), Values(4, 1));
+  EXPECT_EQ(values(upstream), Values(4, 1));
+}
+
+TEST(Autograd, DroppingALossFreesItsHistory) {
+  const Tensor x = leaf(ones({1000}));
+  const std::size_t before = allocated();
+  Tensor loss = sum(exp(tanh(x)));  // both save their own output
+  EXPECT_EQ(allocated(), before + 2 * 4096UL + 512);
+  loss = {};
+  EXPECT_EQ(allocated(), before);
+}
+
+TEST(Autograd, FreesSavedTensorsAsEachOpFinishes) {
+  const Tensor x = leaf(ones({1000}));
+  const std::size_t before = allocated();
+  std::size_t at_the_end = 0;
+  Tensor y = probe(x, [&](const Backward&) {
+    at_the_end = allocated() - before;
+    return Grads{Tensor{}};
+  });
+  for (int i = 0; i < 10; ++i) y = tanh(y);
+  y = sum(y);
+  y.backward({.retain_graph = true});
+  EXPECT_GT(at_the_end, 10 * 4096);
+  y.backward();
+  EXPECT_LT(at_the_end, 2 * 4096);
+  EXPECT_TRUE(throws([&] { y.backward(); }, {"tanh", "retain_graph"}));
+}
+
+TEST(Autograd, TellsAnOpWhatItNeedsToKnow) {
+  const Tensor x = leaf(ones({}));
+  std::vector<bool> seen;
+  const Tensor y = record("op", x, {.inputs = {ones({}), x, {}}}, [&](const Backward& pass) {
+    seen = {pass.needs_grad(0), pass.needs_grad(1), pass.needs_grad(2), pass.retained(), is_grad_enabled()};
+    return Grads(3);
+  });
+  y.backward({.retain_graph = true});
+  EXPECT_EQ(seen, (std::vector{false, true, false, true, false}));
+  y.backward();
+  EXPECT_EQ(seen, (std::vector{false, true, false, false, false}));
+}
+
+TEST(Autograd, WriteToASavedValueIsAnErrorThatChangesNothing) {
+  const Tensor x = leaf(ones({2})), w = leaf(ones({2})), c = ones({2});
+  const Tensor loss = sum(x * c) + sum(w);
+  select(c, 0, 1).fill_(5);
+  EXPECT_TRUE(throws([&] { loss.backward(); }, {"mul", "in place"}));
+  EXPECT_FALSE(w.grad().defined());
+  EXPECT_TRUE(throws([&] { x.add_(1); }, {"add_", "NoGrad"}));
+  EXPECT_TRUE(throws([&] { c.copy_(x); }, {"copy_", "NoGrad"}));
+}
+
+TEST(Autograd, ChainOfAMillionOps) {
+  const Tensor x = leaf(ones({}));
+  Tensor y = x;
+  for (int i = 0; i < 1'000'000; ++i) y = probe(y, [](const Backward& pass) { return Grads{pass.grad()}; });
+  y.backward();
+  y = {};
+  EXPECT_EQ(x.grad().item<double>(), 1);
+}
+
+TEST(Autograd, NoGradIsAScopeOfOneThread) {
+  const Tensor x = leaf(ones({}));
+  {
+    const NoGrad outer;
+    { const NoGrad inner; }
+    EXPECT_FALSE((x * 2).requires_grad());
+    EXPECT_TRUE(throws([&] { (x * 2).backward(); }, {"no history"}));
+    std::thread([&] { EXPECT_TRUE((x * 2).requires_grad()); }).join();
+  }
+  EXPECT_TRUE((x * 2).requires_grad());
+}
+
+TEST(Autograd, FrozenInputCostsNothing) {
+  const Tensor x = leaf(ones({1, 512})), frozen = ones({512, 512}), loss = sum(linear(tanh(x), frozen));
+  const std::size_t before = allocated();
+  reset_peak_memory(Device::cpu());
+  loss.backward();
+  EXPECT_LT(memory_stats(Device::cpu()).peak_allocated_bytes - before, 16 << 10);
+  EXPECT_FALSE(frozen.grad().defined());
+}
+
+TEST(Autograd, TapePrintsOpsAndSavedBytes) {
+  const Tensor y = exp(leaf(ones({512})));
+  EXPECT_EQ(to_string(Tape(y * y + 1)),
+            "tape of 3 ops, 2.0 KiB saved\n"
+            "  exp                2.0 KiB\n"
+            "  mul                    0 B\n"
+            "  add                    0 B");
+}
+
+TEST(Autograd, MisuseIsNamed) {
+  const Tensor x = leaf(ones({2}));
+  EXPECT_TRUE(throws([&] { x.backward(); }, {"[2]", "upstream"}));
+  EXPECT_TRUE(throws([&] { x.backward(ones({3})); }, {"[3]", "[2]"}));
+  EXPECT_TRUE(throws([&] { arange(2).requires_grad_(); }, {"floating", "i64"}));
+  EXPECT_TRUE(throws([&] { probe(x, [](auto&) { return Grads{}; }).backward(x); }, {"probe", "0 gradients"}));
+  EXPECT_TRUE(throws([&] { probe(x, [](auto&) { return Grads{ones({5})}; }).backward(x); }, {"probe", "[5]"}));
+  EXPECT_TRUE(is_grad_enabled());
+}
+
+TEST(Gradcheck, PassesARightOpAndReportsAWrongOne) {
+  const Tensors inputs{ones({}), leaf(from_vector(std::vector{0.F, 0.F, 1.5F, 0.F}, {2, 2}))};
+  EXPECT_TRUE(gradcheck([](const Tensors& x) { return square(x[1], 2); }, inputs));
+  const auto wrong = [](const Tensors& x) { return sum(square(x[1], 3)); };
+  EXPECT_TRUE(throws([&] { gradcheck(wrong, inputs); }, {"input 1", "element [1, 0]", "analytic 4.5", "numeric 3"}));
+  EXPECT_FALSE(gradcheck(wrong, inputs, {.raise_exception = false}));
+  EXPECT_FALSE(gradcheck([](const Tensors& x) { return x[1].detach(); }, inputs, {.raise_exception = false}));
+  EXPECT_FALSE(inputs[1].grad().defined());
+  EXPECT_TRUE(throws([&] { gradcheck(wrong, {ones({})}); }, {"requires_grad_"}));
+}
+
+}  // namespace
+}  // namespace fusel::test

@@ -1,0 +1,87 @@
+#include "loss_support.h"
+
+namespace fusel::test {
+namespace {
+
+ON_EACH_PATH(LossError);
+
+TEST_P(LossError, NamesTheArgumentAndTheNextCallWorks) {
+  const Tensor z = leaf(normal({2, 5})), t = normal({2, 5}), y = ids({1, 4});
+  const Head head{leaf(normal({2, 3})), leaf(normal({5, 3}))};
+  const TopK top = top_k_of(t, 2);
+  const auto wide = [&](const Shape& shape, DType dtype = DType::f32) { return expand(zeros({1, 1}, dtype, device), shape); };
+  const std::vector<std::pair<Call, std::vector<std::string>>> cases{
+      {{Tensor{}, t}, {"distill", "student's logits", "undefined"}},
+      {{y, t}, {"student's logits", "floating", "i64"}},
+      {{sum(z), t}, {"student's logits", "[]"}},
+      {{z, normal({3, 5})}, {"teacher", "[3, 5]", "[2]"}},
+      {{z, Probs{normal({2, 6})}}, {"5", "6", "vocab_size"}},
+      {{z, t, {.vocab_size = 6}}, {"vocab_size", "6"}},
+      {{z, t, {.vocab_size = 0}}, {"vocab_size", "0"}},
+      {{normal({2, 0}), normal({2, 0})}, {"vocabulary", "0"}},
+      {{Head{head.hidden, normal({5, 4})}, t}, {"hidden", "[2, 3]", "[5, 4]"}},
+      {{Head{head.hidden, head.weight.to(DType::bf16)}, t}, {"hidden", "f32", "weight", "bf16"}},
+      {{Head{head.hidden}, t}, {"weight", "undefined"}},
+      {{z, Head{head.hidden, head.weight, normal({4})}}, {"teacher's bias", "[4]", "[5]"}},
+      {{Head{head.hidden, head.weight, {}, inf}, t}, {"scale", "inf"}},
+      {{Head{head.hidden, head.weight, {}, 1, -2}, t}, {"softcap", "-2"}},
+      {{z, {}, {}}, {"cross_entropy", "labels", "undefined"}},
+      {{z, {}, {.labels = ids({1})}}, {"labels", "[1]", "[2]"}},
+      {{z, {}, {.labels = floats({1, 2}, {2})}}, {"labels", "f32"}},
+      {{z, {}, {.labels = ids({1, 5})}}, {"cross_entropy", "labels", "5", "[0, 5)"}},
+      {{head, {}, {.labels = ids({-7, 1})}}, {"labels", "-7"}},
+      {{z, {}, {.labels = ids({1, 1LL << 40})}}, {"labels", "1099511627776"}},
+      {{z, {}, {.labels = y, .vocab_size = 4}}, {"labels", "[0, 4)"}},
+      {{z, {}, {.temperature = 2, .labels = y}}, {"temperature", "distill"}},
+      {{z, {}, {.divergence = Divergence::jsd, .labels = y}}, {"divergence", "jsd"}},
+      {{z, {}, {.labels = y, .hard_weight = 1}}, {"hard_weight"}},
+      {{z, TopK{ids({0, 1, 5, 2}, {2, 2}), top.logprobs}}, {"distill", "ids", "5"}},
+      {{head, TopK{ids({0, -2, 1, 2}, {2, 2}), top.logprobs}}, {"ids", "-2"}},
+      {{z, TopK{top.ids, normal({2, 3})}}, {"ids", "[2, 2]", "[2, 3]"}},
+      {{z, TopK{top.logprobs, top.logprobs}}, {"ids", "f32"}},
+      {{z, TopK{top.ids, top.logprobs, Tail::bucket, normal({3})}}, {"tail_logprob", "[3]"}},
+      {{z, TopK{wide({2, 1025}, DType::i64), wide({2, 1025})}}, {"1025", "1024"}},
+      {{z, top_k_of(t, 2, Tail::drop), {.divergence = Divergence::reverse_kl}}, {"drop", "reverse_kl"}},
+      {{z, top_k_of(t, 2, Tail::renormalize_teacher), {.divergence = Divergence::jsd}}, {"renormalize_teacher", "jsd"}},
+      {{z, t, {.temperature = 0}}, {"temperature", "0"}},
+      {{z, t, {.temperature = not_a_number}}, {"temperature", "nan"}},
+      {{z, t, {.beta = 1.5}}, {"beta", "1.5"}},
+      {{z, t, {.soft_weight = inf}}, {"soft_weight", "inf"}},
+      {{z, t, {.hard_weight = 0.5}}, {"hard_weight", "0.5", "labels"}},
+      {{z, t, {.labels = y, .label_smoothing = 0.1}}, {"label_smoothing", "hard_weight"}},
+      {{z, {}, {.labels = y, .label_smoothing = 1.1}}, {"label_smoothing", "1.1"}},
+      {{z, {}, {.labels = y, .z_loss = -1}}, {"z_loss", "-1"}},
+      {{z, t, {.weights = normal({3})}}, {"weights", "[3]"}},
+      {{z, t, {.weights = floats({1, -0.5}, {2})}}, {"weights", "-0.5"}},
+      {{z, t, {.divisor = 0}}, {"divisor", "0"}},
+      {{z, t, {.reduction = Reduction::sum, .divisor = 2}}, {"divisor", "mean"}},
+      {{head, t, {.chunk_rows = 0}}, {"chunk_rows", "0"}},
+      {{Head{wide({1LL << 40, 1}), wide({1 << 24, 1})}, {}, {.labels = y}}, {"overflows"}},
+      {{wide({1LL << 30, 2}), wide({1LL << 30, 2})}, {"1073741824", "limit"}},
+  };
+  const double right = cross_entropy(z, y).value.item<double>();
+  for (const auto& [call, parts] : cases) {
+    for (const Method method : {Method::dense, Method::fused}) {
+      EXPECT_TRUE(throws([&, &call = call] { call.with(method)(); }, parts));
+      EXPECT_EQ(cross_entropy(z, y).value.item<double>(), right);
+    }
+  }
+}
+
+TEST_P(LossError, DevicesThatDiffer) {
+  if (device.is_cpu()) GTEST_SKIP() << "needs two devices";
+  const Tensor z = normal({2, 5});
+  EXPECT_TRUE(throws([&] { distill(z, randn({2, 5})); }, {"teacher", "cpu", "cuda:0"}));
+  EXPECT_TRUE(throws([&] { cross_entropy(z, arange(2)); }, {"labels", "cpu", "cuda:0"}));
+  EXPECT_TRUE(throws([&] { distill(Head{z, randn({5, 5})}, z); }, {"weight", "cpu", "cuda:0"}));
+}
+
+TEST_P(LossError, BadLabelOnACardGivesNan) {
+  if (device.is_cpu()) GTEST_SKIP() << "the CPU throws at once";
+  const Loss loss = cross_entropy(normal({2, 5}), ids({1, 99}));
+  EXPECT_TRUE(throws([&] { loss.value.item<double>(); }, {"labels", "99"}));
+  EXPECT_TRUE(std::isnan(loss.value.item<double>()));
+}
+
+}  // namespace
+}  // namespace fusel::test

@@ -1,0 +1,206 @@
+// Random calls against the oracle. FUSEL_PROPERTY_CASES sets how many, and FUSEL_PROPERTY_SEED the
+// first one's seed; a failure prints the seed that repeats it.
+
+#include "loss_support.h"
+
+#include <fmt/core.h>
+
+#include <map>
+#include <random>
+
+namespace fusel::test {
+namespace {
+
+using Int = std::int64_t;
+
+/// Draws a call whose exact result is finite.
+class Drawer {
+ public:
+  Drawer(std::uint64_t seed, Device device) : random_(seed), device_(device) { manual_seed(seed); }
+
+  Call call() {
+    draw_sizes();
+    const int target = pick({0, 1, 2, 3, 4, 4, 4});
+    Call call;
+    draw_rows(call.options, target == 0);
+    call.student = chance(0.5) ? Student(head(dtype_, true)) : Student(logits(dtype_).requires_grad_());
+    if (target > 0) draw_objective(call.options);
+    const DType theirs = chance(0.6) ? dtype_ : pick(float_dtypes);
+    if (target == 1) call.teacher = logits(theirs);
+    if (target == 2) call.teacher = head(theirs, false);
+    if (target == 3) call.teacher = probs(theirs, call.options);
+    if (target == 4) call.teacher = top_k(theirs, call.options.divergence);
+    draw_rest(call);
+    return call;
+  }
+
+  bool is_real() const { return counted_ >= 32 && vocab_ >= 200 && !cancels_; }
+
+ private:
+  bool chance(double p) { return static_cast<double>(random_() >> 11) * 0x1p-53 < p; }
+  Int between(Int low, Int high) { return low + static_cast<Int>(random_() % (high - low + 1)); }
+  template <class T>
+  T pick(const std::vector<T>& choices) {
+    return choices[random_() % choices.size()];
+  }
+  template <class T>
+  T pick(std::initializer_list<T> choices) {
+    return pick(std::vector(choices));
+  }
+
+  Tensor mask(const Shape& shape, double p) { return rand(shape) < p; }
+  Tensor place(const Tensor& x, DType dtype) {
+    const Tensor moved = x.to(dtype).to(device_);
+    return chance(0.3) ? strided(moved, static_cast<int>(between(0, 3))) : moved;
+  }
+  /// Whatever a skipped row holds must not matter.
+  Tensor spoil(const Tensor& x) { return where(unsqueeze(skipped_, -1), pick({not_a_number, -inf, 3.0}), x); }
+  Int width() { return vocab_ + (padded_ ? between(0, 9) : 0); }
+  Tensor without_dead(const Tensor& x) {
+    return where(cat({dead_, zeros({x.size(-1) - vocab_}, DType::boolean)}), -inf, x);
+  }
+
+  void draw_sizes() {
+    dtype_ = pick(float_dtypes);
+    const int size = pick({0, 0, 0, 1, 1, 1, 2, 2, 3});
+    vocab_ = size == 0 ? between(1, 12) : size == 1 ? between(13, 700) : size == 2 ? between(200, 1500) : between(4000, 70000);
+    const Int rows = size == 2 ? between(60, 330) : size == 3 ? between(1, 4) : between(1, 24);
+    const Int sequences = between(1, 3);
+    batch_ = chance(0.5) ? Shape{rows} : Shape{sequences, (rows + sequences - 1) / sequences};
+    if (size == 0 && chance(0.1)) batch_ = pick({Shape{}, Shape{0}, Shape{2, 2, 3}});
+    padded_ = chance(0.25);
+    // Columns that are -inf on both sides. The first stays alive, for the labels.
+    dead_ = logical_and(mask({vocab_}, chance(0.2) ? 0.3 : 0), arange(vocab_) > 0);
+  }
+
+  Tensor live_columns(const Shape& shape) {
+    const Tensor columns = randint(0, vocab_, shape);
+    return where(reshape(gather(dead_, 0, flatten(columns)), shape), 0, columns);
+  }
+
+  void draw_rows(LossOptions& o, bool needs_labels) {
+    Tensor off = zeros(batch_, DType::boolean);
+    if (needs_labels || chance(0.6)) {
+      o.ignore_index = pick<Int>({-100, -100, -1, 0});
+      const Tensor labels = where(mask(batch_, pick({0.0, 0.2, 0.5})), o.ignore_index, live_columns(batch_));
+      off = labels == o.ignore_index;
+      o.labels = place(labels, pick({DType::i64, DType::i32}));
+    }
+    if (chance(0.4)) {
+      const Tensor kept = mask(batch_, 0.7);
+      off = logical_or(off, logical_not(kept));
+      o.weights = chance(0.5) ? place(kept, DType::boolean) : place(kept * (0.25 + rand(batch_)), pick({DType::f32, DType::bf16}));
+    }
+    o.shift = chance(0.3);
+    skipped_ = o.shift ? ones_like(off) : off;
+    if (o.shift && off.dim() > 0 && off.numel() > 0) {
+      slice(skipped_, -1, 0, -1).copy_(slice(off, -1, 1, off.size(-1)));
+    }
+    counted_ = sum(logical_not(skipped_)).item<Int>();
+  }
+
+  Tensor logits(DType dtype) {
+    const Tensor z = randn(batch_.appending(width())) * pick({0.5, 3.0, 8.0}) + pick({0, 0, 30, -30});
+    return place(spoil(without_dead(z)), dtype);
+  }
+
+  Head head(DType dtype, bool learns) {
+    const Int hidden = pick<Int>({1, 3, 8, 16, 21, 64, 72}), rows = width();
+    const double deviation = pick({1.0, 3.0}) / std::sqrt(hidden);
+    Head head{place(spoil(randn(batch_.appending(hidden))), dtype), place(randn({rows, hidden}) * deviation, dtype)};
+    if (chance(0.25) || sum(dead_).item<Int>() > 0) {
+      head.bias = place(without_dead(randn({rows})), dtype).requires_grad_(learns && chance(0.8));
+    }
+    if (chance(0.3)) head.scale = pick({0.4, 1.5});
+    if (chance(0.2)) head.softcap = pick({5.0, 30.0});
+    head.hidden.requires_grad_(chance(0.85));
+    head.weight.requires_grad_(chance(0.85));
+    cancels_ |= learns && hidden < 8;
+    return head;
+  }
+
+  Probs probs(DType dtype, const LossOptions& o) {
+    const Shape shape = batch_.appending(width());
+    Tensor p = softmax(without_dead(randn(shape)), -1) * pick({1.0, 1.0, 0.7});
+    p = where(p == 0, p, clamp(p, 1e-7));  // what f16 can hold
+    const bool reverse = o.divergence == Divergence::reverse_kl || o.beta == 1;
+    if (!reverse && chance(0.3)) p = where(logical_and(mask(shape, 0.5), arange(p.size(-1)) > 0), 0, p);
+    return {place(spoil(p), dtype)};
+  }
+
+  TopK top_k(DType dtype, Divergence divergence) {
+    const Shape shape = batch_.appending(chance(0.05) ? between(100, max_top_k) : between(1, 40));
+    Tensor ids = live_columns(shape);  // with repeats
+    Tensor logprobs = log_softmax(2 * randn(shape), -1) + std::log(pick({0.3, 0.9, 1.1}));
+    if (chance(0.4)) ids = where(mask(shape, 0.3), -1, ids);
+    if (chance(0.3)) logprobs = where(mask(shape, 0.3), -inf, logprobs);
+    if (padded_) ids = where(mask(shape, 0.1), vocab_ + 1, ids);
+    ids = where(unsqueeze(skipped_, -1), -77, ids);
+    TopK top{place(ids, pick({DType::i64, DType::i32})), place(spoil(logprobs), dtype), pick(tails)};
+    if (!allows(divergence, top.tail)) top.tail = Tail::bucket;
+    if (chance(0.3)) top.tail_logprob = place(-3 * rand(batch_), dtype);
+    cancels_ |= top.tail == Tail::drop || (top.tail == Tail::renormalize_both && top.ids.size(-1) < 4);
+    return top;
+  }
+
+  void draw_objective(LossOptions& o) {
+    o.divergence = pick(divergences);
+    o.beta = pick({0.5, 0.5, 0.1, 0.9, 0.0, 1.0});
+    o.temperature = pick({1.0, 1.0, 2.0, 0.6});
+    o.soft_weight = pick({1.0, 1.0, 1.0, 0.3, 4.0, 0.0});
+    if (o.labels.defined()) o.hard_weight = pick({0.0, 0.5, 0.3});
+  }
+
+  void draw_rest(Call& call) {
+    LossOptions& o = call.options;
+    if (!call.teacher || o.hard_weight != 0) {
+      o.label_smoothing = pick({0.0, 0.0, 0.0, 0.0, 0.1, 0.1, 1.0});
+      o.z_loss = pick({0.0, 0.0, 1e-2});
+    }
+    if (padded_) o.vocab_size = vocab_;
+    o.reduction = pick({Reduction::mean, Reduction::mean, Reduction::sum, Reduction::none});
+    if (o.reduction == Reduction::mean && chance(0.3)) o.divisor = 37.5;
+    if (chance(0.6)) o.chunk_rows = between(1, batch_.numel() / pick({1, 8}) + 2);
+    o.overwrite_logits = chance(0.3);
+    o.metrics = chance(0.2);
+    const Tensor upstream = o.reduction == Reduction::none ? randn(batch_) : full({}, pick({1.0, 0.37, -2.0}));
+    call.upstream = place(upstream, compute_dtype(dtype_));
+  }
+
+  std::mt19937_64 random_;
+  Device device_;
+  DType dtype_{};
+  Shape batch_;
+  Int vocab_ = 0, counted_ = 0;
+  bool padded_ = false, cancels_ = false;
+  Tensor dead_, skipped_;
+};
+
+ON_EACH_PATH(LossProperty);
+
+TEST_P(LossProperty, MatchesTheOracle) {
+  const Int first = environment_number("FUSEL_PROPERTY_SEED", 0);
+  const Int cases = environment_number("FUSEL_PROPERTY_CASES", 400);
+  std::map<DType, Errors> worst;
+  for (Int seed = first; seed < first + cases && !HasFailure(); ++seed) {
+    Drawer drawer(seed, device);
+    const Call call = drawer.call();
+    const DType dtype = call.inputs()[0].dtype();
+    const Scale scale = drawer.is_real() ? Scale::real : Scale::tiny;
+    SCOPED_TRACE(fmt::format("FUSEL_PROPERTY_SEED={}\n{}", seed, describe(call)));
+
+    // Dense goes first, as fused may overwrite the logits. In 16 bits only its loss is promised.
+    Errors dense_limits = promised(dtype);
+    if (size_of(dtype) == 2) dense_limits.gradient = 2e-2;
+    EXPECT_TRUE(within(measure(call.with(Method::dense), scale), dense_limits)) << "dense";
+    const Errors errors = measure(call, scale);
+    EXPECT_TRUE(within(errors, promised(dtype))) << "fused";
+    worst[dtype] = {std::max(worst[dtype].loss, errors.loss), std::max(worst[dtype].gradient, errors.gradient)};
+  }
+  for (const auto& [dtype, errors] : worst) {
+    fmt::print("worst {}: loss {:.1e}, gradient {:.1e}\n", to_string(dtype), errors.loss, errors.gradient);
+  }
+}
+
+}  // namespace
+}  // namespace fusel::test
