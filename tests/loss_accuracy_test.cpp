@@ -8,7 +8,7 @@ namespace {
 ON_EACH_PATH(LossAtSize);
 
 TEST_P(LossAtSize, StudentCloseToItsTeacher) {
-  const std::int64_t rows = 16, vocab = 128256, hidden = 32;
+  const std::int64_t rows = device.is_cuda() ? 128 : 16, vocab = 128256, hidden = 16;
   const Tensor weight = normal({vocab, hidden}, 6 / std::sqrt(hidden), DType::bf16);
   const Tensor theirs = normal({rows, hidden}, 1, DType::bf16);
   const Tensor ours = (theirs + normal({rows, hidden}, 0.05)).to(DType::bf16);
@@ -34,6 +34,22 @@ TEST_P(LossAtSize, LogitsOfSeveralHundred) {
     EXPECT_TRUE(accurate({student, top_k_of(teacher, 8)}));
     EXPECT_TRUE(accurate({student, teacher}));
   }
+}
+
+// The first rows' largest logits lie far above every other tile, and the rest lie far below zero.
+TEST_P(LossAtSize, ConfidentRowsAndDistantLogits) {
+  const std::int64_t rows = 300, vocab = 1100, hidden = 136;
+  const Tensor weight = normal({vocab, hidden}, 0.25, DType::bf16), labels = labels_for({rows}, vocab);
+  const Tensor x = normal({rows, hidden}, 1, DType::bf16);
+  narrow(x, 0, 0, 100).add_(embedding(weight, narrow(labels, 0, 0, 100)), 16);
+  select(weight, 1, 0).fill_(1);
+  select(narrow(x, 0, 100, 200), 1, 0).fill_(-100);
+  const Head head{leaf(x), leaf(weight)};
+  const Tensor teacher = linear(x, weight, {}, DType::f32) / 16;
+  EXPECT_TRUE(accurate({head, {}, {.labels = labels}}));
+  for (const Tail tail : tails) EXPECT_TRUE(accurate({head, top_k_of(teacher, 5, tail)}));
+  select(head.hidden.detach(), 0, 7).fill_(not_a_number);
+  EXPECT_TRUE(std::isnan(cross_entropy(head, labels).value.item<double>()));
 }
 
 TEST_P(LossAtSize, SparseMatchesDenseRowByRow) {

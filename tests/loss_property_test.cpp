@@ -20,10 +20,10 @@ class Drawer {
 
   Call call() {
     draw_sizes();
-    const int target = pick({0, 1, 2, 3, 4, 4, 4});
+    const int target = plain_ ? pick({0, 4, 4}) : pick({0, 1, 2, 3, 4, 4, 4});
     Call call;
     draw_rows(call.options, target == 0);
-    call.student = chance(0.5) ? Student(head(dtype_, true)) : Student(logits(dtype_).requires_grad_());
+    call.student = plain_ || chance(0.5) ? Student(head(dtype_, true)) : Student(logits(dtype_).requires_grad_());
     if (target > 0) draw_objective(call.options);
     const DType theirs = chance(0.6) ? dtype_ : pick(float_dtypes);
     if (target == 1) call.teacher = logits(theirs);
@@ -38,6 +38,7 @@ class Drawer {
 
  private:
   bool chance(double p) { return static_cast<double>(random_() >> 11) * 0x1p-53 < p; }
+  bool rare(double p) { return !plain_ && chance(p); }
   Int between(Int low, Int high) { return low + static_cast<Int>(random_() % (high - low + 1)); }
   template <class T>
   T pick(const std::vector<T>& choices) {
@@ -61,16 +62,17 @@ class Drawer {
   }
 
   void draw_sizes() {
-    dtype_ = pick(float_dtypes);
-    const int size = pick({0, 0, 0, 1, 1, 1, 2, 2, 3});
+    plain_ = chance(0.08);
+    dtype_ = plain_ ? DType::bf16 : pick(float_dtypes);
+    const int size = plain_ ? 2 : pick({0, 0, 0, 1, 1, 1, 2, 2, 3});
     vocab_ = size == 0 ? between(1, 12) : size == 1 ? between(13, 700) : size == 2 ? between(200, 1500) : between(4000, 70000);
-    const Int rows = size == 2 ? between(60, 330) : size == 3 ? between(1, 4) : between(1, 24);
+    const Int rows = plain_ ? between(200, 600) : size == 2 ? between(60, 330) : size == 3 ? between(1, 4) : between(1, 24);
     const Int sequences = between(1, 3);
     batch_ = chance(0.5) ? Shape{rows} : Shape{sequences, (rows + sequences - 1) / sequences};
     if (size == 0 && chance(0.1)) batch_ = pick({Shape{}, Shape{0}, Shape{2, 2, 3}});
     padded_ = chance(0.25);
     // Columns that are -inf on both sides. The first stays alive, for the labels.
-    dead_ = logical_and(mask({vocab_}, chance(0.2) ? 0.3 : 0), arange(vocab_) > 0);
+    dead_ = logical_and(mask({vocab_}, rare(0.2) ? 0.3 : 0), arange(vocab_) > 0);
   }
 
   Tensor live_columns(const Shape& shape) {
@@ -105,14 +107,14 @@ class Drawer {
   }
 
   Head head(DType dtype, bool learns) {
-    const Int hidden = pick<Int>({1, 3, 8, 16, 21, 64, 72}), rows = width();
+    const Int hidden = plain_ ? pick<Int>({16, 64, 72}) : pick<Int>({1, 3, 8, 16, 21, 64, 72}), rows = width();
     const double deviation = pick({1.0, 3.0}) / std::sqrt(hidden);
     Head head{place(spoil(randn(batch_.appending(hidden))), dtype), place(randn({rows, hidden}) * deviation, dtype)};
-    if (chance(0.25) || sum(dead_).item<Int>() > 0) {
+    if (rare(0.25) || sum(dead_).item<Int>() > 0) {
       head.bias = place(without_dead(randn({rows})), dtype).requires_grad_(learns && chance(0.8));
     }
     if (chance(0.3)) head.scale = pick({0.4, 1.5});
-    if (chance(0.2)) head.softcap = pick({5.0, 30.0});
+    if (rare(0.2)) head.softcap = pick({5.0, 30.0});
     head.hidden.requires_grad_(chance(0.85));
     head.weight.requires_grad_(chance(0.85));
     cancels_ |= learns && hidden < 8;
@@ -154,7 +156,7 @@ class Drawer {
   void draw_rest(Call& call) {
     LossOptions& o = call.options;
     if (!call.teacher || o.hard_weight != 0) {
-      o.label_smoothing = pick({0.0, 0.0, 0.0, 0.0, 0.1, 0.1, 1.0});
+      if (rare(0.4)) o.label_smoothing = pick({0.1, 0.1, 1.0});
       o.z_loss = pick({0.0, 0.0, 1e-2});
     }
     if (padded_) o.vocab_size = vocab_;
@@ -162,7 +164,7 @@ class Drawer {
     if (o.reduction == Reduction::mean && chance(0.3)) o.divisor = 37.5;
     if (chance(0.6)) o.chunk_rows = between(1, batch_.numel() / pick({1, 8}) + 2);
     o.overwrite_logits = chance(0.3);
-    o.metrics = chance(0.2);
+    o.metrics = rare(0.2);
     const Tensor upstream = o.reduction == Reduction::none ? randn(batch_) : full({}, pick({1.0, 0.37, -2.0}));
     call.upstream = place(upstream, compute_dtype(dtype_));
   }
@@ -172,6 +174,7 @@ class Drawer {
   DType dtype_{};
   Shape batch_;
   Int vocab_ = 0, counted_ = 0;
+  bool plain_ = false;  // a bf16 head that is likely to suit the exponential epilogue
   bool padded_ = false, cancels_ = false;
   Tensor dead_, skipped_;
 };

@@ -1,5 +1,6 @@
 #include <fusel/losses/detail/head.h>
 #include <fusel/losses/kernels/bookkeeping.h>
+#include <fusel/losses/kernels/exponentials.h>
 #include <fusel/ops/detail/raw.h>
 #include <fusel/ops/views.h>
 #include <fusel/tensor/factories.h>
@@ -13,12 +14,12 @@ using kernels::Chunk;
 Tensor top(const Tensor& x, Index rows) { return narrow(x, 0, 0, rows); }
 
 /// A [rows, cols] workspace whose rows are aligned, as the fast products need them to be.
-Tensor workspace(Index rows, Index cols, DType dtype, Device device) {
-  return narrow(empty({rows, kernels::round_up(cols, 64)}, dtype, device), 1, 0, cols);
+Tensor workspace(Index rows, Index cols, DType dtype, Device device, Index unit = 64) {
+  return narrow(empty({rows, kernels::round_up(cols, unit)}, dtype, device), 1, 0, cols);
 }
 
-void move_rows(Chunk chunk, Tensor from, Tensor to, bool into_chunk) {
-  const kernels::MoveRows kernel{chunk, rows_of(from, !into_chunk), rows_of(to, into_chunk)};
+void move_rows(Chunk chunk, Tensor from, Tensor to, bool into_chunk, const Tensor& factors = {}) {
+  const kernels::MoveRows kernel{chunk, rows_of(from, !into_chunk), rows_of(to, into_chunk), static_cast<const float*>(span(factors).data)};
   launch(to.device(), {chunk.count, to.size(-1), compute_dtype(to.dtype())}, kernel);
 }
 
@@ -31,13 +32,18 @@ Tensor gradient_for(const Tensor& x, bool wide) {
 
 }  // namespace
 
-HeadChunks::HeadChunks(Side head, Index vocab, Index chunk_rows) : head_(std::move(head)) {
+HeadChunks::HeadChunks(Side head, Index vocab, Index chunk_rows, Holds holds) : head_(std::move(head)) {
   const DType dtype = head_.weight.dtype(), wide = compute_dtype(dtype);
   const Device device = head_.weight.device();
   rows_of(head_.values);  // if it must be copied, then once
   weight_ = top(head_.weight, vocab);
   if (weight_.stride(0) != 1 && weight_.stride(1) != 1) weight_ = copy_of(weight_);
   hidden_ = workspace(chunk_rows, weight_.size(1), dtype, device);
+  if (holds == Holds::exponentials) {
+    gradient_ = workspace(chunk_rows, vocab, dtype, device, kernels::Exponentials::tile_columns);
+    row_factors_ = empty({chunk_rows}, wide, device);
+  }
+  if (holds != Holds::logits) return;
   logits_ = workspace(chunk_rows, vocab, wide, device);
   const Shape strides{logits_.stride(0) * size_of(wide) / size_of(dtype), 1};
   gradient_ = from_blob(logits_.data_ptr(), logits_.shape(), dtype, {device, strides});
@@ -52,15 +58,48 @@ kernels::Source HeadChunks::logits(Chunk chunk) {
           head_.scale, head_.softcap};
 }
 
+bool fits_exponentials(const Problem& p) {
+  const kernels::Objective& o = p.objective;
+  const Side& head = p.student;
+  if (!runtime::hopper_kernels(p.device) || !head.is_head()) return false;
+  const Tensor& w = head.weight;
+  const bool copyable = w.dtype() == DType::bf16 && w.size(1) > 0 && w.stride(1) == 1 && w.stride(0) >= w.size(1) &&
+                        w.stride(0) % 8 == 0 && reinterpret_cast<std::uintptr_t>(w.data_ptr()) % 16 == 0;
+  const bool one_exponential =
+      p.target == Target::none || (p.target == Target::top_k && (o.hard_weight == 0 || o.inverse_temperature == 1));
+  return copyable && one_exponential && !head.bias.defined() && head.softcap == 0 && head.scale > 0 &&
+         o.smoothing == 0 && !o.metrics;
+}
+
+void HeadChunks::exponential_loss(const kernels::RowLoss& args) {
+  using kernels::Exponentials;
+  if constexpr (runtime::built_with_cuda) {
+    move_rows(args.chunk, head_.values, hidden_, true);
+    const Index rows = args.chunk.count;
+    const Storage scratch(Exponentials::scratch_bytes(rows, args.vocab, args.stored.k), weight_.device());
+    kernels::exponential_loss(current_stream(weight_.device()), args,
+                              {.rows = rows,
+                               .vocab = args.vocab,
+                               .width = weight_.size(1),
+                               .hidden = rows_of(hidden_, true),
+                               .weight = rows_of(weight_),
+                               .out = gradient_rows(),
+                               .row_factors = static_cast<float*>(span(row_factors_).data),
+                               .scale = static_cast<float>(head_.scale),
+                               .scratch = scratch.data});
+  }
+}
+
 HeadGradients::HeadGradients(const HeadChunks& head, Wanted wanted, Plan plan)
     : head_(head), factor_(plan.factor) {
   const Side& side = head.head_;
   const Index chunk_rows = head.hidden_.size(0);
   const Device device = side.weight.device();
+  const DType wide = compute_dtype(side.weight.dtype());
   if (wanted[0]) {
     hidden_ = gradient_for(side.values, false);
     if (plan.counted < extent(hidden_, 0, hidden_.dim() - 1)) hidden_.zero_();
-    chunk_hidden_ = workspace(chunk_rows, hidden_.size(-1), head.logits_.dtype(), device);
+    chunk_hidden_ = workspace(chunk_rows, hidden_.size(-1), wide, device);
   }
   if (wanted[1]) {
     // Summed in bf16, 8 chunks are off by 3.6e-3 and 16 by 4.9e-3, too near the promised 5e-3.
@@ -70,7 +109,7 @@ HeadGradients::HeadGradients(const HeadChunks& head, Wanted wanted, Plan plan)
     narrow(weight_, 0, written, weight_.size(0) - written).zero_();
   }
   if (wanted[2]) {
-    bias_ = zeros(side.bias.shape(), head.logits_.dtype(), device);
+    bias_ = zeros(side.bias.shape(), wide, device);
     ones_ = ones({1, chunk_rows}, side.weight.dtype(), device);
   }
 }
@@ -80,7 +119,7 @@ void HeadGradients::add(Chunk chunk) {
   const Index vocab = g.size(1);
   if (hidden_.defined()) {
     multiply_into(top(chunk_hidden_, chunk.count), g, head_.weight_, factor_);
-    move_rows(chunk, chunk_hidden_, hidden_, false);
+    move_rows(chunk, chunk_hidden_, hidden_, false, head_.row_factors_);
   }
   if (bias_.defined()) {
     multiply_into(unsqueeze(top(bias_, vocab), 0), narrow(ones_, 1, 0, chunk.count), g, factor_, 1);

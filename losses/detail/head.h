@@ -5,16 +5,27 @@
 
 namespace fusel::losses {
 
-/// Computes a chunk's logits, in at least f32: rounding them to 16 bits would ruin the gradient of
-/// a student that is close to its teacher.
+/// A head and the workspace for one chunk of its rows.
 class HeadChunks {
  public:
-  HeadChunks(Side head, Index vocab, Index chunk_rows);
+  enum class Holds : std::uint8_t {
+    /// In at least f32: rounding them to 16 bits would ruin the gradient of a student that is close
+    /// to its teacher.
+    logits,
+    /// For exponential_loss(), and `nothing` if that needs no gradient.
+    exponentials,
+    nothing,
+  };
 
-  /// They stand until the next call.
+  HeadChunks(Side head, Index vocab, Index chunk_rows, Holds holds = Holds::logits);
+
+  /// Computes a chunk's logits, which stand until the next call.
   kernels::Source logits(kernels::Chunk chunk);
   /// Where the gradient of the logits goes: over them, in the head's dtype.
   kernels::Rows gradient_rows() { return rows_of(gradient_, true); }
+
+  /// In place of logits() and row_loss(), for a problem that fits_exponentials().
+  void exponential_loss(const kernels::RowLoss& args);
 
  private:
   friend class HeadGradients;
@@ -22,7 +33,11 @@ class HeadChunks {
   Side head_;
   Tensor weight_;  // the rows that count
   Tensor hidden_, logits_, gradient_;
+  Tensor row_factors_;  // if defined, each row of gradient_ is short of this factor, and hidden_ has it
 };
+
+/// Whether the Hopper product with the exponential epilogue can serve.
+bool fits_exponentials(const Problem& problem);
 
 /// Turns each chunk's gradient of logits into the head's own gradients.
 class HeadGradients {

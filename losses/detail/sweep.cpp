@@ -38,12 +38,13 @@ struct Order {
 };
 
 /// Each chunk reads and writes the whole weight gradient, so on a card fewer than about 1024 rows
-/// leave that product bound by memory. Chunks are then evened out, in whole tiles of a product.
-Index rows_in_chunk(const Problem& p, Index counted) {
-  if (p.chunk_rows) return std::min(*p.chunk_rows, counted);
-  const Index usual = p.device.is_cuda() ? 1024 : 256;
-  const Index most = std::clamp<Index>((usual << 18) / p.vocab / 128 * 128, 128, usual);
-  return std::min(kernels::round_up(ceil_div(counted, ceil_div(counted, most)), 128), counted);
+/// leave that product bound by memory. Exponentials take half the room of logits, and so get twice
+/// the rows. Chunks are then evened out, in whole tiles of a product.
+Index rows_in_chunk(const Problem& p, Index counted, bool exponentials) {
+  if (p.chunk_rows || counted == 0) return std::min(p.chunk_rows.value_or(0), counted);
+  const Index usual = exponentials ? 2048 : p.device.is_cuda() ? 1024 : 256, tile = exponentials ? 256 : 128;
+  const Index most = std::clamp((usual << 18) / p.vocab / tile * tile, tile, usual);
+  return std::min(kernels::round_up(ceil_div(counted, ceil_div(counted, most)), tile), counted);
 }
 
 /// The size of a typical row's largest gradient. A head's bf16 gradient of logits is stored in this
@@ -62,12 +63,16 @@ void sweep_chunks(const Problem& p, const SweepOptions& options, RowLoss args, S
   args.chunk = order.chunk(order.counted, p.rows - order.counted);
   kernels::row_loss(p.device, args);
 
-  const Index chunk_rows = order.counted > 0 ? rows_in_chunk(p, order.counted) : 0;
+  // A few rows would leave most of a tile idle, and their roundings would not average out.
+  const bool exponentials = fits_exponentials(p) && std::min(order.counted, p.chunk_rows.value_or(p.rows)) >= 128;
+  const bool learns = options.wanted != Wanted{};
+  const Index chunk_rows = rows_in_chunk(p, order.counted, exponentials);
+  using Holds = HeadChunks::Holds;
   std::optional<HeadChunks> student, teacher;
   std::optional<HeadGradients> gradients;
   if (p.teacher.is_head()) teacher.emplace(p.teacher, p.vocab, chunk_rows);
-  if (p.student.is_head()) student.emplace(p.student, p.vocab, chunk_rows);
-  if (student && options.wanted != Wanted{}) {
+  if (p.student.is_head()) student.emplace(p.student, p.vocab, chunk_rows, !exponentials ? Holds::logits : learns ? Holds::exponentials : Holds::nothing);
+  if (student && learns) {
     const double unit = gradient_unit(p, order);
     gradients.emplace(*student, options.wanted,
                       HeadGradients::Plan{.counted = order.counted,
@@ -79,9 +84,13 @@ void sweep_chunks(const Problem& p, const SweepOptions& options, RowLoss args, S
 
   for (Index first = 0; first < order.counted; first += chunk_rows) {
     args.chunk = order.chunk(first, std::min(chunk_rows, order.counted - first));
-    if (teacher) args.teacher = teacher->logits(args.chunk);
-    if (student) args.student = student->logits(args.chunk);
-    kernels::row_loss(p.device, args);
+    if (student && exponentials) {
+      student->exponential_loss(args);
+    } else {
+      if (teacher) args.teacher = teacher->logits(args.chunk);
+      if (student) args.student = student->logits(args.chunk);
+      kernels::row_loss(p.device, args);
+    }
     if (gradients) gradients->add(args.chunk);
   }
   if (gradients) swept.grads = gradients->totals();

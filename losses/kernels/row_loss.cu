@@ -4,7 +4,8 @@
 // takes the row and fetches it a slice at a time for each pass.
 
 #include <fusel/losses/kernels/row_program.h>
-#include <fusel/tensor/kernels/launch.cuh>
+#include <fusel/tensor/kernels/cluster.cuh>
+#include <fusel/tensor/kernels/group.cuh>
 
 #include <cooperative_groups.h>
 #include <cuda_pipeline_primitives.h>
@@ -320,27 +321,13 @@ Spread spread_for(const RowLoss& args, Device device, Index room) {
 template <class T, bool Dense>
 void launch_rows(Stream stream, const RowLoss& args) {
   constexpr Index static_bytes = 6 << 10;  // more than the kernel and the system take
-  const auto kernel = row_loss_kernel<T, Dense>;
-  const Index room = runtime::card(stream.device()).shared_bytes - static_bytes;
+  const Index room = shared_room(stream.device(), static_bytes);
   const Index slot_bytes = Dense ? 0 : Slots<T>::bytes(args.stored.k);
   const Spread spread = spread_for(args, stream.device(), room - slot_bytes);
 
-  cudaLaunchAttribute cluster{};
-  cluster.id = cudaLaunchAttributeClusterDimension;
-  cluster.val.clusterDim = {static_cast<unsigned>(spread.blocks), 1, 1};
-  const cudaLaunchConfig_t config{
-      .gridDim = static_cast<unsigned>(args.chunk.count * spread.blocks),
-      .blockDim = static_cast<unsigned>(std::clamp(spread.slice / warp_columns / 4, 1, tuned("T_WARPS", 8)) * 32),
-      .dynamicSmemBytes = static_cast<std::size_t>(spread.slots_offset + slot_bytes),
-      .stream = runtime::handle(stream),
-      .attrs = &cluster,
-      .numAttrs = spread.blocks > 1};
-  const auto allow = [&](cudaFuncAttribute attribute, Index value) {
-    runtime::check(cudaFuncSetAttribute(kernel, attribute, static_cast<int>(value)), "loss");
-  };
-  if (config.dynamicSmemBytes > 40 << 10) allow(cudaFuncAttributeMaxDynamicSharedMemorySize, room);
-  if (spread.blocks > 8) allow(cudaFuncAttributeNonPortableClusterSizeAllowed, 1);
-  runtime::check(cudaLaunchKernelEx(&config, kernel, args, spread), "loss");
+  const int warps = std::clamp(spread.slice / warp_columns / 4, 1, tuned("T_WARPS", 8));
+  launch_clusters<static_bytes>(stream, row_loss_kernel<T, Dense>,
+                  {args.chunk.count, spread.blocks, 32 * warps, spread.slots_offset + slot_bytes}, args, spread);
 }
 
 }  // namespace

@@ -26,12 +26,18 @@ constexpr T not_a_number() {
 FUSEL_HD_CALLED double fast_exp(double x) { return std::exp(x); }
 FUSEL_HD_CALLED double fast_log(double x) { return std::log(x); }
 
+#ifdef __CUDACC__
+__device__ __forceinline__ float fast_exp2(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+#endif
+
 /// Results under 1e-38 become 0.
 FUSEL_HD float fast_exp(float x) {
 #ifdef __CUDA_ARCH__
-  float y;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x * 1.442695041F));
-  return y;
+  return fast_exp2(x * 1.442695041F);
 #else
   // x = n ln 2 + r. Adding 1.5 * 2^23 rounds n and leaves it in the low bits.
   const float shifted = x * std::numbers::log2e_v<float> + 0x1.8p23F;

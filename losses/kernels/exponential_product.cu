@@ -1,0 +1,254 @@
+// hidden · weightᵀ with the epilogue of exponentials.h. A block stays on its multiprocessor and takes
+// tiles of 128 rows × 256 columns: one thread feeds a ring of four stages through the copy engine,
+// and two warpgroups multiply 64 rows each. Two blocks form a cluster over 256 rows, and each loads
+// half of the weight's tile for both, which saves a third of the traffic from L2.
+
+#include <fusel/losses/kernels/exponentials.h>
+#include <fusel/losses/kernels/hopper.cuh>
+#include <fusel/tensor/kernels/cluster.cuh>
+
+#include <cudaTypedefs.h>
+
+namespace fusel::kernels {
+namespace {
+
+constexpr int tile_rows = 128, depth = 64;
+constexpr int stages = 4, threads = 384, multiplying_warps = 8;
+constexpr int box_bytes = 128 * depth * 2, stage_bytes = 3 * box_bytes;
+constexpr int outbox_bytes = 16 * 64 * 2;  // a warp has two
+constexpr int barriers_offset = stages * stage_bytes + multiplying_warps * 2 * outbox_bytes;
+constexpr int shared_bytes = barriers_offset + 2 * stages * 8 + 1024;  // with room to align
+
+struct Maps {
+  CUtensorMap hidden, weight, out;
+};
+
+struct Sizes {
+  int rows, vocab, steps, pairs, tiles;  // `pairs` of row tiles, and `tiles` along a row
+  bool stores;
+};
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+using namespace hopper;
+
+constexpr int tile_columns = Exponentials::tile_columns;
+
+/// Calls f(first row, column tile) for this block's tiles. Bands of 2048 rows stay in L2 while the
+/// weight streams past once.
+template <class F>
+__device__ void each_tile(const Sizes& sizes, F f) {
+  constexpr int band = 8;
+  for (int i = blockIdx.x / 2; i < sizes.pairs * sizes.tiles; i += gridDim.x / 2) {
+    const int first = i / (band * sizes.tiles) * band, within = i - first * sizes.tiles;
+    const int height = min(band, sizes.pairs - first);
+    f(((first + within % height) * 2 + blockIdx.x % 2) * tile_rows, within / height);
+  }
+}
+
+/// A place in the ring, counted from the kernel's start.
+struct Stage {
+  Address memory;
+  unsigned count = 0;
+
+  __device__ Address hidden() const { return memory + count % stages * stage_bytes; }
+  __device__ Address weight() const { return hidden() + box_bytes; }
+  __device__ Barrier full() const { return {memory + barriers_offset + count % stages * 16}; }
+  __device__ Barrier empty() const { return {full().at + 8}; }
+  __device__ unsigned parity() const { return count / stages % 2; }
+};
+
+__device__ void feed(const Maps& maps, const Sizes& sizes, Stage stage) {
+  const int rank = blockIdx.x % 2;
+  each_tile(sizes, [&](int row, int tile) {
+    for (int step = 0; step < sizes.steps; ++step, ++stage.count) {
+      stage.empty().wait(stage.parity() ^ 1);
+      stage.full().arrive_expecting(stage_bytes);
+      load_box(stage.hidden(), maps.hidden, step * depth, row, stage.full());
+      load_box_for_both(stage.weight() + rank * box_bytes, maps.weight, step * depth,
+                        tile * tile_columns + rank * 128, stage.full());
+    }
+  });
+}
+
+/// One of a thread's two rows of a tile. Four neighbouring lanes share it, with 64 columns each.
+template <int Half>
+struct TileRow {
+  int row;
+  bool real;
+  int entry = -1;
+  float offset = 0, sum = 0;
+
+  __device__ static float& at(Accumulator& sums, int i) { return sums.d[i / 2 * 4 + 2 * Half + i % 2]; }
+
+  /// Made before the product, which hides the wait for these loads.
+  __device__ TileRow(const Sizes& sizes, const ExponentialScratch& scratch, int warp_row, int tile)
+      : row(warp_row + 8 * Half + threadIdx.x % 32 / 4), real(row < sizes.rows) {
+    if (!real) return;
+    entry = scratch.first_entry[Index{row} * sizes.tiles + tile];
+    offset = scratch.shift[row];
+  }
+
+  /// Moves the slots' products to `captured`. Registers cannot be indexed, so all are compared.
+  __device__ void capture(Accumulator& sums, const ExponentialScratch& scratch) {
+    while (entry >= 0) {
+      const Index slot = Index{row} * scratch.slots + (entry >> 8);
+      const int column = entry & 255;
+      entry = scratch.next_entry[slot];
+      const int own = column / 2 % 4 == threadIdx.x % 4 ? column / 8 * 2 + column % 2 : -1;
+      float product = 0;
+#pragma unroll
+      for (int i = 0; i < 64; ++i) {
+        product = i == own ? at(sums, i) : product;
+        at(sums, i) = i == own ? -infinity<float>() : at(sums, i);
+      }
+      if (own >= 0) scratch.captured[slot] = product;
+    }
+    __syncwarp();
+  }
+
+  /// A tile more than 2^56 from the row's shift takes an offset of its own, to be repaired later.
+  __device__ void choose_offset(Accumulator& sums, float to_exponent) {
+    float tops[4]{at(sums, 0), at(sums, 1), at(sums, 2), at(sums, 3)};
+#pragma unroll
+    for (int i = 4; i < 64; ++i) tops[i % 4] = fmaxf(tops[i % 4], at(sums, i));
+    float top = fmaxf(fmaxf(tops[0], tops[1]), fmaxf(tops[2], tops[3]));
+    top = fmaxf(top, __shfl_xor_sync(~0U, top, 1));
+    top = fmaxf(top, __shfl_xor_sync(~0U, top, 2)) * to_exponent;
+    if (!(fabsf(top - offset) <= 56)) offset = top == -infinity<float>() ? 0 : ceilf(top);
+  }
+
+  /// Columns i and i + 1 of this thread's, as two bf16.
+  __device__ std::uint32_t exponentiate(Accumulator& sums, int i, float to_exponent) {
+    const float a = fast_exp2(fmaf(at(sums, i), to_exponent, -offset));
+    const float b = fast_exp2(fmaf(at(sums, i + 1), to_exponent, -offset));
+    sum += a + b;
+    return BFloat16::pair(a, b);
+  }
+
+  __device__ void finish(const Sizes& sizes, const ExponentialScratch& scratch, int tile) {
+    sum += __shfl_xor_sync(~0U, sum, 1);
+    sum += __shfl_xor_sync(~0U, sum, 2);
+    if (real && threadIdx.x % 4 == 0) scratch.partials[Index{row} * sizes.tiles + tile] = {offset, sum};
+  }
+};
+
+__device__ void multiply(const Maps& maps, const Sizes& sizes, const ExponentialScratch& scratch, Stage stage) {
+  const int warp = threadIdx.x / 32 - 4, lane = threadIdx.x % 32;
+  const Address outboxes = stage.memory + stages * stage_bytes + warp * 2 * outbox_bytes;
+  const auto release_previous = [&] {
+    if (lane < 2) Stage{stage.memory, stage.count - 1}.empty().arrive_in(lane);
+  };
+  Accumulator sums{};
+  each_tile(sizes, [&](int first_row, int tile) {
+    const int warp_row = first_row + 16 * warp;
+    TileRow<0> upper(sizes, scratch, warp_row, tile);
+    TileRow<1> lower(sizes, scratch, warp_row, tile);
+    for (int step = 0; step < sizes.steps; ++step, ++stage.count) {
+      stage.full().wait(stage.parity());
+      sums.multiply(stage.hidden() + warp / 4 * (box_bytes / 2), stage.weight(), step > 0);
+      Accumulator::wait_for_earlier();
+      if (step > 0) release_previous();
+    }
+    sums.wait();
+    release_previous();
+
+    if (const int real = sizes.vocab - tile * tile_columns; real < tile_columns) {
+#pragma unroll
+      for (int i = 0; i < 128; ++i) {
+        if (i / 4 * 8 + i % 2 >= real - lane % 4 * 2) sums.d[i] = -infinity<float>();
+      }
+    }
+    upper.capture(sums, scratch);
+    lower.capture(sums, scratch);
+    const float c = scratch.to_exponent;
+    upper.choose_offset(sums, c);
+    lower.choose_offset(sums, c);
+
+    // 64 columns at a time go through an outbox, while the copy engine empties the other.
+#pragma unroll
+    for (int box = 0; box < 4; ++box) {
+      std::uint32_t pairs[4][4];
+#pragma unroll
+      for (int j = 0; j < 8; ++j) {
+        pairs[j / 2][j % 2 * 2] = upper.exponentiate(sums, 16 * box + 2 * j, c);
+        pairs[j / 2][j % 2 * 2 + 1] = lower.exponentiate(sums, 16 * box + 2 * j, c);
+      }
+      if (!sizes.stores) continue;
+      const Address outbox = outboxes + box % 2 * outbox_bytes;
+      if (lane == 0) wait_for_stores<1>();
+      __syncwarp();
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        store_fragment(outbox + lane % 16 * 128 + ((2 * j + lane / 16) ^ lane % 8) * 16, pairs[j]);
+      }
+      publish_to_copy_engine();
+      __syncwarp();
+      if (lane == 0) store_box(maps.out, tile * tile_columns + 64 * box, warp_row, outbox);
+    }
+    upper.finish(sizes, scratch, tile);
+    lower.finish(sizes, scratch, tile);
+  });
+  if (lane == 0) wait_for_stores<0>();
+}
+
+#endif
+
+__global__ void __launch_bounds__(threads, 1)
+    product_kernel(const __grid_constant__ Maps maps, const Sizes sizes, const ExponentialScratch scratch) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  extern __shared__ std::byte memory[];
+  const Address start = (static_cast<Address>(__cvta_generic_to_shared(memory)) + 1023) & ~1023U;
+  if (threadIdx.x < stages) {
+    const Stage stage{start, threadIdx.x};
+    stage.full().init(1);
+    stage.empty().init(2 * multiplying_warps);  // both blocks read what either loads
+    publish_to_copy_engine();
+  }
+  sync_cluster();
+  if (threadIdx.x < 128) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    if (threadIdx.x == 0) feed(maps, sizes, {start});
+    __syncwarp();
+    sync_cluster();  // neither block may leave while the other still signals it
+  } else {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    multiply(maps, sizes, scratch, {start});
+    __syncwarp();
+    sync_cluster();
+  }
+#endif
+}
+
+/// Describes a bf16 matrix to the copy engine, in boxes of `box_rows` × 64. Boxes may hang over the
+/// edge: they read zeros there, and write nothing.
+CUtensorMap map_of(const Rows& matrix, Index rows, Index columns, unsigned box_rows) {
+  // Through the runtime, so that a machine without the driver can still load the library.
+  static const auto encode = [] {
+    void* function = nullptr;
+    runtime::check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault), "loss");
+    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+  }();
+  const cuuint64_t sizes[]{static_cast<cuuint64_t>(columns), static_cast<cuuint64_t>(rows)};
+  const cuuint64_t row_bytes = 2 * (rows > 1 ? matrix.row_stride : round_up(columns, 8));
+  const cuuint32_t box[]{depth, box_rows}, steps[]{1, 1};
+  CUtensorMap map{};
+  const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2, matrix.base.data, sizes, &row_bytes, box, steps,
+                                 CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                                 CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  runtime::check(status == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue, "cuTensorMapEncodeTiled");
+  return map;
+}
+
+}  // namespace
+
+void exponential_product(Stream stream, const Exponentials& args, const ExponentialScratch& scratch) {
+  const Maps maps{map_of(args.hidden, args.rows, args.width, 128), map_of(args.weight, args.vocab, args.width, 128),
+                  args.out ? map_of(args.out, args.rows, args.vocab, 16) : CUtensorMap{}};
+  const Sizes sizes{static_cast<int>(args.rows), static_cast<int>(args.vocab), static_cast<int>(ceil_div(args.width, depth)),
+                    static_cast<int>(ceil_div(args.rows, 2 * tile_rows)), static_cast<int>(args.tiles()), static_cast<bool>(args.out)};
+  const int clusters = std::min(runtime::card(stream.device()).multiprocessors / 2, sizes.pairs * sizes.tiles);
+  launch_clusters<0>(stream, product_kernel, {clusters, 2, threads, shared_bytes}, maps, sizes, scratch);
+}
+
+}  // namespace fusel::kernels

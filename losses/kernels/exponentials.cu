@@ -1,0 +1,121 @@
+// The kernels before and after the product, each with a block for a row.
+
+#include <fusel/losses/kernels/exponentials.h>
+#include <fusel/losses/kernels/slots.h>
+#include <fusel/tensor/kernels/launch.cuh>
+
+namespace fusel::kernels {
+namespace {
+
+constexpr int threads = 128, tile_columns = Exponentials::tile_columns;
+using BlockRow = Row<float, 8, Block>;
+
+__device__ Slots<float> shared_slots(const RowLoss& loss) {
+  extern __shared__ __align__(16) std::byte memory[];
+  return {memory, loss.stored.k};
+}
+
+/// Lists each tile's slots, and guesses the size of the row's logits from one of them.
+__global__ void __launch_bounds__(threads)
+    prepare_rows(const __grid_constant__ RowLoss loss, const Exponentials args,
+                 const ExponentialScratch scratch) {
+  const Index row = blockIdx.x, tiles = args.tiles();
+  const Task<float> task(loss, loss.chunk[row]);
+  int* first_entry = scratch.first_entry + row * tiles;
+  for (Index tile = threadIdx.x; tile < tiles; tile += threads) first_entry[tile] = -1;
+
+  const Slots<float> slots = shared_slots(loss);
+  slots.load(Block{}, loss, task, [](int) { return 0.F; });
+  slots.each(Block{}, slots.k + 1, [&](int i) {
+    scratch.next_entry[row * scratch.slots + i] = atomicExch(
+        first_entry + slots.id[i] / tile_columns, ExponentialScratch::entry(i, slots.id[i]));
+  });
+
+  const float product = BlockRow{row, args.width, {}}.sum([](float x, float w) { return x * w; },
+                                                          args.hidden[task.id],
+                                                          args.weight[{max(slots.id[0], 0), 0}]);
+  if (threadIdx.x == 0) scratch.shift[row] = rintf(product * scratch.to_exponent);
+}
+
+/// Multiplies each tile of a row by factor_of(tile). As a rule all factors are 1, and it touches
+/// nothing; a power of 2 adds no rounding.
+template <class F>
+__device__ void repair(BFloat16* row, int tiles, F factor_of) {
+  for (int first = threadIdx.x / 32 * 32; first < tiles; first += threads) {
+    const float own = first + Warp::lane() < tiles ? factor_of(first + Warp::lane()) : 1;
+    for (unsigned left = __ballot_sync(~0U, own != 1); left != 0; left &= left - 1) {
+      const int tile = __ffs(left) - 1;
+      const float factor = __shfl_sync(~0U, own, tile);
+      BFloat16* run = row + (first + tile) * tile_columns + Warp::lane() * 8;
+      float values[8]{};
+      if (factor != 0) widen<float, 8>(values, run);
+#pragma unroll
+      for (float& value : values) value *= factor;
+      narrow<8>(run, values);
+    }
+  }
+}
+
+__global__ void __launch_bounds__(threads)
+    solve_rows(const __grid_constant__ RowLoss loss, const Exponentials args,
+               const ExponentialScratch scratch) {
+  const Index row = blockIdx.x;
+  const int tiles = args.tiles();
+  const Task<float> task(loss, loss.chunk[row]);
+  const Slots<float> slots = shared_slots(loss);
+  slots.load(Block{}, loss, task,
+             [&](int i) { return scratch.captured[row * scratch.slots + i] * args.scale; });
+
+  const ExponentialScratch::Partial* partials = scratch.partials + row * tiles;
+  float offset = -infinity<float>(), sum = 0;
+  for (int tile = threadIdx.x; tile < tiles; tile += threads) {
+    if (partials[tile].sum != 0) offset = larger(offset, partials[tile].offset);
+  }
+  offset = Block::all(offset, Larger{});
+  const auto to_common = [&](int tile) {
+    return partials[tile].sum == 0 ? 1 : exp2f(partials[tile].offset - offset);
+  };
+  for (int tile = threadIdx.x; tile < tiles; tile += threads) sum += partials[tile].sum * to_common(tile);
+  sum = Block::all(sum, Add{});
+
+  const Bulk<float> bulk{offset / scratch.to_exponent * args.scale, sum, sum};
+  const Solution<float> solution = slots.solve(Block{}, loss, task, bulk, {});
+  if (threadIdx.x == 0) report(loss, task, solution.hard_loss, solution.soft_loss, {});
+  if (!args.out) return;
+
+  // The slots' gradients are stored divided by r, so an r near 0 goes into the row itself.
+  const float of_exp = solution.of_soft + solution.of_hard;
+  const bool folded = !(fabsf(of_exp) < 0x1p-90F);
+  const float r = folded ? of_exp : 1;
+  auto* out = static_cast<BFloat16*>(args.out[task.id].data);
+  repair(out, tiles, [&](int tile) { return to_common(tile) * (folded ? 1 : of_exp); });
+  __syncthreads();
+  slots.each(Block{}, slots.k + 1, [&](int i) { out[slots.id[i]] = BFloat16(slots.gradient[i] / r); });
+  const Span hidden = args.hidden[task.id];
+  BlockRow{row, args.width, {}}.map(hidden, [=](float x) { return x * r; }, hidden);
+  if (threadIdx.x == 0) args.row_factors[row] = r;
+}
+
+}  // namespace
+
+void exponential_loss(Stream stream, const RowLoss& loss, const Exponentials& args) {
+  const runtime::DeviceScope scope(stream.device());
+  const double cooling = loss.stored.k > 0 ? loss.objective.inverse_temperature : 1;
+  ExponentialScratch scratch{};
+  scratch.slots = loss.stored.k + 1;
+  scratch.to_exponent = static_cast<float>(args.scale * cooling * std::numbers::log2e);
+  scratch.partials = static_cast<ExponentialScratch::Partial*>(args.scratch);
+  scratch.first_entry = reinterpret_cast<int*>(scratch.partials + args.rows * args.tiles());
+  scratch.next_entry = scratch.first_entry + args.rows * args.tiles();
+  scratch.captured = reinterpret_cast<float*>(scratch.next_entry + args.rows * scratch.slots);
+  scratch.shift = scratch.captured + args.rows * scratch.slots;
+
+  const auto blocks = static_cast<unsigned>(args.rows);
+  const std::size_t shared = Slots<float>::bytes(loss.stored.k);
+  prepare_rows<<<blocks, threads, shared, runtime::handle(stream)>>>(loss, args, scratch);
+  exponential_product(stream, args, scratch);
+  solve_rows<<<blocks, threads, shared, runtime::handle(stream)>>>(loss, args, scratch);
+  runtime::check(cudaGetLastError(), "loss");
+}
+
+}  // namespace fusel::kernels

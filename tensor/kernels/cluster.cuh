@@ -1,0 +1,44 @@
+#pragma once
+
+#include <fusel/tensor/detail/cuda.h>
+#include <fusel/tensor/detail/runtime.h>
+#include <fusel/tensor/kernels/portable.h>
+
+namespace fusel::kernels {
+
+struct Clusters {
+  Index count;
+  int blocks;  // in each; more than one needs Hopper
+  int threads;
+  Index shared_bytes;
+};
+
+/// The most dynamic shared memory that a kernel may ask for, beside `static_bytes` of its own.
+inline Index shared_room(Device device, Index static_bytes) {
+  return static_cast<Index>(runtime::card(device).shared_bytes) - static_bytes;
+}
+
+template <Index StaticBytes, class... Args>
+void launch_clusters(Stream stream, void (*kernel)(Args...), Clusters shape, const Args&... args) {
+  const auto allow = [&](cudaFuncAttribute attribute, Index value) {
+    runtime::check(cudaFuncSetAttribute(kernel, attribute, static_cast<int>(value)), "launch");
+  };
+  // Always the same limit, so that threads which launch at once cannot lower it for each other.
+  if (shape.shared_bytes + StaticBytes > 48 << 10) {
+    allow(cudaFuncAttributeMaxDynamicSharedMemorySize, shared_room(stream.device(), StaticBytes));
+  }
+  if (shape.blocks > 8) allow(cudaFuncAttributeNonPortableClusterSizeAllowed, 1);
+
+  cudaLaunchAttribute cluster{};
+  cluster.id = cudaLaunchAttributeClusterDimension;
+  cluster.val.clusterDim = {static_cast<unsigned>(shape.blocks), 1, 1};
+  const cudaLaunchConfig_t config{.gridDim = static_cast<unsigned>(shape.count * shape.blocks),
+                                  .blockDim = static_cast<unsigned>(shape.threads),
+                                  .dynamicSmemBytes = static_cast<std::size_t>(shape.shared_bytes),
+                                  .stream = runtime::handle(stream),
+                                  .attrs = &cluster,
+                                  .numAttrs = shape.blocks > 1};
+  runtime::check(cudaLaunchKernelEx(&config, kernel, args...), "launch");
+}
+
+}  // namespace fusel::kernels
