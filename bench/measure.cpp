@@ -29,13 +29,15 @@ Work floor_of(const Workload& w, const Calls& calls, Device device) {
     };
   }
   const Int passes = 1 + Int{!w.forward_only} + Int{w.kind == 'C'};
-  const Tensor from = randn({passes * w.rows * w.vocab / 2}, w.dtype, device), to = empty_like(from);
+  const Tensor from = randn({passes * w.rows * w.vocab / 2}, w.dtype, device),
+               to = empty_like(from);
   return [=, count = calls.size()] {
     const std::size_t bytes = from.numel() * size_of(w.dtype);
     for (std::size_t i = 0; i < count; ++i) {
       if (device.is_cpu()) std::memcpy(to.data_ptr(), from.data_ptr(), bytes);
 #if FUSEL_CUDA
-      if (device.is_cuda()) cudaMemcpyAsync(to.data_ptr(), from.data_ptr(), bytes, cudaMemcpyDefault);
+      if (device.is_cuda())
+        cudaMemcpyAsync(to.data_ptr(), from.data_ptr(), bytes, cudaMemcpyDefault);
 #endif
     }
   };
@@ -103,7 +105,8 @@ Times time(Step& step, const Work& floor, int repeats, Device device) {
     mark();
     step.backward();
     mark();
-    times.peak_mib = static_cast<double>(memory_stats(device).peak_allocated_bytes - before) / (1 << 20);
+    times.peak_mib =
+        static_cast<double>(memory_stats(device).peak_allocated_bytes - before) / (1 << 20);
   }
   synchronize(device);
   for (const std::vector<Event>& at : std::span(marks).subspan(warm_ups)) {
@@ -122,7 +125,9 @@ struct Errors {
 /// Of a call whose leaves hold their gradients, against the dense method in f64, which takes the
 /// rows a few at a time. `given` has the same inputs, which `timed` may have overwritten.
 Errors errors_of(const Call& timed, Call given) {
-  const auto wide = [](const Tensor& x) { return x.detach().to(DType::f64).requires_grad_(x.requires_grad()); };
+  const auto wide = [](const Tensor& x) {
+    return x.detach().to(DType::f64).requires_grad_(x.requires_grad());
+  };
   const auto squares = [](const Tensor& x) { return sum(x * x).item<double>(); };
   given.options.overwrite_logits = false;
   const std::vector<Tensor> inputs = given.leaves(), got = timed.leaves();
@@ -163,9 +168,11 @@ Errors errors_of(const Call& timed, Call given) {
     off += squares(part(got[0].grad()) - x.grad());
     size += squares(x.grad());
   }
-  Errors errors{std::abs(loss.value.item<double>() / exact - 1), size > 0 ? std::sqrt(off / size) : 0};
+  Errors errors{std::abs(loss.value.item<double>() / exact - 1),
+                size > 0 ? std::sqrt(off / size) : 0};
   if (weight.defined() && weight.requires_grad()) {
-    errors.gradient = std::max(errors.gradient, std::sqrt(squares(got[1].grad() - weight.grad()) / squares(weight.grad())));
+    errors.gradient = std::max(errors.gradient, std::sqrt(squares(got[1].grad() - weight.grad()) /
+                                                          squares(weight.grad())));
   }
   return errors;
 }
@@ -207,7 +214,9 @@ void run(benchmark::State& state, const Workload& w, const Settings& settings) {
   attempt("fused", [&] {
     Step step(calls, Method::fused);
     const Times times = time(step, floor, settings.repeats, settings.device);
-    for (const auto& [name, all] : {std::pair{"fused", times.both}, {"forward", times.forward}, {"backward", times.backward}}) {
+    for (const auto& [name, all] : {std::pair{"fused", times.both},
+                                    {"forward", times.forward},
+                                    {"backward", times.backward}}) {
       report[name + std::string("_ms")] = percentile(all, 0.5);
       report[name + std::string("_p20_ms")] = percentile(all, 0.2);
       report[name + std::string("_p80_ms")] = percentile(all, 0.8);
@@ -238,7 +247,18 @@ void run(benchmark::State& state, const Workload& w, const Settings& settings) {
 }  // namespace
 
 void measure(benchmark::State& state, const Workload& workload, const Settings& settings) {
-  state.SetLabel(workload.group);
+  // With the name, these let peers.py draw the same workload.
+  const Workload& w = workload;
+  state.SetLabel(w.group);
+  for (const auto& [name, size] : {std::pair{"rows", w.rows},
+                                   {"vocab", w.vocab},
+                                   {"hidden", w.hidden},
+                                   {"teacher_hidden", w.teacher_hidden},
+                                   {"k", w.k},
+                                   {"chunk_rows", w.chunk_rows}}) {
+    state.counters[name] = static_cast<double>(size);
+  }
+  state.counters["skipped"] = w.skipped;
   while (state.KeepRunning()) run(state, workload, settings);
   empty_cache(settings.device);
 }

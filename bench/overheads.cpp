@@ -17,22 +17,26 @@ using namespace fusel;
 /// Keeps 16 allocations of 256 bytes to 64 MiB alive, and replaces one at each iteration.
 void add_allocator(const char* name, const std::function<void*(std::size_t)>& allocate,
                    const std::function<void(void*)>& free) {
-  benchmark::RegisterBenchmark(name, [=](benchmark::State& state) {
-    std::array<void*, 16> live{};
-    std::size_t turn = 0;
-    const auto replace = [&] {
-      void*& slot = live[++turn % live.size()];
-      if (slot != nullptr) free(slot);
-      benchmark::DoNotOptimize(slot = allocate(std::size_t{256} << turn * 7 % 19));
-    };
-    for (int i = 0; i < 400; ++i) replace();
-    while (state.KeepRunning()) replace();
-    for (void* data : live) free(data);
-  })->Unit(benchmark::kMicrosecond)->MinTime(0.1);
+  benchmark::RegisterBenchmark(
+      name,
+      [=](benchmark::State& state) {
+        std::array<void*, 16> live{};
+        std::size_t turn = 0;
+        const auto replace = [&] {
+          void*& slot = live[++turn % live.size()];
+          if (slot != nullptr) free(slot);
+          benchmark::DoNotOptimize(slot = allocate(std::size_t{256} << turn * 7 % 19));
+        };
+        for (int i = 0; i < 400; ++i) replace();
+        while (state.KeepRunning()) replace();
+        for (void* data : live) free(data);
+      })
+      ->Unit(benchmark::kMicrosecond)
+      ->MinTime(0.1);
 }
 
-/// A chain of products of one element, so that the arithmetic is next to nothing. The tape's cost is
-/// the difference between `recorded` and the same kernels, two an op, without it.
+/// A chain of products of one element, so that the arithmetic is next to nothing. The tape's cost
+/// is the difference between `recorded` and the same kernels, two an op, without it.
 void add_chain(const char* name, bool recorded) {
   constexpr int ops = 1000;
   benchmark::RegisterBenchmark(name, [=](benchmark::State& state) {
@@ -51,8 +55,9 @@ void register_overheads(Device device) {
   add_chain("tape/forward_and_backward", true);
   add_chain("tape/kernels_alone", false);
   CachingAllocator* cache = &allocator(device);
-  add_allocator("allocator/fusel", [=](std::size_t bytes) { return cache->allocate(bytes); },
-                [=](void* data) { cache->deallocate(data); });
+  add_allocator(
+      "allocator/fusel", [=](std::size_t bytes) { return cache->allocate(bytes); },
+      [=](void* data) { cache->deallocate(data); });
   if (device.is_cpu()) return add_allocator("allocator/malloc", std::malloc, std::free);
 #if FUSEL_CUDA
   cudaMemPool_t pool = nullptr;
@@ -66,8 +71,10 @@ void register_overheads(Device device) {
       return data;
     };
   };
-  add_allocator("allocator/cudaMalloc", through([](void** to, auto bytes) { return cudaMalloc(to, bytes); }), cudaFree);
-  add_allocator("allocator/cudaMallocAsync", through([](void** to, auto bytes) { return cudaMallocAsync(to, bytes, nullptr); }),
+  add_allocator("allocator/cudaMalloc",
+                through([](void** to, auto bytes) { return cudaMalloc(to, bytes); }), cudaFree);
+  add_allocator("allocator/cudaMallocAsync",
+                through([](void** to, auto bytes) { return cudaMallocAsync(to, bytes, nullptr); }),
                 [](void* data) { cudaFreeAsync(data, nullptr); });
 #endif
 }

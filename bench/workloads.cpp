@@ -13,7 +13,13 @@ using Workloads = std::vector<Workload>;
 Workloads targets() {
   constexpr DType f32 = DType::f32, bf16 = DType::bf16;
   Workloads all{
-      {.kind = 'A', .dtype = f32, .rows = 2048, .vocab = 32000, .k = 8, .tail = Tail::drop, .forward_only = true},
+      {.kind = 'A',
+       .dtype = f32,
+       .rows = 2048,
+       .vocab = 32000,
+       .k = 8,
+       .tail = Tail::drop,
+       .forward_only = true},
       {.kind = 'A', .dtype = f32, .rows = 8192, .vocab = 128256, .k = 64, .tail = Tail::drop},
       {'B', bf16, 4096, 128256, 2048, 4096, 0, Divergence::jsd},
       {'B', bf16, 8192, 128256, 2048, 4096, 0, Divergence::jsd},
@@ -40,8 +46,14 @@ Workloads on_card() {
   add(a, [](Workload& w) { w.dtype = DType::f16; });
   add(a, [](Workload& w) { w.tail = Tail::renormalize_teacher; });
   for (const Int n : {1024, 2048}) add(b, [=](Workload& w) { w.rows = n; });
-  for (const Divergence kl : {Divergence::forward_kl, Divergence::reverse_kl}) add(b, [=](Workload& w) { w.divergence = kl; });
-  for (const auto& size : {std::pair{1024, 32000}, {8192, 32000}, {16384, 32000}, {1024, 64000}, {4096, 64000}, {8192, 64000}}) {
+  for (const Divergence kl : {Divergence::forward_kl, Divergence::reverse_kl})
+    add(b, [=](Workload& w) { w.divergence = kl; });
+  for (const auto& size : {std::pair{1024, 32000},
+                           {8192, 32000},
+                           {16384, 32000},
+                           {1024, 64000},
+                           {4096, 64000},
+                           {8192, 64000}}) {
     add(c, [=](Workload& w) { std::tie(w.rows, w.vocab) = size; });
   }
   for (const Int n : {512, 8192}) add(d, [=](Workload& w) { w.rows = n, w.dtype = DType::f32; });
@@ -62,15 +74,22 @@ Workloads on_card() {
 
 Workloads on_cpu() {
   constexpr DType f32 = DType::f32;
-  Workloads all{{.kind = 'A', .dtype = f32, .rows = 512, .vocab = 32000, .k = 8, .tail = Tail::drop},
-                {'B', f32, 512, 16000, 256, 512, 0, Divergence::jsd},
-                {'C', f32, 128, 32000},
-                {'D', f32, 512, 32000},
-                {'E', f32, 1024, 16000, 256},
-                {'F', f32, 1024, 16000, 256, 0, 64}};
+  Workloads all{
+      {.kind = 'A', .dtype = f32, .rows = 512, .vocab = 32000, .k = 8, .tail = Tail::drop},
+      {'B', f32, 512, 16000, 256, 512, 0, Divergence::jsd},
+      {'C', f32, 128, 32000},
+      {'D', f32, 512, 32000},
+      {'E', f32, 1024, 16000, 256},
+      {'F', f32, 1024, 16000, 256, 0, 64}};
   for (Workload& w : all) w.group = "target";
   for (Int chunk = 16; chunk <= 1024; chunk *= 4) {
-    all.push_back({.kind = 'E', .dtype = f32, .rows = 1024, .vocab = 16000, .hidden = 256, .chunk_rows = chunk, .group = "sweep"});
+    all.push_back({.kind = 'E',
+                   .dtype = f32,
+                   .rows = 1024,
+                   .vocab = 16000,
+                   .hidden = 256,
+                   .chunk_rows = chunk,
+                   .group = "sweep"});
   }
   return all;
 }
@@ -102,14 +121,20 @@ Loss Call::operator()() const {
 
 std::vector<Tensor> Call::leaves() const {
   const auto* head = std::get_if<Head>(&student);
-  return head != nullptr ? std::vector{head->hidden, head->weight} : std::vector{std::get<Tensor>(student)};
+  return head != nullptr ? std::vector{head->hidden, head->weight}
+                         : std::vector{std::get<Tensor>(student)};
 }
 
 std::vector<Call> draw(const Workload& w, Device device) {
-  const auto normal = [&](const Shape& shape, double deviation) { return randn(shape, w.dtype, device).mul_(deviation); };
-  const auto logits = [&] { return w.kind == 'A' ? normal({w.rows, w.vocab}, 10).add_(1) : normal({w.rows, w.vocab}, 3); };
+  const auto normal = [&](const Shape& shape, double deviation) {
+    return randn(shape, w.dtype, device).mul_(deviation);
+  };
+  const auto logits = [&] {
+    return w.kind == 'A' ? normal({w.rows, w.vocab}, 10).add_(1) : normal({w.rows, w.vocab}, 3);
+  };
   const auto head = [&](Int hidden) {
-    return Head{normal({w.rows, hidden}, 1), normal({w.vocab, hidden}, w.unit_normal ? 1 : 3 / std::sqrt(hidden))};
+    return Head{normal({w.rows, hidden}, 1),
+                normal({w.vocab, hidden}, w.unit_normal ? 1 : 3 / std::sqrt(hidden))};
   };
   const Tensor counted = rand({w.rows}, DType::f32, device) >= w.skipped;
 
@@ -136,9 +161,10 @@ std::vector<Call> draw(const Workload& w, Device device) {
   o.overwrite_logits = w.overwrite;
 
   std::vector<Call> calls(w.kind == 'C' ? 7 : 1, call);
-  for (int i = 0; Call& one : calls) {
+  for (int i = 0; Call & one : calls) {
     if (i > 0) one.student = logits();
-    if (w.kind == 'C') (w.factor_outside ? one.factor : one.options.soft_weight) = std::pow(0.8, i++) / 7;
+    if (w.kind == 'C')
+      (w.factor_outside ? one.factor : one.options.soft_weight) = std::pow(0.8, i++) / 7;
     for (const Tensor& x : one.leaves()) x.requires_grad_(!w.forward_only);
   }
   return calls;

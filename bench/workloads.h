@@ -13,10 +13,10 @@ struct Workload {
   Int rows, vocab, hidden = 0, teacher_hidden = 0, k = 0;
   fusel::Divergence divergence = fusel::Divergence::forward_kl;
   fusel::Tail tail = fusel::Tail::bucket;
-  Int chunk_rows = 0;          // 0 for the library's choice
-  double skipped = 0;          // the share of rows
+  Int chunk_rows = 0;  // 0 for the library's choice
+  double skipped = 0;  // the share of rows
   bool forward_only = false;
-  bool unit_normal = false;    // a head's weights; else its logits have a deviation of 3
+  bool unit_normal = false;     // a head's weights; else its logits have a deviation of 3
   bool factor_outside = false;  // of C's losses; else in soft_weight
   bool overwrite = false;
   /// "target" for those that the documented targets name, "sweep" for E's chunk sizes, or "more".

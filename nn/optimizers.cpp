@@ -88,12 +88,13 @@ SGD::SGD(const std::vector<Tensor>& parameters, const SGDOptions& options)
 }
 
 void SGD::update(const Slot& slot) {
-  launch_over(slot.parameter,
-              kernels::SgdUpdate{.weights = weights(slot.parameter, slot.master),
-                                 .velocity = span(slot.moments.empty() ? Tensor{} : slot.moments[0]),
-                                 .lr = lr(),
-                                 .momentum = options_.momentum,
-                                 .weight_decay = options_.weight_decay});
+  launch_over(
+      slot.parameter,
+      kernels::SgdUpdate{.weights = weights(slot.parameter, slot.master),
+                         .velocity = span(slot.moments.empty() ? Tensor{} : slot.moments[0]),
+                         .lr = lr(),
+                         .momentum = options_.momentum,
+                         .weight_decay = options_.weight_decay});
 }
 
 AdamW::AdamW(const std::vector<Tensor>& parameters, const AdamWOptions& options)

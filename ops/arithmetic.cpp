@@ -140,8 +140,12 @@ Tensor operator==(const Operand& a, const Operand& b) { return compare("eq", Fn:
 Tensor operator!=(const Operand& a, const Operand& b) { return compare("ne", Fn::not_equal, a, b); }
 Tensor operator<(const Operand& a, const Operand& b) { return compare("lt", Fn::less, a, b); }
 Tensor operator>(const Operand& a, const Operand& b) { return compare("gt", Fn::less, b, a); }
-Tensor operator<=(const Operand& a, const Operand& b) { return compare("le", Fn::less_equal, a, b); }
-Tensor operator>=(const Operand& a, const Operand& b) { return compare("ge", Fn::less_equal, b, a); }
+Tensor operator<=(const Operand& a, const Operand& b) {
+  return compare("le", Fn::less_equal, a, b);
+}
+Tensor operator>=(const Operand& a, const Operand& b) {
+  return compare("ge", Fn::less_equal, b, a);
+}
 
 Tensor logical_and(const Tensor& a, const Tensor& b) {
   return compare("logical_and", Fn::logical_and, a, b);

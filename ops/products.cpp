@@ -33,17 +33,20 @@ Tensor product(const char* op, const Tensor& a, const Tensor& b, const Tensor& b
 
   const Recording recording{.inputs = {a, b, bias},
                             .saved = {needs_grad(b) ? a : Tensor{}, needs_grad(a) ? b : Tensor{}}};
-  return record(op, y, recording, [op, own = a.dtype(), flipped = b.stride(-2) == 1](const Backward& pass) {
-    const auto times = [&](const Tensor& l, const Tensor& r) { return product(op, l, r, {}, own); };
-    const auto t = [](const Tensor& x) { return transpose(x, -1, -2); };
-    const Tensor g = readable(pass.grad().to(own)), &a = pass.saved(0), &b = pass.saved(1);
-    Grads grads(3);
-    if (pass.needs_grad(0)) grads[0] = times(g, t(b));
-    // Laid out as b is, so that a weight which came in transposed can adopt its gradient.
-    if (pass.needs_grad(1)) grads[1] = flipped ? t(times(t(g), a)) : times(t(a), g);
-    if (pass.needs_grad(2)) grads[2] = sum_to(pass.grad(), {g.size(-1)});
-    return grads;
-  });
+  return record(
+      op, y, recording, [op, own = a.dtype(), flipped = b.stride(-2) == 1](const Backward& pass) {
+        const auto times = [&](const Tensor& l, const Tensor& r) {
+          return product(op, l, r, {}, own);
+        };
+        const auto t = [](const Tensor& x) { return transpose(x, -1, -2); };
+        const Tensor g = readable(pass.grad().to(own)), &a = pass.saved(0), &b = pass.saved(1);
+        Grads grads(3);
+        if (pass.needs_grad(0)) grads[0] = times(g, t(b));
+        // Laid out as b is, so that a weight which came in transposed can adopt its gradient.
+        if (pass.needs_grad(1)) grads[1] = flipped ? t(times(t(g), a)) : times(t(a), g);
+        if (pass.needs_grad(2)) grads[2] = sum_to(pass.grad(), {g.size(-1)});
+        return grads;
+      });
 }
 
 Tensor times_matrix(const char* op, const Tensor& x, const Tensor& m, const Tensor& bias,
@@ -100,7 +103,9 @@ Tensor matmul(const Tensor& a, const Tensor& b) {
   if (b.dim() == 2) return times_matrix("matmul", a, b, {}, a.dtype());
   if (a.dim() == 1) return squeeze(matmul(unsqueeze(a, 0), b), -2);
 
-  const auto leading = [](const Tensor& x) { return Shape(x.shape().begin(), x.shape().end() - 2); };
+  const auto leading = [](const Tensor& x) {
+    return Shape(x.shape().begin(), x.shape().end() - 2);
+  };
   const Shape batch = broadcast_shapes("matmul", leading(a), leading(b));
   const auto stacked = [&](const Tensor& x) {
     const Shape whole = batch.appending(x.size(-2)).appending(x.size(-1));

@@ -104,7 +104,8 @@ Tensor argmax(const Tensor& input, int dim, bool keepdim) {
 }
 
 ValuesIndices max(const Tensor& x, int dim, bool keepdim) {
-  if (x.size(wrap_dim("max", dim, x)) == 0) fail("max: dimension {} of {} is empty", dim, x.shape());
+  if (x.size(wrap_dim("max", dim, x)) == 0)
+    fail("max: dimension {} of {} is empty", dim, x.shape());
   const Tensor indices = argmax(x, dim, true), values = gather(x, dim, indices);
   if (keepdim) return {values, indices};
   return {squeeze(values, dim), squeeze(indices, dim)};

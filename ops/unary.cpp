@@ -16,12 +16,12 @@ struct Unary {
 Tensor apply_to_any(const Unary& op, const Tensor& x) {
   require_defined(op.name, x);
   const Tensor y = map(op.name, x.dtype(), op.fn, {x}, op.parameters);
-  return record(op.name, y, {.inputs = {x}, .saved = {op.saves == Unary::input ? x : y}},
-                [op](const Backward& pass) {
-                  const Tensor& g = pass.grad();
-                  return Grads{
-                      map(op.name, g.dtype(), op.derivative, {g, pass.saved(0)}, op.parameters)};
-                });
+  return record(
+      op.name, y, {.inputs = {x}, .saved = {op.saves == Unary::input ? x : y}},
+      [op](const Backward& pass) {
+        const Tensor& g = pass.grad();
+        return Grads{map(op.name, g.dtype(), op.derivative, {g, pass.saved(0)}, op.parameters)};
+      });
 }
 
 Tensor apply(const Unary& op, const Tensor& x) {
@@ -36,7 +36,9 @@ Tensor sqrt(const Tensor& x) { return apply({"sqrt", Fn::sqrt, Fn::sqrt_grad, Un
 Tensor tanh(const Tensor& x) { return apply({"tanh", Fn::tanh, Fn::tanh_grad, Unary::output}, x); }
 Tensor log(const Tensor& x) { return apply({"log", Fn::log, Fn::div, Unary::input}, x); }
 Tensor silu(const Tensor& x) { return apply({"silu", Fn::silu, Fn::silu_grad, Unary::input}, x); }
-Tensor abs(const Tensor& x) { return apply_to_any({"abs", Fn::abs, Fn::abs_grad, Unary::input}, x); }
+Tensor abs(const Tensor& x) {
+  return apply_to_any({"abs", Fn::abs, Fn::abs_grad, Unary::input}, x);
+}
 
 Tensor relu(const Tensor& x) {
   return apply_to_any({"relu", Fn::relu, Fn::relu_grad, Unary::output}, x);

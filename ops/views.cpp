@@ -133,7 +133,9 @@ Tensor slice(const Tensor& x, int dim, std::int64_t start, std::int64_t stop, st
   dim = wrap_dim("slice", dim, x);
   if (step <= 0) fail("slice: step must be positive, but is {}", step);
   const std::int64_t size = x.size(dim);
-  const auto place = [&](auto i) { return std::clamp<std::int64_t>(i < 0 ? i + size : i, 0, size); };
+  const auto place = [&](auto i) {
+    return std::clamp<std::int64_t>(i < 0 ? i + size : i, 0, size);
+  };
   const std::int64_t reach = place(stop) - place(start);
   return part("slice", x, dim, place(start), reach > 0 ? (reach - 1) / step + 1 : 0,
               std::min(step, size + 1));
@@ -167,8 +169,9 @@ Tensor expand(const Tensor& x, const Shape& shape) {
   if (broadcast_shapes("expand", x.shape(), sizes) != sizes) {
     fail("expand: cannot broadcast {} to {}", x.shape(), shape);
   }
-  return record("expand", alias(x, sizes, broadcast_strides(x, sizes)), {.inputs = {x}},
-                [own = x.shape()](const Backward& pass) { return Grads{sum_to(pass.grad(), own)}; });
+  return record(
+      "expand", alias(x, sizes, broadcast_strides(x, sizes)), {.inputs = {x}},
+      [own = x.shape()](const Backward& pass) { return Grads{sum_to(pass.grad(), own)}; });
 }
 
 }  // namespace fusel

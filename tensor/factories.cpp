@@ -43,7 +43,8 @@ Tensor from_blob(void* data, const Shape& shape, DType dtype, const BlobOptions&
     fail("from_blob: {} is not aligned for {}", data, dtype);
   }
   const Shape strides = options.strides.value_or(contiguous_strides(shape));
-  if (strides.size() != shape.size() || std::ranges::any_of(strides, [](auto s) { return s < 0; })) {
+  if (strides.size() != shape.size() ||
+      std::ranges::any_of(strides, [](auto s) { return s < 0; })) {
     fail("from_blob: shape {} cannot have strides {}", shape, strides);
   }
   std::int64_t extent = any ? 1 : 0;

@@ -1,8 +1,8 @@
 #include "support.h"
 
+#include <bit>
 #include <map>
 #include <random>
-#include <bit>
 #include <thread>
 
 namespace fusel::test {
@@ -39,7 +39,9 @@ struct FakeUpstream : Upstream {
     segments.erase(number(data));
     held -= bytes;
   }
-  std::unique_ptr<Fence> fence(void* stream) override { return std::make_unique<FakeFence>(streams[stream]); }
+  std::unique_ptr<Fence> fence(void* stream) override {
+    return std::make_unique<FakeFence>(streams[stream]);
+  }
   bool overcommits() const override { return overcommitting; }
   std::string name() const override { return "fake"; }
 
@@ -58,7 +60,8 @@ struct Allocator : testing::Test {
 /// What a trace believes of the allocator, checked at each step.
 class Model {
  public:
-  Model(CachingAllocator& allocator, FakeUpstream& upstream) : allocator_(allocator), upstream_(upstream) {}
+  Model(CachingAllocator& allocator, FakeUpstream& upstream)
+      : allocator_(allocator), upstream_(upstream) {}
 
   void allocate(std::size_t bytes, void* stream) {
     const std::uintptr_t at = number(allocator_.allocate(bytes, stream));
@@ -66,7 +69,8 @@ class Model {
     const auto& [base, segment] = *std::prev(upstream_.segments.upper_bound(at));
     EXPECT_LE(use.end, base + segment.first);
     EXPECT_EQ(segment.second, stream);
-    std::erase_if(freed_, [&](const Use& old) { return upstream_.streams[old.other].done >= old.until; });
+    std::erase_if(freed_,
+                  [&](const Use& old) { return upstream_.streams[old.other].done >= old.until; });
     for (const auto* list : {&live_, &freed_}) {
       for (const Use& old : *list) EXPECT_TRUE(use.end <= old.begin || old.end <= use.begin);
     }
@@ -143,7 +147,11 @@ TEST(AllocatorTrace, KeepsItsInvariants) {
 }
 
 TEST_F(Allocator, SharesSegmentsBySize) {
-  for (const auto& [bytes, reserved] : {std::pair<std::size_t, std::size_t>{1, 2}, {mib, 2}, {mib + 1, 22}, {9 * mib, 22}, {11 * mib, 34}}) {
+  for (const auto& [bytes, reserved] : {std::pair<std::size_t, std::size_t>{1, 2},
+                                        {mib, 2},
+                                        {mib + 1, 22},
+                                        {9 * mib, 22},
+                                        {11 * mib, 34}}) {
     allocator.allocate(bytes);
     EXPECT_EQ(upstream->held, reserved * mib) << bytes;
   }
@@ -182,7 +190,8 @@ TEST_F(Allocator, EmptiesTheCacheBeforeGivingUp) {
 
 TEST_F(Allocator, CacheStaysBoundedWhereMemoryNeverRunsOut) {
   upstream->overcommitting = true;
-  for (std::size_t size = 10; size <= 200; size += 2) allocator.deallocate(allocator.allocate(size * mib));
+  for (std::size_t size = 10; size <= 200; size += 2)
+    allocator.deallocate(allocator.allocate(size * mib));
   EXPECT_LT(allocator.stats().peak_reserved_bytes, 700 * mib);
 }
 

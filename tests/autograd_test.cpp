@@ -11,8 +11,9 @@ Tensor probe(const Tensor& x, std::function<Grads(const Backward&)> backward) {
 }
 
 Tensor square(const Tensor& x, double slope) {
-  return record("square", x.detach() * x.detach(), {.inputs = {x}, .saved = {x}},
-                [slope](const Backward& pass) { return Grads{slope * pass.saved(0) * pass.grad()}; });
+  return record(
+      "square", x.detach() * x.detach(), {.inputs = {x}, .saved = {x}},
+      [slope](const Backward& pass) { return Grads{slope * pass.saved(0) * pass.grad()}; });
 }
 
 std::size_t allocated() { return memory_stats(Device::cpu()).allocated_bytes; }
@@ -87,7 +88,8 @@ TEST(Autograd, TellsAnOpWhatItNeedsToKnow) {
   const Tensor x = leaf(ones({}));
   std::vector<bool> seen;
   const Tensor y = record("op", x, {.inputs = {ones({}), x, {}}}, [&](const Backward& pass) {
-    seen = {pass.needs_grad(0), pass.needs_grad(1), pass.needs_grad(2), pass.retained(), is_grad_enabled()};
+    seen = {pass.needs_grad(0), pass.needs_grad(1), pass.needs_grad(2), pass.retained(),
+            is_grad_enabled()};
     return Grads(3);
   });
   y.backward({.retain_graph = true});
@@ -109,7 +111,8 @@ TEST(Autograd, WriteToASavedValueIsAnErrorThatChangesNothing) {
 TEST(Autograd, ChainOfAMillionOps) {
   const Tensor x = leaf(ones({}));
   Tensor y = x;
-  for (int i = 0; i < 1'000'000; ++i) y = probe(y, [](const Backward& pass) { return Grads{pass.grad()}; });
+  for (int i = 0; i < 1'000'000; ++i)
+    y = probe(y, [](const Backward& pass) { return Grads{pass.grad()}; });
   y.backward();
   y = {};
   EXPECT_EQ(x.grad().item<double>(), 1);
@@ -119,7 +122,9 @@ TEST(Autograd, NoGradIsAScopeOfOneThread) {
   const Tensor x = leaf(ones({}));
   {
     const NoGrad outer;
-    { const NoGrad inner; }
+    {
+      const NoGrad inner;
+    }
     EXPECT_FALSE((x * 2).requires_grad());
     EXPECT_TRUE(throws([&] { (x * 2).backward(); }, {"no history"}));
     std::thread([&] { EXPECT_TRUE((x * 2).requires_grad()); }).join();
@@ -128,7 +133,8 @@ TEST(Autograd, NoGradIsAScopeOfOneThread) {
 }
 
 TEST(Autograd, FrozenInputCostsNothing) {
-  const Tensor x = leaf(ones({1, 512})), frozen = ones({512, 512}), loss = sum(linear(tanh(x), frozen));
+  const Tensor x = leaf(ones({1, 512})), frozen = ones({512, 512}),
+               loss = sum(linear(tanh(x), frozen));
   const std::size_t before = allocated();
   reset_peak_memory(Device::cpu());
   loss.backward();
@@ -150,8 +156,10 @@ TEST(Autograd, MisuseIsNamed) {
   EXPECT_TRUE(throws([&] { x.backward(); }, {"[2]", "upstream"}));
   EXPECT_TRUE(throws([&] { x.backward(ones({3})); }, {"[3]", "[2]"}));
   EXPECT_TRUE(throws([&] { arange(2).requires_grad_(); }, {"floating", "i64"}));
-  EXPECT_TRUE(throws([&] { probe(x, [](auto&) { return Grads{}; }).backward(x); }, {"probe", "0 gradients"}));
-  EXPECT_TRUE(throws([&] { probe(x, [](auto&) { return Grads{ones({5})}; }).backward(x); }, {"probe", "[5]"}));
+  EXPECT_TRUE(throws([&] { probe(x, [](auto&) { return Grads{}; }).backward(x); },
+                     {"probe", "0 gradients"}));
+  EXPECT_TRUE(throws([&] { probe(x, [](auto&) { return Grads{ones({5})}; }).backward(x); },
+                     {"probe", "[5]"}));
   EXPECT_TRUE(is_grad_enabled());
 }
 
@@ -159,9 +167,11 @@ TEST(Gradcheck, PassesARightOpAndReportsAWrongOne) {
   const Tensors inputs{ones({}), leaf(from_vector(std::vector{0.F, 0.F, 1.5F, 0.F}, {2, 2}))};
   EXPECT_TRUE(gradcheck([](const Tensors& x) { return square(x[1], 2); }, inputs));
   const auto wrong = [](const Tensors& x) { return sum(square(x[1], 3)); };
-  EXPECT_TRUE(throws([&] { gradcheck(wrong, inputs); }, {"input 1", "element [1, 0]", "analytic 4.5", "numeric 3"}));
+  EXPECT_TRUE(throws([&] { gradcheck(wrong, inputs); },
+                     {"input 1", "element [1, 0]", "analytic 4.5", "numeric 3"}));
   EXPECT_FALSE(gradcheck(wrong, inputs, {.raise_exception = false}));
-  EXPECT_FALSE(gradcheck([](const Tensors& x) { return x[1].detach(); }, inputs, {.raise_exception = false}));
+  EXPECT_FALSE(gradcheck([](const Tensors& x) { return x[1].detach(); }, inputs,
+                         {.raise_exception = false}));
   EXPECT_FALSE(inputs[1].grad().defined());
   EXPECT_TRUE(throws([&] { gradcheck(wrong, {ones({})}); }, {"requires_grad_"}));
 }

@@ -15,12 +15,14 @@ TEST_P(LossAtSize, StudentCloseToItsTeacher) {
   const TopK top = top_k_of(linear(theirs, weight, {}, DType::f32), 64);
   for (const DType dtype : {DType::bf16, DType::f32}) {
     const Head student{leaf(ours.to(dtype)), leaf(weight.to(dtype))};
-    for (const auto& [teacher, divergence] : {std::pair<Teacher, Divergence>{Head{theirs, weight}, Divergence::jsd},
-                                              {Head{theirs, weight}, Divergence::forward_kl},
-                                              {Head{theirs, weight}, Divergence::reverse_kl},
-                                              {top, Divergence::forward_kl}}) {
+    for (const auto& [teacher, divergence] :
+         {std::pair<Teacher, Divergence>{Head{theirs, weight}, Divergence::jsd},
+          {Head{theirs, weight}, Divergence::forward_kl},
+          {Head{theirs, weight}, Divergence::reverse_kl},
+          {top, Divergence::forward_kl}}) {
       const Call call{student, teacher, {.divergence = divergence}};
-      EXPECT_TRUE(within(measure(call, Scale::real), {1e-3, promised(dtype).gradient})) << describe(call);
+      EXPECT_TRUE(within(measure(call, Scale::real), {1e-3, promised(dtype).gradient}))
+          << describe(call);
     }
   }
 }
@@ -28,7 +30,8 @@ TEST_P(LossAtSize, StudentCloseToItsTeacher) {
 TEST_P(LossAtSize, LogitsOfSeveralHundred) {
   const std::int64_t rows = 160, vocab = 600, hidden = 4096;
   for (const DType dtype : {DType::bf16, DType::f32}) {
-    const Head student{leaf(normal({rows, hidden}, 1, dtype)), leaf(normal({vocab, hidden}, 1, dtype))};
+    const Head student{leaf(normal({rows, hidden}, 1, dtype)),
+                       leaf(normal({vocab, hidden}, 1, dtype))};
     const Tensor teacher = normal({rows, vocab}, 3);
     EXPECT_TRUE(accurate({student, {}, {.labels = labels_for({rows}, vocab)}}));
     EXPECT_TRUE(accurate({student, top_k_of(teacher, 8)}));
@@ -39,7 +42,8 @@ TEST_P(LossAtSize, LogitsOfSeveralHundred) {
 // The first rows' largest logits lie far above every other tile, and the rest lie far below zero.
 TEST_P(LossAtSize, ConfidentRowsAndDistantLogits) {
   const std::int64_t rows = 300, vocab = 1100, hidden = 136;
-  const Tensor weight = normal({vocab, hidden}, 0.25, DType::bf16), labels = labels_for({rows}, vocab);
+  const Tensor weight = normal({vocab, hidden}, 0.25, DType::bf16),
+               labels = labels_for({rows}, vocab);
   const Tensor x = normal({rows, hidden}, 1, DType::bf16);
   narrow(x, 0, 0, 100).add_(embedding(weight, narrow(labels, 0, 0, 100)), 16);
   select(weight, 1, 0).fill_(1);
@@ -50,6 +54,14 @@ TEST_P(LossAtSize, ConfidentRowsAndDistantLogits) {
   for (const Tail tail : tails) EXPECT_TRUE(accurate({head, top_k_of(teacher, 5, tail)}));
   select(head.hidden.detach(), 0, 7).fill_(not_a_number);
   EXPECT_TRUE(std::isnan(cross_entropy(head, labels).value.item<double>()));
+}
+
+TEST_P(LossAtSize, TinyLossesKeepTheirRelativePrecision) {
+  const Tensor weight = normal({500, 64}, 1, DType::bf16), labels = labels_for({200}, 500);
+  const Tensor rows = embedding(weight, labels).to(DType::f32);
+  const Head head{leaf((30 * rows / sum(rows * rows, 1, true)).to(DType::bf16)), leaf(weight)};
+  EXPECT_LT(cross_entropy(head, labels).value.item<double>(), 1e-5);
+  EXPECT_TRUE(accurate({head, {}, {.labels = labels}}));
 }
 
 TEST_P(LossAtSize, SparseMatchesDenseRowByRow) {
@@ -67,36 +79,46 @@ TEST_P(LossAtSize, SparseMatchesDenseRowByRow) {
 TEST_P(LossAtSize, AnyVocabularyAndTheLargestK) {
   for (const std::int64_t vocab : {1, 255, 257, 50257, 262144, 1048577}) {
     for (const DType dtype : {DType::f32, DType::bf16}) {
-      const Tensor student = leaf(normal({3, vocab}, 3, dtype)), teacher = normal({3, vocab}, 3, dtype);
-      const LossOptions options{.divergence = Divergence::jsd, .labels = labels_for({3}, vocab), .hard_weight = 0.5};
+      const Tensor student = leaf(normal({3, vocab}, 3, dtype)),
+                   teacher = normal({3, vocab}, 3, dtype);
+      const LossOptions options{
+          .divergence = Divergence::jsd, .labels = labels_for({3}, vocab), .hard_weight = 0.5};
       const Scale scale = vocab == 1 ? Scale::tiny : Scale::real;
       EXPECT_TRUE(accurate({student, teacher, options}, scale));
-      EXPECT_TRUE(accurate({student, top_k_of(teacher, std::min(vocab, max_top_k)), options}, scale));
+      EXPECT_TRUE(
+          accurate({student, top_k_of(teacher, std::min(vocab, max_top_k)), options}, scale));
       const Head head{leaf(normal({3, 8}, 1, dtype)), leaf(normal({vocab, 8}, 1, dtype))};
       EXPECT_TRUE(accurate({head, teacher, options}, scale));
     }
   }
 }
 
-// An untrained student gives every label's entry the same gradient, so roundings do not average out.
+// An untrained student gives every label's entry the same gradient, so roundings do not average
+// out.
 TEST_P(LossAtSize, EqualEntriesAreRoundedOnce) {
   const Tensor z = leaf(zeros({130, 2000}, DType::bf16, device)), labels = labels_for({130}, 2000);
   for (int i = 0; i < 60; ++i) {
-    EXPECT_TRUE(accurate({z, {}, {.labels = labels, .divisor = 129.0 + i}, floats({0.26 + 0.0007 * i}, {})}));
+    EXPECT_TRUE(accurate(
+        {z, {}, {.labels = labels, .divisor = 129.0 + i}, floats({0.26 + 0.0007 * i}, {})}));
   }
 }
 
 TEST_P(LossAtSize, Bf16WeightGradientOverAnyNumberOfChunks) {
   const std::int64_t rows = 1024, vocab = 8200, hidden = 128;
-  const Head head{normal({rows, hidden}, 1, DType::bf16), leaf(normal({vocab, hidden}, 0.25, DType::bf16))};
+  const Head head{normal({rows, hidden}, 1, DType::bf16),
+                  leaf(normal({vocab, hidden}, 0.25, DType::bf16))};
   const Tensor labels = labels_for({rows}, vocab);
   for (const std::int64_t chunk_rows : {128, 16}) {
-    EXPECT_TRUE(accurate({head, {}, {.labels = labels, .divisor = 1021, .chunk_rows = chunk_rows}, floats({0.37}, {})}));
+    EXPECT_TRUE(accurate({head,
+                          {},
+                          {.labels = labels, .divisor = 1021, .chunk_rows = chunk_rows},
+                          floats({0.37}, {})}));
   }
 }
 
 TEST_P(LossAtSize, SameBitsOnEveryRun) {
-  const Head head{leaf(normal({300, 64}, 1, DType::bf16)), leaf(normal({40000, 64}, 0.4, DType::bf16))};
+  const Head head{leaf(normal({300, 64}, 1, DType::bf16)),
+                  leaf(normal({40000, 64}, 0.4, DType::bf16))};
   const Tensor teacher = normal({300, 40000}, 3), labels = labels_for({300}, 40000);
   for (const Teacher& target : {Teacher(teacher), Teacher(top_k_of(teacher, 32))}) {
     const auto run = [&] {
@@ -104,7 +126,8 @@ TEST_P(LossAtSize, SameBitsOnEveryRun) {
       head.weight.set_grad({});
       const Loss loss = distill(head, target, {.labels = labels, .hard_weight = 1});
       loss.value.backward();
-      return std::vector{values(loss.value), values(head.hidden.grad()), values(head.weight.grad())};
+      return std::vector{values(loss.value), values(head.hidden.grad()),
+                         values(head.weight.grad())};
     };
     EXPECT_TRUE(run() == run());
   }
@@ -113,14 +136,18 @@ TEST_P(LossAtSize, SameBitsOnEveryRun) {
 TEST_P(LossAtSize, PastTwoToThe31Elements) {
   if (device.is_cpu()) GTEST_SKIP() << "needs tens of gigabytes";
   const std::int64_t rows = 14136, vocab = 151936;
-  const Tensor hidden = normal({rows, 16}, 1, DType::bf16), weight = normal({vocab, 16}, 0.7, DType::bf16);
+  const Tensor hidden = normal({rows, 16}, 1, DType::bf16),
+               weight = normal({vocab, 16}, 0.7, DType::bf16);
   const Tensor labels = labels_for({rows}, vocab);
   const auto last = [](const Tensor& x) { return narrow(x.detach(), 0, -1, 1); };
   for (const Method method : {Method::fused, Method::dense}) {
     for (const bool head : {false, true}) {
-      const Tensor all = (head ? hidden.clone() : linear(hidden, weight)).requires_grad_(), alone = leaf(last(all));
+      const Tensor all = (head ? hidden.clone() : linear(hidden, weight)).requires_grad_(),
+                   alone = leaf(last(all));
       const LossOptions options{.reduction = Reduction::sum, .method = method, .chunk_rows = rows};
-      const auto student = [&](const Tensor& x) { return head ? Student(Head{x, weight}) : Student(x); };
+      const auto student = [&](const Tensor& x) {
+        return head ? Student(Head{x, weight}) : Student(x);
+      };
       cross_entropy(student(all), labels, options).value.backward();
       cross_entropy(student(alone), last(labels), options).value.backward();
       EXPECT_LT(relative_error(last(all.grad()), values(alone.grad())), head ? 1e-2 : 1e-6);

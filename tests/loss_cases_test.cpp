@@ -51,7 +51,8 @@ class Trial {
 void each_way(Device device, const std::function<void(Trial&)>& body) {
   for (const Method method : {Method::dense, Method::fused}) {
     for (const bool head : {false, true}) {
-      SCOPED_TRACE(std::string(method == Method::dense ? "dense" : "fused") + (head ? " on a head" : " on logits"));
+      SCOPED_TRACE(std::string(method == Method::dense ? "dense" : "fused") +
+                   (head ? " on a head" : " on logits"));
       Trial trial(method, head, device);
       body(trial);
     }
@@ -69,8 +70,10 @@ ON_EACH_PATH(LossCase);
 
 TEST_P(LossCase, LogitsAreNotRoundedEarly) {
   each_way(device, [&](Trial& t) {
-    const Head head{floats({1, 1}, {1, 2}, DType::bf16), leaf(floats({32, .125, 32, 0}, {2, 2}, DType::bf16))};
-    const Student student = t.is_head() ? Student(head) : Student(linear(head.hidden, head.weight, {}, DType::f32));
+    const Head head{floats({1, 1}, {1, 2}, DType::bf16),
+                    leaf(floats({32, .125, 32, 0}, {2, 2}, DType::bf16))};
+    const Student student =
+        t.is_head() ? Student(head) : Student(linear(head.hidden, head.weight, {}, DType::f32));
     distill(student, floats({0, 0}, {1, 2}), t.options()).value.backward();
     EXPECT_TRUE(close(head.weight.grad(), {.031209, .031209, -.031209, -.031209}, 5e-3));
   });
@@ -78,7 +81,8 @@ TEST_P(LossCase, LogitsAreNotRoundedEarly) {
 
 TEST_P(LossCase, MixtureDoesNotUnderflow) {
   each_way(device, [&](Trial& t) {
-    const Loss loss = distill(t.student({0, 1, -200}, {1, 3}), floats({1, 0, -200}, {1, 3}), t.options({.divergence = Divergence::jsd}));
+    const Loss loss = distill(t.student({0, 1, -200}, {1, 3}), floats({1, 0, -200}, {1, 3}),
+                              t.options({.divergence = Divergence::jsd}));
     EXPECT_TRUE(t.gives(loss, .110944, {-.098306, .098306, 0}));
   });
 }
@@ -93,8 +97,10 @@ TEST_P(LossCase, ConfidentRowKeepsItsGradient) {
 TEST_P(LossCase, LossScalingReachesF16Gradients) {
   each_way(device, [&](Trial& t) {
     const Tensor x = zeros({151936, 1}, DType::f16, device).requires_grad_();
-    const Student student = t.is_head() ? Student(Head{ones({1, 1}, DType::f16, device), x}) : Student(transpose(x, 0, 1));
-    const Loss loss = cross_entropy(student, ids({0}), t.options({.divisor = 8192}, Reduction::mean));
+    const Student student = t.is_head() ? Student(Head{ones({1, 1}, DType::f16, device), x})
+                                        : Student(transpose(x, 0, 1));
+    const Loss loss =
+        cross_entropy(student, ids({0}), t.options({.divisor = 8192}, Reduction::mean));
     (loss.value * 65536).backward();
     EXPECT_TRUE(close(narrow(x.grad(), 0, 1, 151935), Values(151935, 5.27e-5), 3e-3));
   });
@@ -110,7 +116,8 @@ TEST_P(LossCase, LogitsMayBeUsedTwice) {
 
 TEST_P(LossCase, EachRowTakesItsOwnUpstream) {
   each_way(device, [&](Trial& t) {
-    const Loss loss = cross_entropy(t.student({3, 3, 1, 1}, {2, 2}), ids({0, 0}), t.options({}, Reduction::none));
+    const Loss loss =
+        cross_entropy(t.student({3, 3, 1, 1}, {2, 2}), ids({0, 0}), t.options({}, Reduction::none));
     loss.value.backward(floats({0, 1}, {2}));
     EXPECT_TRUE(close(t.input().grad(), {0, 0, -.5, .5}, 1e-6));
     EXPECT_TRUE(!t.is_head() || close(t.weight().grad(), {-.5, -.5, .5, .5}, 1e-6));
@@ -119,7 +126,8 @@ TEST_P(LossCase, EachRowTakesItsOwnUpstream) {
 
 TEST_P(LossCase, NothingCountedGivesZero) {
   each_way(device, [&](Trial& t) {
-    const Loss loss = cross_entropy(t.student({1, 2, 3, 4}, {2, 2}), ids({-100, -100}), t.options({}, Reduction::mean));
+    const Loss loss = cross_entropy(t.student({1, 2, 3, 4}, {2, 2}), ids({-100, -100}),
+                                    t.options({}, Reduction::mean));
     EXPECT_TRUE(t.gives(loss, 0, {0, 0, 0, 0}));
     EXPECT_EQ(loss.count.item<int>(), 0);
     EXPECT_TRUE(!t.is_head() || close(t.weight().grad(), {0, 0, 0, 0}, 0));
@@ -129,7 +137,8 @@ TEST_P(LossCase, NothingCountedGivesZero) {
 TEST_P(LossCase, PaddedColumnIsHarmless) {
   each_way(device, [&](Trial& t) {
     for (const Divergence divergence : divergences) {
-      const Loss loss = distill(t.student({0, 0, -inf}, {1, 3}), floats({0, 0, -inf}, {1, 3}), t.options({.divergence = divergence}));
+      const Loss loss = distill(t.student({0, 0, -inf}, {1, 3}), floats({0, 0, -inf}, {1, 3}),
+                                t.options({.divergence = divergence}));
       EXPECT_TRUE(t.gives(loss, divergence == Divergence::cross_entropy ? ln2 : 0, {0, 0, 0}));
     }
   });
@@ -138,8 +147,9 @@ TEST_P(LossCase, PaddedColumnIsHarmless) {
 TEST_P(LossCase, GarbageInASkippedRowChangesNothing) {
   each_way(device, [&](Trial& t) {
     for (const double junk : {-inf, not_a_number}) {
-      const Loss loss = distill(t.student({0, 0, junk, junk}, {2, 2}), floats({0, 0, junk, junk}, {2, 2}),
-                                t.options({.labels = ids({0, -100}), .hard_weight = 1}));
+      const Loss loss =
+          distill(t.student({0, 0, junk, junk}, {2, 2}), floats({0, 0, junk, junk}, {2, 2}),
+                  t.options({.labels = ids({0, -100}), .hard_weight = 1}));
       EXPECT_TRUE(t.gives(loss, ln2, {-.5, .5, 0, 0}));
       EXPECT_TRUE(!t.is_head() || close(t.weight().grad(), {0, 0, 0, 0}, 0));
     }
@@ -148,7 +158,8 @@ TEST_P(LossCase, GarbageInASkippedRowChangesNothing) {
 
 TEST_P(LossCase, TilePaddingDoesNotCount) {
   each_way(device, [&](Trial& t) {
-    EXPECT_TRUE(t.gives(cross_entropy(t.student({-20, -20, -20}, {1, 3}), ids({0}), t.options()), 1.098612));
+    EXPECT_TRUE(t.gives(cross_entropy(t.student({-20, -20, -20}, {1, 3}), ids({0}), t.options()),
+                        1.098612));
   });
 }
 
@@ -163,7 +174,8 @@ TEST_P(LossCase, Softcap) {
 
 TEST_P(LossCase, BetaIsTheTeachersShare) {
   each_way(device, [&](Trial& t) {
-    for (const auto& [beta, expected] : {std::pair{.1, .033603}, {.9, .043074}, {0, .368064}, {1, .510826}}) {
+    for (const auto& [beta, expected] :
+         {std::pair{.1, .033603}, {.9, .043074}, {0, .368064}, {1, .510826}}) {
       const Loss loss = distill(t.student({0, 0}, {1, 2}), Probs{floats({.9, .1}, {1, 2})},
                                 t.options({.divergence = Divergence::jsd, .beta = beta}));
       EXPECT_TRUE(t.gives(loss, expected));
@@ -174,7 +186,8 @@ TEST_P(LossCase, BetaIsTheTeachersShare) {
 TEST_P(LossCase, Tails) {
   each_way(device, [&](Trial& t) {
     const auto loss = [&](Tail tail, Divergence divergence = Divergence::forward_kl) {
-      return distill(t.student(logs({.7, .2, .05, .05}), {1, 4}), TopK{ids({0, 1}, {1, 2}), floats(logs({.5, .3}), {1, 2}), tail},
+      return distill(t.student(logs({.7, .2, .05, .05}), {1, 4}),
+                     TopK{ids({0, 1}, {1, 2}), floats(logs({.5, .3}), {1, 2}), tail},
                      t.options({.divergence = divergence}));
     };
     EXPECT_TRUE(t.gives(loss(Tail::bucket), .092033, {.2, -.1, -.05, -.05}));
@@ -187,7 +200,8 @@ TEST_P(LossCase, Tails) {
 
 TEST_P(LossCase, ReverseKlOnATop1) {
   each_way(device, [&](Trial& t) {
-    const Loss loss = distill(t.student(logs({.6, .4}), {1, 2}), TopK{ids({0}, {1, 1}), floats(logs({.9}), {1, 1})},
+    const Loss loss = distill(t.student(logs({.6, .4}), {1, 2}),
+                              TopK{ids({0}, {1, 1}), floats(logs({.9}), {1, 1})},
                               t.options({.divergence = Divergence::reverse_kl}));
     EXPECT_TRUE(t.gives(loss, .311239));
   });
@@ -196,15 +210,17 @@ TEST_P(LossCase, ReverseKlOnATop1) {
 TEST_P(LossCase, RepeatedIdsAddUp) {
   each_way(device, [&](Trial& t) {
     const TopK teacher{ids({0, 0, 1}, {1, 3}), floats(logs({.3, .3, .3}), {1, 3}), Tail::drop};
-    const Loss loss = distill(t.student(logs({.5, .25, .25}), {1, 3}), teacher, t.options({.divergence = Divergence::cross_entropy}));
+    const Loss loss = distill(t.student(logs({.5, .25, .25}), {1, 3}), teacher,
+                              t.options({.divergence = Divergence::cross_entropy}));
     EXPECT_TRUE(t.gives(loss, .831777, {-.15, -.075, .225}));
   });
 }
 
 TEST_P(LossCase, MeanIsNotAMeanOfMeans) {
   each_way(device, [&](Trial& t) {
-    const Loss loss = cross_entropy(t.student({0, 0, 0, 0, 0, 0, 0, std::log(3)}, {4, 2}), ids({0, 0, 0, 0}),
-                                    t.options({.chunk_rows = 3}, Reduction::mean));
+    const Loss loss =
+        cross_entropy(t.student({0, 0, 0, 0, 0, 0, 0, std::log(3)}, {4, 2}), ids({0, 0, 0, 0}),
+                      t.options({.chunk_rows = 3}, Reduction::mean));
     EXPECT_TRUE(t.gives(loss, .866434));
   });
 }
@@ -212,28 +228,34 @@ TEST_P(LossCase, MeanIsNotAMeanOfMeans) {
 TEST_P(LossCase, HeadsPaddedDifferently) {
   each_way(device, [&](Trial& t) {
     const Tensor teacher = floats({0, 0, 5}, {1, 3});
-    EXPECT_TRUE(t.gives(distill(t.student({0, 0}, {1, 2}), teacher, t.options({.vocab_size = 2})), 0, {0, 0}));
-    EXPECT_TRUE(throws([&] { distill(t.student({0, 0}, {1, 2}), teacher, t.options()); }, {"vocab_size", "2", "3"}));
+    EXPECT_TRUE(t.gives(distill(t.student({0, 0}, {1, 2}), teacher, t.options({.vocab_size = 2})),
+                        0, {0, 0}));
+    EXPECT_TRUE(throws([&] { distill(t.student({0, 0}, {1, 2}), teacher, t.options()); },
+                       {"vocab_size", "2", "3"}));
   });
 }
 
 TEST_P(LossCase, FarTailDoesNotUnderflow) {
   each_way(device, [&](Trial& t) {
-    const Loss loss = distill(t.student({0, -200, -200}, {1, 3}), TopK{ids({0}, {1, 1}), floats({-ln2}, {1, 1})}, t.options());
+    const Loss loss = distill(t.student({0, -200, -200}, {1, 3}),
+                              TopK{ids({0}, {1, 1}), floats({-ln2}, {1, 1})}, t.options());
     EXPECT_TRUE(t.gives(loss, 100 - 1.5 * ln2, {.5, -.25, -.25}));
   });
 }
 
 TEST_P(LossCase, InfiniteDivergenceIsInfinite) {
   each_way(device, [&](Trial& t) {
-    EXPECT_TRUE(t.gives(distill(t.student({0, -inf}, {1, 2}), floats({0, -200}, {1, 2}), t.options()), inf));
+    EXPECT_TRUE(t.gives(
+        distill(t.student({0, -inf}, {1, 2}), floats({0, -200}, {1, 2}), t.options()), inf));
     EXPECT_TRUE(t.gives(cross_entropy(t.student({0, -inf}, {1, 2}), ids({1}), t.options()), inf));
     LossOptions reverse = t.options({.divergence = Divergence::reverse_kl});
-    EXPECT_TRUE(t.gives(distill(t.student({0, -200}, {1, 2}), floats({0, -inf}, {1, 2}), reverse), inf));
+    EXPECT_TRUE(
+        t.gives(distill(t.student({0, -200}, {1, 2}), floats({0, -inf}, {1, 2}), reverse), inf));
     // A term of weight 0 is not evaluated.
     reverse.labels = ids({0});
     std::swap(reverse.soft_weight, reverse.hard_weight);
-    EXPECT_TRUE(t.gives(distill(t.student({0, 0}, {1, 2}), floats({0, -inf}, {1, 2}), reverse), ln2, {-.5, .5}));
+    EXPECT_TRUE(t.gives(distill(t.student({0, 0}, {1, 2}), floats({0, -inf}, {1, 2}), reverse), ln2,
+                        {-.5, .5}));
   });
 }
 
@@ -241,9 +263,11 @@ TEST_P(LossCase, NanInACountedRowShows) {
   each_way(device, [&](Trial& t) {
     const Values clean{0, 1, 2}, spoilt{0, 1, not_a_number};
     const auto shows = [&](const Values& z, const Teacher& teacher, Divergence divergence) {
-      return t.gives(distill(t.student(z, {1, 3}), teacher, t.options({.divergence = divergence})), not_a_number);
+      return t.gives(distill(t.student(z, {1, 3}), teacher, t.options({.divergence = divergence})),
+                     not_a_number);
     };
-    EXPECT_TRUE(t.gives(cross_entropy(t.student(spoilt, {1, 3}), ids({0}), t.options()), not_a_number));
+    EXPECT_TRUE(
+        t.gives(cross_entropy(t.student(spoilt, {1, 3}), ids({0}), t.options()), not_a_number));
     for (const Divergence d : divergences) {
       SCOPED_TRACE(to_string(d));
       EXPECT_TRUE(shows(spoilt, Probs{floats({1, 0, 0}, {1, 3})}, d));
@@ -255,7 +279,10 @@ TEST_P(LossCase, NanInACountedRowShows) {
         EXPECT_TRUE(shows(spoilt, TopK{ids({0}, {1, 1}), floats({-1}, {1, 1}), tail}, d));
         EXPECT_TRUE(shows(clean, TopK{ids({0}, {1, 1}), floats({not_a_number}, {1, 1}), tail}, d));
       }
-      EXPECT_TRUE(shows(clean, TopK{ids({0}, {1, 1}), floats({-1}, {1, 1}), Tail::bucket, floats({not_a_number}, {1})}, d));
+      EXPECT_TRUE(shows(
+          clean,
+          TopK{ids({0}, {1, 1}), floats({-1}, {1, 1}), Tail::bucket, floats({not_a_number}, {1})},
+          d));
     }
   });
 }

@@ -9,7 +9,9 @@ TEST_P(LossError, NamesTheArgumentAndTheNextCallWorks) {
   const Tensor z = leaf(normal({2, 5})), t = normal({2, 5}), y = ids({1, 4});
   const Head head{leaf(normal({2, 3})), leaf(normal({5, 3}))};
   const TopK top = top_k_of(t, 2);
-  const auto wide = [&](const Shape& shape, DType dtype = DType::f32) { return expand(zeros({1, 1}, dtype, device), shape); };
+  const auto wide = [&](const Shape& shape, DType dtype = DType::f32) {
+    return expand(zeros({1, 1}, dtype, device), shape);
+  };
   const std::vector<std::pair<Call, std::vector<std::string>>> cases{
       {{Tensor{}, t}, {"distill", "student's logits", "undefined"}},
       {{y, t}, {"student's logits", "floating", "i64"}},
@@ -41,8 +43,10 @@ TEST_P(LossError, NamesTheArgumentAndTheNextCallWorks) {
       {{z, TopK{top.logprobs, top.logprobs}}, {"ids", "f32"}},
       {{z, TopK{top.ids, top.logprobs, Tail::bucket, normal({3})}}, {"tail_logprob", "[3]"}},
       {{z, TopK{wide({2, 1025}, DType::i64), wide({2, 1025})}}, {"1025", "1024"}},
-      {{z, top_k_of(t, 2, Tail::drop), {.divergence = Divergence::reverse_kl}}, {"drop", "reverse_kl"}},
-      {{z, top_k_of(t, 2, Tail::renormalize_teacher), {.divergence = Divergence::jsd}}, {"renormalize_teacher", "jsd"}},
+      {{z, top_k_of(t, 2, Tail::drop), {.divergence = Divergence::reverse_kl}},
+       {"drop", "reverse_kl"}},
+      {{z, top_k_of(t, 2, Tail::renormalize_teacher), {.divergence = Divergence::jsd}},
+       {"renormalize_teacher", "jsd"}},
       {{z, t, {.temperature = 0}}, {"temperature", "0"}},
       {{z, t, {.temperature = not_a_number}}, {"temperature", "nan"}},
       {{z, t, {.beta = 1.5}}, {"beta", "1.5"}},

@@ -23,7 +23,8 @@ class Drawer {
     const int target = plain_ ? pick({0, 4, 4}) : pick({0, 1, 2, 3, 4, 4, 4});
     Call call;
     draw_rows(call.options, target == 0);
-    call.student = plain_ || chance(0.5) ? Student(head(dtype_, true)) : Student(logits(dtype_).requires_grad_());
+    call.student = plain_ || chance(0.5) ? Student(head(dtype_, true))
+                                         : Student(logits(dtype_).requires_grad_());
     if (target > 0) draw_objective(call.options);
     const DType theirs = chance(0.6) ? dtype_ : pick(float_dtypes);
     if (target == 1) call.teacher = logits(theirs);
@@ -55,7 +56,9 @@ class Drawer {
     return chance(0.3) ? strided(moved, static_cast<int>(between(0, 3))) : moved;
   }
   /// Whatever a skipped row holds must not matter.
-  Tensor spoil(const Tensor& x) { return where(unsqueeze(skipped_, -1), pick({not_a_number, -inf, 3.0}), x); }
+  Tensor spoil(const Tensor& x) {
+    return where(unsqueeze(skipped_, -1), pick({not_a_number, -inf, 3.0}), x);
+  }
   Int width() { return vocab_ + (padded_ ? between(0, 9) : 0); }
   Tensor without_dead(const Tensor& x) {
     return where(cat({dead_, zeros({x.size(-1) - vocab_}, DType::boolean)}), -inf, x);
@@ -65,8 +68,14 @@ class Drawer {
     plain_ = chance(0.08);
     dtype_ = plain_ ? DType::bf16 : pick(float_dtypes);
     const int size = plain_ ? 2 : pick({0, 0, 0, 1, 1, 1, 2, 2, 3});
-    vocab_ = size == 0 ? between(1, 12) : size == 1 ? between(13, 700) : size == 2 ? between(200, 1500) : between(4000, 70000);
-    const Int rows = plain_ ? between(200, 600) : size == 2 ? between(60, 330) : size == 3 ? between(1, 4) : between(1, 24);
+    vocab_ = size == 0   ? between(1, 12)
+             : size == 1 ? between(13, 700)
+             : size == 2 ? between(200, 1500)
+                         : between(4000, 70000);
+    const Int rows = plain_      ? between(200, 600)
+                     : size == 2 ? between(60, 330)
+                     : size == 3 ? between(1, 4)
+                                 : between(1, 24);
     const Int sequences = between(1, 3);
     batch_ = chance(0.5) ? Shape{rows} : Shape{sequences, (rows + sequences - 1) / sequences};
     if (size == 0 && chance(0.1)) batch_ = pick({Shape{}, Shape{0}, Shape{2, 2, 3}});
@@ -84,14 +93,17 @@ class Drawer {
     Tensor off = zeros(batch_, DType::boolean);
     if (needs_labels || chance(0.6)) {
       o.ignore_index = pick<Int>({-100, -100, -1, 0});
-      const Tensor labels = where(mask(batch_, pick({0.0, 0.2, 0.5})), o.ignore_index, live_columns(batch_));
+      const Tensor labels =
+          where(mask(batch_, pick({0.0, 0.2, 0.5})), o.ignore_index, live_columns(batch_));
       off = labels == o.ignore_index;
       o.labels = place(labels, pick({DType::i64, DType::i32}));
     }
     if (chance(0.4)) {
       const Tensor kept = mask(batch_, 0.7);
       off = logical_or(off, logical_not(kept));
-      o.weights = chance(0.5) ? place(kept, DType::boolean) : place(kept * (0.25 + rand(batch_)), pick({DType::f32, DType::bf16}));
+      o.weights = chance(0.5)
+                      ? place(kept, DType::boolean)
+                      : place(kept * (0.25 + rand(batch_)), pick({DType::f32, DType::bf16}));
     }
     o.shift = chance(0.3);
     skipped_ = o.shift ? ones_like(off) : off;
@@ -102,14 +114,17 @@ class Drawer {
   }
 
   Tensor logits(DType dtype) {
-    const Tensor z = randn(batch_.appending(width())) * pick({0.5, 3.0, 8.0}) + pick({0, 0, 30, -30});
+    const Tensor z =
+        randn(batch_.appending(width())) * pick({0.5, 3.0, 8.0}) + pick({0, 0, 30, -30});
     return place(spoil(without_dead(z)), dtype);
   }
 
   Head head(DType dtype, bool learns) {
-    const Int hidden = plain_ ? pick<Int>({16, 64, 72}) : pick<Int>({1, 3, 8, 16, 21, 64, 72}), rows = width();
+    const Int hidden = plain_ ? pick<Int>({16, 64, 72}) : pick<Int>({1, 3, 8, 16, 21, 64, 72}),
+              rows = width();
     const double deviation = pick({1.0, 3.0}) / std::sqrt(hidden);
-    Head head{place(spoil(randn(batch_.appending(hidden))), dtype), place(randn({rows, hidden}) * deviation, dtype)};
+    Head head{place(spoil(randn(batch_.appending(hidden))), dtype),
+              place(randn({rows, hidden}) * deviation, dtype)};
     if (rare(0.25) || sum(dead_).item<Int>() > 0) {
       head.bias = place(without_dead(randn({rows})), dtype).requires_grad_(learns && chance(0.8));
     }
@@ -126,7 +141,8 @@ class Drawer {
     Tensor p = softmax(without_dead(randn(shape)), -1) * pick({1.0, 1.0, 0.7});
     p = where(p == 0, p, clamp(p, 1e-7));  // what f16 can hold
     const bool reverse = o.divergence == Divergence::reverse_kl || o.beta == 1;
-    if (!reverse && chance(0.3)) p = where(logical_and(mask(shape, 0.5), arange(p.size(-1)) > 0), 0, p);
+    if (!reverse && chance(0.3))
+      p = where(logical_and(mask(shape, 0.5), arange(p.size(-1)) > 0), 0, p);
     return {place(spoil(p), dtype)};
   }
 
@@ -138,10 +154,12 @@ class Drawer {
     if (chance(0.3)) logprobs = where(mask(shape, 0.3), -inf, logprobs);
     if (padded_) ids = where(mask(shape, 0.1), vocab_ + 1, ids);
     ids = where(unsqueeze(skipped_, -1), -77, ids);
-    TopK top{place(ids, pick({DType::i64, DType::i32})), place(spoil(logprobs), dtype), pick(tails)};
+    TopK top{place(ids, pick({DType::i64, DType::i32})), place(spoil(logprobs), dtype),
+             pick(tails)};
     if (!allows(divergence, top.tail)) top.tail = Tail::bucket;
     if (chance(0.3)) top.tail_logprob = place(-3 * rand(batch_), dtype);
-    cancels_ |= top.tail == Tail::drop || (top.tail == Tail::renormalize_both && top.ids.size(-1) < 4);
+    cancels_ |=
+        top.tail == Tail::drop || (top.tail == Tail::renormalize_both && top.ids.size(-1) < 4);
     return top;
   }
 
@@ -165,7 +183,8 @@ class Drawer {
     if (chance(0.6)) o.chunk_rows = between(1, batch_.numel() / pick({1, 8}) + 2);
     o.overwrite_logits = chance(0.3);
     o.metrics = rare(0.2);
-    const Tensor upstream = o.reduction == Reduction::none ? randn(batch_) : full({}, pick({1.0, 0.37, -2.0}));
+    const Tensor upstream =
+        o.reduction == Reduction::none ? randn(batch_) : full({}, pick({1.0, 0.37, -2.0}));
     call.upstream = place(upstream, compute_dtype(dtype_));
   }
 
@@ -198,10 +217,12 @@ TEST_P(LossProperty, MatchesTheOracle) {
     EXPECT_TRUE(within(measure(call.with(Method::dense), scale), dense_limits)) << "dense";
     const Errors errors = measure(call, scale);
     EXPECT_TRUE(within(errors, promised(dtype))) << "fused";
-    worst[dtype] = {std::max(worst[dtype].loss, errors.loss), std::max(worst[dtype].gradient, errors.gradient)};
+    worst[dtype] = {std::max(worst[dtype].loss, errors.loss),
+                    std::max(worst[dtype].gradient, errors.gradient)};
   }
   for (const auto& [dtype, errors] : worst) {
-    fmt::print("worst {}: loss {:.1e}, gradient {:.1e}\n", to_string(dtype), errors.loss, errors.gradient);
+    fmt::print("worst {}: loss {:.1e}, gradient {:.1e}\n", to_string(dtype), errors.loss,
+               errors.gradient);
   }
 }
 

@@ -12,7 +12,9 @@ Values values_if_any(const Tensor& x) { return x.defined() ? values(x) : Values{
 oracle::Model model(const Tensor& x) { return {.values = values(x), .width = x.size(-1)}; }
 
 oracle::Model model(const Head& h) {
-  return {values(h.hidden), values(h.weight), values_if_any(h.bias), h.weight.size(0), h.weight.size(1), h.scale, h.softcap};
+  return {values(h.hidden), values(h.weight), values_if_any(h.bias),
+          h.weight.size(0), h.weight.size(1), h.scale,
+          h.softcap};
 }
 
 Shape batch_of(const Call& call) {
@@ -66,18 +68,20 @@ oracle::Problem restate(const Call& call) {
 
 std::string show(const Tensor& x) {
   if (!x.defined()) return "none";
-  return fmt::format("{}{}/{}{}", to_string(x.dtype()), to_string(x.shape()), to_string(x.strides()),
-                     x.requires_grad() ? " with grad" : "");
+  return fmt::format("{}{}/{}{}", to_string(x.dtype()), to_string(x.shape()),
+                     to_string(x.strides()), x.requires_grad() ? " with grad" : "");
 }
 
 std::string show(const Head& h) {
-  return fmt::format("Head({}, {}, {}, scale {}, softcap {})", show(h.hidden), show(h.weight), show(h.bias), h.scale, h.softcap);
+  return fmt::format("Head({}, {}, {}, scale {}, softcap {})", show(h.hidden), show(h.weight),
+                     show(h.bias), h.scale, h.softcap);
 }
 
 std::string show(const Probs& p) { return "Probs(" + show(p.values) + ")"; }
 
 std::string show(const TopK& t) {
-  return fmt::format("TopK({}, {}, {}, {})", show(t.ids), show(t.logprobs), to_string(t.tail), show(t.tail_logprob));
+  return fmt::format("TopK({}, {}, {}, {})", show(t.ids), show(t.logprobs), to_string(t.tail),
+                     show(t.tail_logprob));
 }
 
 /// A NaN is the worst of all.
@@ -106,7 +110,8 @@ Loss Call::operator()() const {
 }
 
 Tensors Call::inputs() const {
-  if (const auto* head = std::get_if<Head>(&student)) return {head->hidden, head->weight, head->bias};
+  if (const auto* head = std::get_if<Head>(&student))
+    return {head->hidden, head->weight, head->bias};
   return {std::get<Tensor>(student)};
 }
 
@@ -131,14 +136,17 @@ std::string describe(const Call& call) {
 }
 
 Errors promised(DType dtype) {
-  return dtype == DType::f64 ? Errors{1e-12, 1e-10} : dtype == DType::f32 ? Errors{1e-5, 1e-4} : Errors{1e-4, 5e-3};
+  return dtype == DType::f64   ? Errors{1e-12, 1e-10}
+         : dtype == DType::f32 ? Errors{1e-5, 1e-4}
+                               : Errors{1e-4, 5e-3};
 }
 
 Errors measure(Call call, Scale scale) {
   const Tensors inputs = call.inputs();
   const DType dtype = inputs[0].dtype();
   const Shape shape = call.options.reduction == Reduction::none ? batch_of(call) : Shape{};
-  if (!call.upstream.defined()) call.upstream = ones(shape, compute_dtype(dtype), inputs[0].device());
+  if (!call.upstream.defined())
+    call.upstream = ones(shape, compute_dtype(dtype), inputs[0].device());
   const oracle::Answer exact = oracle::solve(restate(call));
   const double boost = dtype == DType::f16 ? loss_scale(exact) : 1;
 
@@ -164,7 +172,9 @@ Errors measure(Call call, Scale scale) {
     if (x.defined()) x.set_grad({});
   }
   loss.value.backward(call.upstream * boost);
-  const auto gradients = inputs.size() == 1 ? std::vector{&exact.logits} : std::vector{&exact.hidden, &exact.weight, &exact.bias};
+  const auto gradients = inputs.size() == 1
+                             ? std::vector{&exact.logits}
+                             : std::vector{&exact.hidden, &exact.weight, &exact.bias};
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     if (!inputs[i].defined()) continue;
     EXPECT_EQ(inputs[i].grad().defined(), inputs[i].requires_grad());
@@ -173,15 +183,18 @@ Errors measure(Call call, Scale scale) {
     const auto& [expected, terms] = *gradients[i];
     const Tensor untouched = from_vector(terms, actual.shape()) == 0;
     EXPECT_EQ(sum(where(untouched, abs(actual), 0)).item<double>(), 0) << "input " << i;
-    keep_worst(errors.gradient, ratio(distance(values(actual), expected), norm(scale == Scale::tiny ? terms : expected)));
+    keep_worst(errors.gradient, ratio(distance(values(actual), expected),
+                                      norm(scale == Scale::tiny ? terms : expected)));
   }
   return errors;
 }
 
 testing::AssertionResult within(Errors errors, Errors limits) {
-  if (errors.loss <= limits.loss && errors.gradient <= limits.gradient) return testing::AssertionSuccess();
-  return testing::AssertionFailure() << fmt::format("the loss is off by {:.2e} (limit {:.0e}), the gradient by {:.2e} (limit {:.0e})",
-                                                    errors.loss, limits.loss, errors.gradient, limits.gradient);
+  if (errors.loss <= limits.loss && errors.gradient <= limits.gradient)
+    return testing::AssertionSuccess();
+  return testing::AssertionFailure() << fmt::format(
+             "the loss is off by {:.2e} (limit {:.0e}), the gradient by {:.2e} (limit {:.0e})",
+             errors.loss, limits.loss, errors.gradient, limits.gradient);
 }
 
 testing::AssertionResult accurate(const Call& call, Scale scale) {
@@ -189,7 +202,8 @@ testing::AssertionResult accurate(const Call& call, Scale scale) {
 }
 
 TopK top_k_of(const Tensor& logits, std::int64_t k, Tail tail) {
-  const auto [logprobs, ids] = topk(log_softmax(logits.detach().to(compute_dtype(logits.dtype())), -1), k);
+  const auto [logprobs, ids] =
+      topk(log_softmax(logits.detach().to(compute_dtype(logits.dtype())), -1), k);
   return {ids, logprobs, tail};
 }
 

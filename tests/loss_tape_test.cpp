@@ -10,14 +10,22 @@ ON_EACH_PATH(LossOnTape);
 TEST_P(LossOnTape, GradcheckOfEveryPairing) {
   const auto draw = [&](const Shape& shape) { return normal(shape, 1, DType::f64); };
   const Tensor z = draw({2, 5});
-  std::vector<std::optional<Teacher>> teachers{{}, z, Head{draw({2, 3}), draw({5, 3})}, Probs{softmax(z, 1)}};
+  std::vector<std::optional<Teacher>> teachers{
+      {}, z, Head{draw({2, 3}), draw({5, 3})}, Probs{softmax(z, 1)}};
   for (const Tail tail : tails) teachers.emplace_back(top_k_of(z, 2, tail));
 
   for (const auto& teacher : teachers) {
     for (const Divergence divergence : divergences) {
       const auto* top = teacher ? std::get_if<TopK>(&*teacher) : nullptr;
-      if (top != nullptr ? !allows(divergence, top->tail) : !teacher && divergence != Divergence::forward_kl) continue;
-      Call call{z, teacher, {.divergence = divergence, .labels = ids({1, 4}), .label_smoothing = 0.1, .z_loss = 0.01}};
+      if (top != nullptr ? !allows(divergence, top->tail)
+                         : !teacher && divergence != Divergence::forward_kl)
+        continue;
+      Call call{z,
+                teacher,
+                {.divergence = divergence,
+                 .labels = ids({1, 4}),
+                 .label_smoothing = 0.1,
+                 .z_loss = 0.01}};
       if (teacher) call.options.temperature = call.options.hard_weight = 0.7;
       for (const Method method : {Method::dense, Method::fused}) {
         const auto loss = [&](const Tensors& x) {
@@ -25,20 +33,26 @@ TEST_P(LossOnTape, GradcheckOfEveryPairing) {
           return call.with(method)().value;
         };
         EXPECT_TRUE(gradcheck(loss, {leaf(draw({2, 5}))})) << describe(call);
-        EXPECT_TRUE(gradcheck(loss, {leaf(draw({2, 2})), leaf(draw({5, 2})), leaf(draw({5}))})) << describe(call);
+        EXPECT_TRUE(gradcheck(loss, {leaf(draw({2, 2})), leaf(draw({5, 2})), leaf(draw({5}))}))
+            << describe(call);
       }
     }
   }
 }
 
 TEST_P(LossOnTape, TwoBackwardPassesAccumulate) {
-  const Tensor hidden = leaf(normal({6, 4})), weight = leaf(normal({9, 4})), labels = labels_for({6}, 9);
+  const Tensor hidden = leaf(normal({6, 4})), weight = leaf(normal({9, 4})),
+               labels = labels_for({6}, 9);
   for (const Reduction reduction : {Reduction::mean, Reduction::none}) {
     for (const bool head : {false, true}) {
       const auto gradient = [&](Method method) {
         weight.set_grad(ones_like(weight));
-        const Student student = head ? Student(Head{hidden, weight}) : Student(linear(hidden, weight));
-        const Tensor loss = sum(cross_entropy(student, labels, {.reduction = reduction, .method = method, .overwrite_logits = true}).value);
+        const Student student =
+            head ? Student(Head{hidden, weight}) : Student(linear(hidden, weight));
+        const Tensor loss =
+            sum(cross_entropy(student, labels,
+                              {.reduction = reduction, .method = method, .overwrite_logits = true})
+                    .value);
         (loss * 3).backward({.retain_graph = true});
         (loss * 0.5).backward();
         EXPECT_TRUE(throws([&] { loss.backward(); }, {"retain_graph"}));
@@ -55,7 +69,9 @@ TEST_P(LossOnTape, SeveralLossesOnATiedHead) {
     const Head head{tanh(embedding(x[0], tokens)), x[0]};
     return cross_entropy(head, tokens, {.shift = true, .chunk_rows = 5}).value +
            0.3 * distill(head, teacher, {.divergence = Divergence::jsd}).value -
-           sum(distill(linear(head.hidden, x[0]), top_k_of(teacher, 3), {.reduction = Reduction::none}).value);
+           sum(distill(linear(head.hidden, x[0]), top_k_of(teacher, 3),
+                       {.reduction = Reduction::none})
+                   .value);
   };
   EXPECT_TRUE(gradcheck(loss, {leaf(normal({11, 3}))}));
 }
@@ -108,7 +124,8 @@ TEST_P(LossMemory, LogitsTakeTheGradientAndLittleMore) {
       EXPECT_LE(peak_of([&] { distill(z.detach(), target); }), slack);
       EXPECT_LE(peak_of([&] { distill(z, target).value.backward(); }), bytes(z) + slack);
       z.set_grad({});
-      EXPECT_LE(peak_of([&] { distill(z, target, {.overwrite_logits = true}).value.backward(); }), slack);
+      EXPECT_LE(peak_of([&] { distill(z, target, {.overwrite_logits = true}).value.backward(); }),
+                slack);
     }
   }
 }
@@ -118,11 +135,13 @@ TEST_P(LossMemory, HeadHasNoRowsTimesVocabularyTerm) {
   for (const DType dtype : {DType::f32, DType::bf16, DType::f16}) {
     const Head teacher{normal({rows, hidden}, 1, dtype), normal({vocab, hidden}, 1, dtype)};
     const Tensor logits = linear(teacher.hidden, teacher.weight);
-    for (const Teacher& target : {Teacher(teacher), Teacher(logits), Teacher(top_k_of(logits, 8))}) {
+    for (const Teacher& target :
+         {Teacher(teacher), Teacher(logits), Teacher(top_k_of(logits, 8))}) {
       for (const Reduction reduction : {Reduction::mean, Reduction::none}) {
         const Head head{leaf(teacher.hidden), leaf(teacher.weight)};
         const std::size_t peak = peak_of([&] {
-          sum(distill(head, target, {.reduction = reduction, .chunk_rows = chunk}).value).backward();
+          sum(distill(head, target, {.reduction = reduction, .chunk_rows = chunk}).value)
+              .backward();
         });
         EXPECT_LE(peak, 4 * (2 * chunk * vocab + 2 * (vocab + rows) * hidden) + slack);
       }
@@ -160,7 +179,9 @@ TEST_P(LossMemory, RunningOutLeaksNothing) {
   const MemoryStats before = memory_stats(device);
   set_memory_limit(device, before.reserved_bytes + (40 << 20));
   for (const Method method : {Method::dense, Method::fused}) {
-    const auto too_much = [&] { cross_entropy(head, labels, {.method = method, .chunk_rows = 1024}); };
+    const auto too_much = [&] {
+      cross_entropy(head, labels, {.method = method, .chunk_rows = 1024});
+    };
     EXPECT_THROW(too_much(), OutOfMemory);
     EXPECT_TRUE(throws(too_much, {"MiB", "chunk_rows"}));
     EXPECT_EQ(memory_stats(device).allocated_bytes, before.allocated_bytes);

@@ -16,7 +16,9 @@ struct Net : nn::Module {
     register_module("mix", mix);
     register_module("last", last);
   }
-  Head head(const Tensor& tokens) const { return embed.head(last(silu(mix(first(embed(tokens)))))); }
+  Head head(const Tensor& tokens) const {
+    return embed.head(last(silu(mix(first(embed(tokens))))));
+  }
   using Module::register_module;
 };
 
@@ -53,7 +55,8 @@ TEST_P(Nn, OptimizersMatchTheirFormulas) {
       x[i] -= 0.1 * velocity[i];
       m[i] = 0.8 * m[i] + 0.2 * g;
       v[i] = 0.95 * v[i] + 0.05 * g * g;
-      y[i] = y[i] * (1 - 0.1 * 0.2) - 0.1 * m[i] / (1 - std::pow(0.8, step)) / (std::sqrt(v[i] / (1 - std::pow(0.95, step))) + 1e-3);
+      y[i] = y[i] * (1 - 0.1 * 0.2) - 0.1 * m[i] / (1 - std::pow(0.8, step)) /
+                                          (std::sqrt(v[i] / (1 - std::pow(0.95, step))) + 1e-3);
       ++i;
     }
   }
@@ -75,7 +78,8 @@ TEST_P(Nn, MasterWeightsAddUpSmallStepsAndFollowWrites) {
 }
 
 TEST_P(Nn, ClippingScalesAllGradientsTogether) {
-  const Tensors parameters{leaf(normal({1})), leaf(normal({100000}, 1, DType::bf16)), leaf(normal({2}))};
+  const Tensors parameters{leaf(normal({1})), leaf(normal({100000}, 1, DType::bf16)),
+                           leaf(normal({2}))};
   parameters[0].set_grad(full_like(parameters[0], 300));
   parameters[1].set_grad(ones_like(parameters[1]));
   const double norm = std::sqrt(190000);
@@ -119,7 +123,8 @@ TEST_P(Nn, TrainingLearnsAndAWarmStepAllocatesNothing) {
   const MemoryStats warm = memory_stats(device);
   for (int i = 0; i < 100; ++i) step();
   EXPECT_LT(step(), 0.1);
-  if (warm.upstream_allocations - cold.upstream_allocations == warm.allocations - cold.allocations) {
+  if (warm.upstream_allocations - cold.upstream_allocations ==
+      warm.allocations - cold.allocations) {
     GTEST_SKIP() << "the cache is off";
   }
   EXPECT_EQ(memory_stats(device).upstream_allocations, warm.upstream_allocations);

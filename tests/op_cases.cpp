@@ -31,8 +31,11 @@ double dot(Lane a, Lane b) { return std::inner_product(a.begin(), a.end(), b.beg
 Int whole(double x) { return static_cast<Int>(x); }
 
 void add_unary(Cases& cases, Int r, Int c) {
-  const auto add = [&](const char* name, Tensor (*op)(const Tensor&), double (*f)(double), Draw draw = Draw::normal) {
-    cases.push_back({name, {{{r, c}, draw}}, [=](T x) { return op(x[0]); },
+  const auto add = [&](const char* name, Tensor (*op)(const Tensor&), double (*f)(double),
+                       Draw draw = Draw::normal) {
+    cases.push_back({name,
+                     {{{r, c}, draw}},
+                     [=](T x) { return op(x[0]); },
                      [=](A x) { return generate({r, c}, [&](At i) { return f(x[0].at(i)); }); }});
   };
   using X = const Tensor&;
@@ -43,12 +46,21 @@ void add_unary(Cases& cases, Int r, Int c) {
   add("abs", abs, [](double x) { return std::abs(x); });
   add("relu", relu, [](double x) { return std::max(x, 0.0); });
   add("silu", silu, [](double x) { return x / (1 + std::exp(-x)); });
-  add("gelu", [](X x) { return gelu(x); }, [](double x) { return x * (1 + std::erf(x / std::sqrt(2))) / 2; });
-  add("gelu_tanh", [](X x) { return gelu(x, Gelu::tanh); }, [](double x) {
-    return x * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x))) / 2;
-  });
-  add("clamp", [](X x) { return clamp(x, -0.3, 0.7); }, [](double x) { return std::clamp(x, -0.3, 0.7); });
-  add("clamp_above", [](X x) { return clamp(x, {}, 0.1); }, [](double x) { return std::min(x, 0.1); });
+  add(
+      "gelu", [](X x) { return gelu(x); },
+      [](double x) { return x * (1 + std::erf(x / std::sqrt(2))) / 2; });
+  add(
+      "gelu_tanh", [](X x) { return gelu(x, Gelu::tanh); },
+      [](double x) {
+        return x * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x))) /
+               2;
+      });
+  add(
+      "clamp", [](X x) { return clamp(x, -0.3, 0.7); },
+      [](double x) { return std::clamp(x, -0.3, 0.7); });
+  add(
+      "clamp_above", [](X x) { return clamp(x, {}, 0.1); },
+      [](double x) { return std::min(x, 0.1); });
   add("negate", [](X x) { return -x; }, [](double x) { return -x; });
   add("number_minus", [](X x) { return 2 - x; }, [](double x) { return 2 - x; });
   add("times_number", [](X x) { return x * 0.3; }, [](double x) { return x * 0.3; });
@@ -59,10 +71,17 @@ void add_unary(Cases& cases, Int r, Int c) {
 
 void add_binary(Cases& cases, Int r, Int c) {
   using O = const Operand&;
-  const auto add = [&](const std::string& name, Tensor (*op)(O, O), double (*f)(double, double), Draw draw = Draw::normal) {
-    for (const auto& [a, b] : {std::pair<Ids, Ids>{{2, r, c}, {2, r, c}}, {{2, r, 1}, {c}}, {{}, {2, r, c}}}) {
-      cases.push_back({name + " " + to_string(Shape(a)), {{a, draw}, {b, draw}}, [=](T x) { return op(x[0], x[1]); },
-                       [=](A x) { return generate({2, r, c}, [&](At i) { return f(x[0].at(i), x[1].at(i)); }); },
+  const auto add = [&](const std::string& name, Tensor (*op)(O, O), double (*f)(double, double),
+                       Draw draw = Draw::normal) {
+    for (const auto& [a, b] :
+         {std::pair<Ids, Ids>{{2, r, c}, {2, r, c}}, {{2, r, 1}, {c}}, {{}, {2, r, c}}}) {
+      cases.push_back({name + " " + to_string(Shape(a)),
+                       {{a, draw}, {b, draw}},
+                       [=](T x) { return op(x[0], x[1]); },
+                       [=](A x) {
+                         return generate({2, r, c},
+                                         [&](At i) { return f(x[0].at(i), x[1].at(i)); });
+                       },
                        draw != Draw::whole});
     }
   };
@@ -79,21 +98,35 @@ void add_binary(Cases& cases, Int r, Int c) {
   add("le", operator<=, [](double a, double b) { return a <= b ? 1.0 : 0; }, Draw::whole);
   add("gt", operator>, [](double a, double b) { return a > b ? 1.0 : 0; }, Draw::whole);
   add("ge", operator>=, [](double a, double b) { return a >= b ? 1.0 : 0; }, Draw::whole);
-  add("logic", [](O a, O b) { return logical_or(logical_and(a.tensor(), b.tensor()), logical_not(a.tensor())); },
+  add(
+      "logic",
+      [](O a, O b) {
+        return logical_or(logical_and(a.tensor(), b.tensor()), logical_not(a.tensor()));
+      },
       [](double a, double b) { return a == 0 || b != 0 ? 1.0 : 0; }, Draw::whole);
-  cases.push_back({"where", {{{r, 1}, Draw::mask}, {{r, c}}, {{c}}}, [](T x) { return where(x[0], x[1], x[2]); },
-                   [=](A x) { return generate({r, c}, [&](At i) { return x[x[0].at(i) != 0 ? 1 : 2].at(i); }); }});
+  cases.push_back({"where",
+                   {{{r, 1}, Draw::mask}, {{r, c}}, {{c}}},
+                   [](T x) { return where(x[0], x[1], x[2]); },
+                   [=](A x) {
+                     return generate({r, c},
+                                     [&](At i) { return x[x[0].at(i) != 0 ? 1 : 2].at(i); });
+                   }});
 }
 
 void add_reductions(Cases& cases, Int r, Int c) {
   const Ids shape{2, r, c};
   for (const int dim : {1, 2}) {
     const std::string suffix = " " + std::to_string(dim);
-    const auto reduces = [&](const char* name, auto op, double (*f)(Lane), Draw draw = Draw::normal) {
+    const auto reduces = [&](const char* name, auto op, double (*f)(Lane),
+                             Draw draw = Draw::normal) {
       Ids kept = shape;
       kept[dim] = 1;
-      cases.push_back({name + suffix, {{shape, draw}}, [=](T x) { return op(x[0], dim - 3); },
-                       [=](A x) { return generate(kept, [&](At i) { return f(x[0].lane(i, dim)); }); }, draw != Draw::whole});
+      cases.push_back(
+          {name + suffix,
+           {{shape, draw}},
+           [=](T x) { return op(x[0], dim - 3); },
+           [=](A x) { return generate(kept, [&](At i) { return f(x[0].lane(i, dim)); }); },
+           draw != Draw::whole});
     };
     using X = const Tensor&;
     reduces("sum", [](X x, int d) { return sum(x, d, true); }, total);
@@ -109,9 +142,13 @@ void add_reductions(Cases& cases, Int r, Int c) {
       const Array lse = generate(kept, [&](At i) { return log_sum_exp(x[0].lane(i, dim)); });
       return generate(shape, [&](At i) { return x[0].at(i) - lse.at(i); });
     };
-    cases.push_back({"log_softmax" + suffix, {{shape}}, [=](T x) { return log_softmax(x[0], dim); }, log_q});
-    cases.push_back({"softmax" + suffix, {{shape}}, [=](T x) { return softmax(x[0], dim); },
-                     [=](A x) { return generate(shape, [q = log_q(x)](At i) { return std::exp(q.at(i)); }); }});
+    cases.push_back(
+        {"log_softmax" + suffix, {{shape}}, [=](T x) { return log_softmax(x[0], dim); }, log_q});
+    cases.push_back(
+        {"softmax" + suffix,
+         {{shape}},
+         [=](T x) { return softmax(x[0], dim); },
+         [=](A x) { return generate(shape, [q = log_q(x)](At i) { return std::exp(q.at(i)); }); }});
 
     Ids top = shape;
     top[dim] = std::min<Int>(shape[dim], 3);
@@ -121,18 +158,31 @@ void add_reductions(Cases& cases, Int r, Int c) {
       std::ranges::stable_sort(order, std::greater{}, [&](Int j) { return sign * x[j]; });
       return order;
     };
-    cases.push_back({"topk" + suffix, {{shape}}, [=](T x) { return topk(x[0], top[dim], dim).values; }, [=](A x) {
+    cases.push_back({"topk" + suffix,
+                     {{shape}},
+                     [=](T x) { return topk(x[0], top[dim], dim).values; },
+                     [=](A x) {
                        return generate(top, [&](At i) {
                          const Values lane = x[0].lane(i, dim);
                          return lane[ranked(lane, 1)[i[dim]]];
                        });
                      }});
-    cases.push_back({"topk smallest" + suffix, {{shape, Draw::whole}}, [=](T x) { return topk(x[0], top[dim], dim, false).indices; },
-                     [=](A x) { return generate(top, [&](At i) { return static_cast<double>(ranked(x[0].lane(i, dim), -1)[i[dim]]); }); },
+    cases.push_back({"topk smallest" + suffix,
+                     {{shape, Draw::whole}},
+                     [=](T x) { return topk(x[0], top[dim], dim, false).indices; },
+                     [=](A x) {
+                       return generate(top, [&](At i) {
+                         return static_cast<double>(ranked(x[0].lane(i, dim), -1)[i[dim]]);
+                       });
+                     },
                      false});
   }
   const auto of_all = [&](const char* name, Tensor (*op)(const Tensor&), double (*f)(Lane)) {
-    cases.push_back({name, {{shape}}, [=](T x) { return op(x[0]); }, [=](A x) { return Array{{}, {f(x[0].data)}}; }, f != first_max});
+    cases.push_back({name,
+                     {{shape}},
+                     [=](T x) { return op(x[0]); },
+                     [=](A x) { return Array{{}, {f(x[0].data)}}; },
+                     f != first_max});
   };
   of_all("sum all", sum, total);
   if (r * c == 0) return;
@@ -149,40 +199,75 @@ void add_norms(Cases& cases, Int r, Int c) {
       const double mean = centred ? average(row) : 0;
       for (double& v : row) v -= mean;
       const double deviation = std::sqrt(dot(row, row) / static_cast<double>(c) + 0.01);
-      for (Int j = 0; j < c; ++j) y.data.push_back(row[j] / deviation * (x.size() > 1 ? x[1].data[j] : 1) + (x.size() > 2 ? x[2].data[j] : 0));
+      for (Int j = 0; j < c; ++j)
+        y.data.push_back(row[j] / deviation * (x.size() > 1 ? x[1].data[j] : 1) +
+                         (x.size() > 2 ? x[2].data[j] : 0));
     }
     return y;
   };
-  cases.push_back({"layer_norm", {{{r, c}}, {{c}}, {{c}}}, [](T x) { return layer_norm(x[0], x[1], x[2], 0.01); }, [=](A x) { return normalized(x, true); }});
-  cases.push_back({"layer_norm bare", {{{r, c}}}, [](T x) { return layer_norm(x[0], {}, {}, 0.01); }, [=](A x) { return normalized(x, true); }});
-  cases.push_back({"rms_norm", {{{r, c}}, {{c}}}, [](T x) { return rms_norm(x[0], x[1], 0.01); }, [=](A x) { return normalized(x, false); }});
+  cases.push_back({"layer_norm",
+                   {{{r, c}}, {{c}}, {{c}}},
+                   [](T x) { return layer_norm(x[0], x[1], x[2], 0.01); },
+                   [=](A x) { return normalized(x, true); }});
+  cases.push_back({"layer_norm bare",
+                   {{{r, c}}},
+                   [](T x) { return layer_norm(x[0], {}, {}, 0.01); },
+                   [=](A x) { return normalized(x, true); }});
+  cases.push_back({"rms_norm",
+                   {{{r, c}}, {{c}}},
+                   [](T x) { return rms_norm(x[0], x[1], 0.01); },
+                   [=](A x) { return normalized(x, false); }});
 }
 
 void add_products(Cases& cases, Int r, Int c) {
   const auto times = [](T x) { return matmul(x[0], x[1]); };
-  cases.push_back({"linear", {{{2, r, c}}, {{5, c}}, {{5}}}, [](T x) { return linear(x[0], x[1], x[2]); }, [=](A x) {
-                     return generate({2, r, 5}, [&](At i) { return dot(x[0].lane(i, 2), x[1].lane({i[2], 0}, 1)) + x[2].data[i[2]]; });
+  cases.push_back({"linear",
+                   {{{2, r, c}}, {{5, c}}, {{5}}},
+                   [](T x) { return linear(x[0], x[1], x[2]); },
+                   [=](A x) {
+                     return generate({2, r, 5}, [&](At i) {
+                       return dot(x[0].lane(i, 2), x[1].lane({i[2], 0}, 1)) + x[2].data[i[2]];
+                     });
                    }});
-  cases.push_back({"matmul", {{{r, 3}}, {{3, c}}}, times,
-                   [=](A x) { return generate({r, c}, [&](At i) { return dot(x[0].lane(i, 1), x[1].lane(i, 0)); }); }});
+  cases.push_back({"matmul", {{{r, 3}}, {{3, c}}}, times, [=](A x) {
+                     return generate({r, c},
+                                     [&](At i) { return dot(x[0].lane(i, 1), x[1].lane(i, 0)); });
+                   }});
   cases.push_back({"matmul batched", {{{2, 1, r, c}}, {{3, c, 2}}}, times, [=](A x) {
-                     return generate({2, 3, r, 2}, [&](At i) { return dot(x[0].lane(i, 3), x[1].lane({i[1], 0, i[3]}, 1)); });
+                     return generate({2, 3, r, 2}, [&](At i) {
+                       return dot(x[0].lane(i, 3), x[1].lane({i[1], 0, i[3]}, 1));
+                     });
                    }});
-  cases.push_back({"matmul by a vector", {{{r, c}}, {{c}}}, times,
-                   [=](A x) { return generate({r}, [&](At i) { return dot(x[0].lane({i[0], 0}, 1), x[1].data); }); }});
-  cases.push_back({"matmul of a vector", {{{r}}, {{2, r, c}}}, times,
-                   [=](A x) { return generate({2, c}, [&](At i) { return dot(x[0].data, x[1].lane({i[0], 0, i[1]}, 1)); }); }});
+  cases.push_back({"matmul by a vector", {{{r, c}}, {{c}}}, times, [=](A x) {
+                     return generate({r},
+                                     [&](At i) { return dot(x[0].lane({i[0], 0}, 1), x[1].data); });
+                   }});
+  cases.push_back({"matmul of a vector", {{{r}}, {{2, r, c}}}, times, [=](A x) {
+                     return generate({2, c}, [&](At i) {
+                       return dot(x[0].data, x[1].lane({i[0], 0, i[1]}, 1));
+                     });
+                   }});
 }
 
 void add_indexing(Cases& cases, Int r, Int c) {
   if (r > 0) {
-    cases.push_back({"embedding", {{{r, c}}, {{2, 4}, Draw::index, r}}, [](T x) { return embedding(x[0], x[1]); }, [=](A x) {
-                       return generate({2, 4, c}, [&](At i) { return x[0].at({whole(x[1].at({i[0], i[1]})), i[2]}); });
+    cases.push_back({"embedding",
+                     {{{r, c}}, {{2, 4}, Draw::index, r}},
+                     [](T x) { return embedding(x[0], x[1]); },
+                     [=](A x) {
+                       return generate({2, 4, c}, [&](At i) {
+                         return x[0].at({whole(x[1].at({i[0], i[1]})), i[2]});
+                       });
                      }});
   }
   if (c == 0) return;
-  cases.push_back({"gather", {{{r + 1, c}}, {{r, 5}, Draw::index, c}}, [](T x) { return gather(x[0], 1, x[1]); },
-                   [=](A x) { return generate({r, 5}, [&](At i) { return x[0].at({i[0], whole(x[1].at(i))}); }); }});
+  cases.push_back({"gather",
+                   {{{r + 1, c}}, {{r, 5}, Draw::index, c}},
+                   [](T x) { return gather(x[0], 1, x[1]); },
+                   [=](A x) {
+                     return generate({r, 5},
+                                     [&](At i) { return x[0].at({i[0], whole(x[1].at(i))}); });
+                   }});
   const auto scattered = [=](A x, bool adds) {
     Array y = x[0];
     generate(x[1].shape, [&](At i) {
@@ -191,39 +276,73 @@ void add_indexing(Cases& cases, Int r, Int c) {
     });
     return y;
   };
-  cases.push_back({"scatter", {{{r, c}}, {{r, (c + 1) / 2}, Draw::distinct, c}, {{r, c}}},
-                   [](T x) { return scatter(x[0], 1, x[1], x[2]); }, [=](A x) { return scattered(x, false); }});
-  cases.push_back({"scatter_add", {{{r, c}}, {{r, 6}, Draw::index, c}, {{r, 6}}},
-                   [](T x) { return scatter_add(x[0], -1, x[1], x[2]); }, [=](A x) { return scattered(x, true); }});
+  cases.push_back({"scatter",
+                   {{{r, c}}, {{r, (c + 1) / 2}, Draw::distinct, c}, {{r, c}}},
+                   [](T x) { return scatter(x[0], 1, x[1], x[2]); },
+                   [=](A x) { return scattered(x, false); }});
+  cases.push_back({"scatter_add",
+                   {{{r, c}}, {{r, 6}, Draw::index, c}, {{r, 6}}},
+                   [](T x) { return scatter_add(x[0], -1, x[1], x[2]); },
+                   [=](A x) { return scattered(x, true); }});
 }
 
 void add_views(Cases& cases, Int r, Int c) {
   using X = const Tensor&;
   const auto add = [&](const char* name, auto op, const Ids& shape, auto source) {
-    cases.push_back({name, {{{4, r, c}}}, [=](T x) { return op(x[0]); },
-                     [=](A x) { return generate(shape, [&](At i) { return x[0].at(source(i)); }); }});
+    cases.push_back(
+        {name,
+         {{{4, r, c}}},
+         [=](T x) { return op(x[0]); },
+         [=](A x) { return generate(shape, [&](At i) { return x[0].at(source(i)); }); }});
   };
-  add("transpose", [](X x) { return transpose(x, 0, -1); }, {c, r, 4}, [](At i) { return Ids{i[2], i[1], i[0]}; });
-  add("permute", [](X x) { return permute(x, {2, 0, 1}); }, {c, 4, r}, [](At i) { return Ids{i[1], i[2], i[0]}; });
-  add("narrow", [](X x) { return narrow(x, 0, 1, 2); }, {2, r, c}, [](At i) { return Ids{i[0] + 1, i[1], i[2]}; });
-  add("slice", [](X x) { return slice(x, 2, 1, 99999, 2); }, {4, r, c / 2}, [](At i) { return Ids{i[0], i[1], 2 * i[2] + 1}; });
-  add("select", [](X x) { return select(x, 0, -2); }, {r, c}, [](At i) { return Ids{2, i[0], i[1]}; });
-  add("reshape", [=](X x) { return reshape(x, {2, 2 * r, c}); }, {2, 2 * r, c}, [=](At i) { return Ids{2 * i[0] + i[1] / r, i[1] % r, i[2]}; });
-  add("view", [=](X x) { return view(x, {2, 2, r, c}); }, {2, 2, r, c}, [](At i) { return Ids{2 * i[0] + i[1], i[2], i[3]}; });
-  add("flatten", [](X x) { return flatten(x, 1); }, {4, r * c}, [=](At i) { return Ids{i[0], i[1] / c, i[1] % c}; });
-  add("expand", [](X x) { return expand(unsqueeze(x, 1), {2, -1, 3, -1, -1}); }, {2, 4, 3, r, c}, [](At i) { return Ids{i[1], i[3], i[4]}; });
-  cases.push_back({"cat", {{{r, c}}, {{r, 2}}}, [](T x) { return cat(x, 1); }, [=](A x) {
-                     return generate({r, c + 2}, [&](At i) { return i[1] < c ? x[0].at(i) : x[1].at({i[0], i[1] - c}); });
+  add(
+      "transpose", [](X x) { return transpose(x, 0, -1); }, {c, r, 4},
+      [](At i) { return Ids{i[2], i[1], i[0]}; });
+  add(
+      "permute", [](X x) { return permute(x, {2, 0, 1}); }, {c, 4, r},
+      [](At i) { return Ids{i[1], i[2], i[0]}; });
+  add(
+      "narrow", [](X x) { return narrow(x, 0, 1, 2); }, {2, r, c},
+      [](At i) { return Ids{i[0] + 1, i[1], i[2]}; });
+  add(
+      "slice", [](X x) { return slice(x, 2, 1, 99999, 2); }, {4, r, c / 2},
+      [](At i) { return Ids{i[0], i[1], 2 * i[2] + 1}; });
+  add(
+      "select", [](X x) { return select(x, 0, -2); }, {r, c},
+      [](At i) { return Ids{2, i[0], i[1]}; });
+  add(
+      "reshape", [=](X x) { return reshape(x, {2, 2 * r, c}); }, {2, 2 * r, c},
+      [=](At i) { return Ids{2 * i[0] + i[1] / r, i[1] % r, i[2]}; });
+  add(
+      "view", [=](X x) { return view(x, {2, 2, r, c}); }, {2, 2, r, c},
+      [](At i) { return Ids{2 * i[0] + i[1], i[2], i[3]}; });
+  add(
+      "flatten", [](X x) { return flatten(x, 1); }, {4, r * c},
+      [=](At i) { return Ids{i[0], i[1] / c, i[1] % c}; });
+  add(
+      "expand", [](X x) { return expand(unsqueeze(x, 1), {2, -1, 3, -1, -1}); }, {2, 4, 3, r, c},
+      [](At i) { return Ids{i[1], i[3], i[4]}; });
+  cases.push_back({"cat",
+                   {{{r, c}}, {{r, 2}}},
+                   [](T x) { return cat(x, 1); },
+                   [=](A x) {
+                     return generate({r, c + 2}, [&](At i) {
+                       return i[1] < c ? x[0].at(i) : x[1].at({i[0], i[1] - c});
+                     });
                    }});
-  cases.push_back({"stack", {{{r, c}}, {{r, c}}}, [](T x) { return stack(x, -1); },
-                   [=](A x) { return generate({r, c, 2}, [&](At i) { return x[i[2]].at({i[0], i[1]}); }); }});
+  cases.push_back(
+      {"stack",
+       {{{r, c}}, {{r, c}}},
+       [](T x) { return stack(x, -1); },
+       [=](A x) { return generate({r, c, 2}, [&](At i) { return x[i[2]].at({i[0], i[1]}); }); }});
 }
 
 }  // namespace
 
 std::vector<OpCase> op_cases(std::int64_t rows, std::int64_t cols) {
   Cases cases;
-  for (const auto add : {add_unary, add_binary, add_reductions, add_norms, add_products, add_indexing, add_views}) {
+  for (const auto add :
+       {add_unary, add_binary, add_reductions, add_norms, add_products, add_indexing, add_views}) {
     add(cases, rows, cols);
   }
   return cases;

@@ -10,7 +10,8 @@ Tensor draw(const Input& input, DType dtype) {
     case Draw::normal: return randn(input.shape, dtype).requires_grad_();
     case Draw::positive: return (rand(input.shape, dtype) + 0.5).requires_grad_();
     case Draw::whole: return randint(-2, 3, input.shape, dtype);
-    case Draw::index: return randint(0, input.limit, input.shape, dtype == DType::f32 ? DType::i32 : DType::i64);
+    case Draw::index:
+      return randint(0, input.limit, input.shape, dtype == DType::f32 ? DType::i32 : DType::i64);
     case Draw::mask: return rand(input.shape) < 0.5;
     default: return topk(rand({input.shape[0], input.limit}), input.shape[1]).indices;
   }
@@ -34,7 +35,8 @@ Tensors place(Tensors inputs, Device device, int way) {
 /// Within a few roundings of each element, or of the typical one.
 testing::AssertionResult agrees(const Tensor& actual, const Values& expected, DType dtype) {
   const double tolerance = std::array{1e-13, 3e-6, 8e-3, 1e-3}.at(static_cast<std::size_t>(dtype));
-  return close(actual, expected, tolerance, tolerance * std::max(1.0, norm(expected) / std::sqrt(expected.size() + 1)));
+  return close(actual, expected, tolerance,
+               tolerance * std::max(1.0, norm(expected) / std::sqrt(expected.size() + 1)));
 }
 
 void each_case(const std::function<void(const OpCase&, DType)>& body) {
@@ -54,7 +56,8 @@ TEST_P(Ops, MatchPlainLoopsInAnyLayout) {
   each_case([&](const OpCase& op, DType dtype) {
     const Tensors inputs = draw(op, dtype);
     Arrays arrays;
-    for (const Tensor& x : inputs) arrays.push_back({{x.shape().begin(), x.shape().end()}, values(x)});
+    for (const Tensor& x : inputs)
+      arrays.push_back({{x.shape().begin(), x.shape().end()}, values(x)});
     const Array expected = op.expected(arrays);
     for (int way = -1; way < 4; ++way) {
       const Tensor y = op.op(place(inputs, device, way));
@@ -88,9 +91,12 @@ TEST_P(Ops, GradientsMatchThoseOfTheCpuInF64) {
       if (!actual[i].requires_grad()) continue;
       ASSERT_EQ(actual[i].grad().dtype(), dtype);
       const Values expected = values(exact[i].grad());
-      const double tolerance = std::array{1e-12, 1e-5, 2e-2, 3e-3}.at(static_cast<std::size_t>(dtype));
+      const double tolerance =
+          std::array{1e-12, 1e-5, 2e-2, 3e-3}.at(static_cast<std::size_t>(dtype));
       const double terms = norm(values(upstream)) / 4;  // for a gradient that cancels
-      EXPECT_LE(distance(values(actual[i].grad()), expected), tolerance * std::max(norm(expected), terms)) << "input " << i;
+      EXPECT_LE(distance(values(actual[i].grad()), expected),
+                tolerance * std::max(norm(expected), terms))
+          << "input " << i;
     }
   });
 }
@@ -110,14 +116,17 @@ TEST_P(Ops, TopkOfLongRowsWithTies) {
     Ids order = arange(70001).to_vector<std::int64_t>();
     std::ranges::stable_sort(order, std::greater{}, [all = values(x)](auto i) { return all[i]; });
     for (const int k : {0, 1, 64, 1500}) {
-      EXPECT_EQ(topk(x, k).indices.to_vector<std::int64_t>(), Ids(order.begin(), order.begin() + k));
+      EXPECT_EQ(topk(x, k).indices.to_vector<std::int64_t>(),
+                Ids(order.begin(), order.begin() + k));
     }
   }
 }
 
 TEST_P(Ops, ProductsKeepTheirPrecision) {
   const Tensor x = normal({400, 300}), w = normal({500, 300});
-  const auto exact = [](const Tensor& a, const Tensor& b) { return values(linear(a.to(DType::f64), b.to(DType::f64))); };
+  const auto exact = [](const Tensor& a, const Tensor& b) {
+    return values(linear(a.to(DType::f64), b.to(DType::f64)));
+  };
   EXPECT_LT(relative_error(linear(x, w), exact(x, w)), 1e-6);  // TF32 would give 3e-4
   const Tensor a = x.to(DType::bf16), b = w.to(DType::bf16);
   EXPECT_LT(relative_error(linear(a, b, {}, DType::f32), exact(a, b)), 1e-6);
@@ -127,7 +136,8 @@ TEST_P(Ops, ProductsKeepTheirPrecision) {
 TEST_P(Ops, SpecialValues) {
   const Tensor x = floats({-inf, -200, 0, 200, inf, not_a_number}, {6});
   EXPECT_TRUE(close(exp(x), {0, 0, 1, inf, inf, not_a_number}, 0));
-  EXPECT_TRUE(close(log(x), {not_a_number, not_a_number, -inf, std::log(200), inf, not_a_number}, 2e-7));
+  EXPECT_TRUE(
+      close(log(x), {not_a_number, not_a_number, -inf, std::log(200), inf, not_a_number}, 2e-7));
   EXPECT_TRUE(close(log(floats({1e-42}, {})), {std::log(double{1e-42F})}, 2e-7));
   EXPECT_TRUE(close(tanh(x), {-1, -1, 0, 1, 1, not_a_number}, 0));
   EXPECT_TRUE(close(relu(x), {0, 0, 0, 200, inf, not_a_number}, 0));
@@ -164,10 +174,11 @@ TEST_P(Ops, BadIndexThrowsAndLeavesTheDeviceUsable) {
 
 TEST(OpErrors, NameTheOpAndTheValues) {
   const Tensor x = zeros({8, 4});
-  EXPECT_TRUE(throws([&] { gather(x, 1, zeros({9, 1}, DType::i64)); }, {"gather: index has 9 rows but input has 8"}));
+  EXPECT_TRUE(throws([&] { gather(x, 1, zeros({9, 1}, DType::i64)); },
+                     {"gather: index has 9 rows but input has 8"}));
   EXPECT_TRUE(throws([&] { gather(x, 1, x); }, {"gather", "f32"}));
   EXPECT_TRUE(throws([&] { x + zeros({3}); }, {"add", "[8, 4]", "[3]"}));
-  EXPECT_TRUE(throws([&] { x * Tensor{}; }, {"mul", "undefined"}));
+  EXPECT_TRUE(throws([&] { x* Tensor{}; }, {"mul", "undefined"}));
   EXPECT_TRUE(throws([&] { where(x, x, x); }, {"where", "boolean"}));
   EXPECT_TRUE(throws([&] { matmul(x, x); }, {"matmul", "[8, 4]"}));
   EXPECT_TRUE(throws([&] { linear(x, x.to(DType::bf16)); }, {"linear", "f32", "bf16"}));

@@ -8,7 +8,9 @@
 namespace oracle {
 namespace {
 
-double total(const Values& x) { return static_cast<double>(std::accumulate(x.begin(), x.end(), 0.0L)); }
+double total(const Values& x) {
+  return static_cast<double>(std::accumulate(x.begin(), x.end(), 0.0L));
+}
 
 Values normalized(Values x) {
   const double sum = total(x);
@@ -21,7 +23,8 @@ Values logits(const Model& m, Int row, Int vocab) {
   Values z(vocab);
   for (Int v = 0; v < vocab; ++v) {
     double sum = 0;
-    for (Int h = 0; h < m.hidden; ++h) sum += m.values[row * m.hidden + h] * m.weight[v * m.hidden + h];
+    for (Int h = 0; h < m.hidden; ++h)
+      sum += m.values[row * m.hidden + h] * m.weight[v * m.hidden + h];
     z[v] = m.scale * (sum + (m.bias.empty() ? 0 : m.bias[v]));
     if (m.softcap > 0 && std::isfinite(z[v])) z[v] = m.softcap * std::tanh(z[v] / m.softcap);
   }
@@ -75,7 +78,8 @@ Term top_k(const Problem& a, const std::string& kind, Int row, const Values& q) 
   std::map<Int, double> stored;
   for (Int i = row * k; i < (row + 1) * k; ++i) {
     const auto id = static_cast<Int>(a.ids[i]);
-    if (id >= 0 && id < a.vocab && std::isfinite(a.logprobs[i])) stored[id] += std::exp(a.logprobs[i]);
+    if (id >= 0 && id < a.vocab && std::isfinite(a.logprobs[i]))
+      stored[id] += std::exp(a.logprobs[i]);
   }
   Term term(q.size());
   if (stored.empty()) return term;
@@ -94,7 +98,8 @@ Term top_k(const Problem& a, const std::string& kind, Int row, const Values& q) 
   const double rest = a.tail == "bucket" ? total(outside) : 0;
   if (rest > 0) {
     const double least = kind == "reverse_kl" ? std::pow(2, -24) : 0;
-    p_bins.push_back(a.tail_logprob.empty() ? std::max(1 - total(p_bins), least) : std::exp(a.tail_logprob[row]));
+    p_bins.push_back(a.tail_logprob.empty() ? std::max(1 - total(p_bins), least)
+                                            : std::exp(a.tail_logprob[row]));
     q_bins.push_back(rest);
   }
   const Term bins = divergence(kind, a.beta, normalized(p_bins), normalized(q_bins));
@@ -102,7 +107,8 @@ Term top_k(const Problem& a, const std::string& kind, Int row, const Values& q) 
   for (const auto part : {&Gradient::exact, &Gradient::terms}) {
     const Values& of_bins = bins.gradient.*part;
     Values& of_columns = term.gradient.*part;
-    for (std::size_t v = 0; rest > 0 && v < q.size(); ++v) of_columns[v] = of_bins.back() * outside[v] / rest;
+    for (std::size_t v = 0; rest > 0 && v < q.size(); ++v)
+      of_columns[v] = of_bins.back() * outside[v] / rest;
     for (std::size_t bin = 0; const auto& [id, mass] : stored) of_columns[id] = of_bins[bin++];
   }
   return term;
@@ -116,13 +122,16 @@ Term soft_term(const Problem& a, Int row, const Values& z) {
   if (a.target == "top_k") return top_k(a, kind, row, q);
   const Values given = logits(a.teacher, row, a.vocab);
   if (a.target == "logits") return divergence(kind, a.beta, softmax(given, a.temperature), q);
-  return divergence(kind, a.beta, kind == "reverse_kl" || kind == "jsd" ? normalized(given) : given, q);
+  return divergence(kind, a.beta, kind == "reverse_kl" || kind == "jsd" ? normalized(given) : given,
+                    q);
 }
 
 Term hard_term(const Problem& a, Int label, const Values& z) {
-  const auto finite = static_cast<double>(std::ranges::count_if(z, [](double v) { return std::isfinite(v); }));
+  const auto finite =
+      static_cast<double>(std::ranges::count_if(z, [](double v) { return std::isfinite(v); }));
   Values target(z.size());
-  for (std::size_t v = 0; v < z.size(); ++v) target[v] = std::isfinite(z[v]) ? a.smoothing / finite : 0;
+  for (std::size_t v = 0; v < z.size(); ++v)
+    target[v] = std::isfinite(z[v]) ? a.smoothing / finite : 0;
   target[label] += 1 - a.smoothing;
   const Values q = softmax(z, 1);
   Term term = divergence("cross_entropy", 0, target, q);
@@ -179,7 +188,8 @@ Answer solve(const Problem& a) {
     const Values z = logits(a.student, r, a.vocab);
     const Int label = a.labels.empty() ? -1 : static_cast<Int>(a.labels[r + ahead]);
     const Term hard = a.hard_weight != 0 ? hard_term(a, label, z) : Term(z.size());
-    const Term soft = a.target != "none" && a.soft_weight != 0 ? soft_term(a, r, z) : Term(z.size());
+    const Term soft =
+        a.target != "none" && a.soft_weight != 0 ? soft_term(a, r, z) : Term(z.size());
     const double share = weights[r] / divisor;
     answer.hard[r] = share * hard.loss;
     answer.soft[r] = share * soft.loss;
@@ -192,9 +202,11 @@ Answer solve(const Problem& a) {
     for (Int v = 0; v < a.vocab; ++v) {
       const double slope = cap > 0 && std::isfinite(z[v]) ? 1 - z[v] * z[v] / (cap * cap) : 1;
       answer.logits.exact[r * a.student.width + v] =
-          upstream * slope * (a.hard_weight * hard.gradient.exact[v] + of_soft * soft.gradient.exact[v]);
+          upstream * slope *
+          (a.hard_weight * hard.gradient.exact[v] + of_soft * soft.gradient.exact[v]);
       answer.logits.terms[r * a.student.width + v] =
-          std::abs(upstream) * (a.hard_weight * hard.gradient.terms[v] + of_soft * soft.gradient.terms[v]);
+          std::abs(upstream) *
+          (a.hard_weight * hard.gradient.terms[v] + of_soft * soft.gradient.terms[v]);
     }
   }
   if (a.reduction != "none") {

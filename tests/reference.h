@@ -21,7 +21,8 @@ struct Array {
   /// The values along `dim` that pass through `position`.
   Values lane(Ids position, std::size_t dim) const {
     Values along;
-    for (position[dim] = 0; position[dim] < shape[dim]; ++position[dim]) along.push_back(at(position));
+    for (position[dim] = 0; position[dim] < shape[dim]; ++position[dim])
+      along.push_back(at(position));
     return along;
   }
 };
@@ -38,8 +39,8 @@ inline Array generate(const Ids& shape, const std::function<double(const Ids&)>&
   return result;
 }
 
-/// Positive: at least 0.5. Whole: in [-2, 2], so with ties. Index: in [0, limit). Distinct: an index
-/// that does not repeat along the last dimension.
+/// Positive: at least 0.5. Whole: in [-2, 2], so with ties. Index: in [0, limit). Distinct: an
+/// index that does not repeat along the last dimension.
 enum class Draw : std::uint8_t { normal, positive, whole, index, distinct, mask };
 
 struct Input {

@@ -85,7 +85,8 @@ Tensor strided(const Tensor& x, int way) {
   const NoGrad no_grad;
   const int last = x.dim() - 1;
   const auto room = [&](int dim, std::int64_t size) {
-    return full(x.shape().with(dim, size), is_floating(x.dtype()) ? not_a_number : 1, x.dtype(), x.device());
+    return full(x.shape().with(dim, size), is_floating(x.dtype()) ? not_a_number : 1, x.dtype(),
+                x.device());
   };
   const std::int64_t width = x.size(last);
   const int outer = std::max(0, last - 1);

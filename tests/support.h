@@ -55,9 +55,10 @@ std::string name_of(const testing::TestParamInfo<Where>& info);
   INSTANTIATE_TEST_SUITE_P(, Suite, testing::Values(Where::cpu, Where::cuda), name_of)
 
 /// For suites whose kernels have a Hopper path and a general one.
-#define ON_EACH_PATH(Suite) \
-  using Suite = OnDevice;   \
-  INSTANTIATE_TEST_SUITE_P(, Suite, testing::Values(Where::cpu, Where::cuda, Where::portable), name_of)
+#define ON_EACH_PATH(Suite)                                                                    \
+  using Suite = OnDevice;                                                                      \
+  INSTANTIATE_TEST_SUITE_P(, Suite, testing::Values(Where::cpu, Where::cuda, Where::portable), \
+                           name_of)
 
 inline Values values(const Tensor& x) { return x.to_vector<double>(); }
 inline Tensor leaf(const Tensor& x) { return x.detach().clone().requires_grad_(); }

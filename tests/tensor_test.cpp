@@ -38,7 +38,8 @@ TEST(Tensor, FromBlobSharesMemoryAndHoldsItsOwner) {
 }
 
 TEST_P(TensorOnDevice, CopyBetweenEveryDtypeAndDevice) {
-  const std::vector all{DType::f64, DType::f32, DType::bf16, DType::f16, DType::i64, DType::i32, DType::boolean};
+  const std::vector all{DType::f64, DType::f32, DType::bf16,   DType::f16,
+                        DType::i64, DType::i32, DType::boolean};
   for (const DType from : all) {
     for (const DType to : all) {
       const double big = from == DType::boolean || to == DType::boolean ? 1 : -96;
@@ -52,14 +53,20 @@ TEST_P(TensorOnDevice, CopyBetweenEveryDtypeAndDevice) {
 }
 
 TEST_P(TensorOnDevice, RoundToNearestEven) {
-  const auto rounded = [&](const Values& x, DType dtype) { return floats(x, {std::ssize(x)}).to(dtype); };
-  EXPECT_TRUE(close(rounded({1 + 0x1p-8, 1 + 0x3p-8, 3.4e38, not_a_number}, DType::bf16), {1, 1 + 0x1p-6, inf, not_a_number}, 0));
-  EXPECT_TRUE(close(rounded({1 + 0x1p-11, 1 + 0x3p-11, 65519, -65520, 0x1p-25, 0x3p-25, not_a_number}, DType::f16),
-                    {1, 1 + 0x1p-9, 65504, -inf, 0, 0x1p-23, not_a_number}, 0));
+  const auto rounded = [&](const Values& x, DType dtype) {
+    return floats(x, {std::ssize(x)}).to(dtype);
+  };
+  EXPECT_TRUE(close(rounded({1 + 0x1p-8, 1 + 0x3p-8, 3.4e38, not_a_number}, DType::bf16),
+                    {1, 1 + 0x1p-6, inf, not_a_number}, 0));
+  EXPECT_TRUE(
+      close(rounded({1 + 0x1p-11, 1 + 0x3p-11, 65519, -65520, 0x1p-25, 0x3p-25, not_a_number},
+                    DType::f16),
+            {1, 1 + 0x1p-9, 65504, -inf, 0, 0x1p-23, not_a_number}, 0));
   // Every finite f16 survives the trip.
   Values all;
   for (int bits = 0; bits < 0x7c00; ++bits) {
-    all.push_back(std::ldexp(bits % 1024 + (bits < 1024 ? 0 : 1024), std::max(bits / 1024, 1) - 25));
+    all.push_back(
+        std::ldexp(bits % 1024 + (bits < 1024 ? 0 : 1024), std::max(bits / 1024, 1) - 25));
   }
   EXPECT_TRUE(close(rounded(all, DType::f16), all, 0));
 }
@@ -75,7 +82,8 @@ TEST_P(TensorOnDevice, ViewsShareTheirElements) {
 TEST_P(TensorOnDevice, RandomNumbersFollowTheSeedOnAnyDevice) {
   const auto draw = [](std::uint64_t seed, Device on) {
     manual_seed(seed);
-    return values(cat({randn({50000}, DType::f32, on), rand({9}, DType::f32, on), randint(-5, 5, {9}, DType::f32, on)}));
+    return values(cat({randn({50000}, DType::f32, on), rand({9}, DType::f32, on),
+                       randint(-5, 5, {9}, DType::f32, on)}));
   };
   EXPECT_TRUE(close(draw(7, device), draw(7, Device::cpu()), 0, 1e-4));
   EXPECT_NE(draw(7, device), draw(8, device));
@@ -91,12 +99,17 @@ TEST_P(TensorOnDevice, Print) {
   const std::string on = to_string(device);
   EXPECT_EQ(to_string(floats({1, 2.5, -3, 4}, {2, 2}).requires_grad_()),
             "tensor([[1, 2.5],\n        [-3, 4]], f32, [2, 2], " + on + ", requires_grad)");
-  EXPECT_EQ(to_string(arange(1000, DType::i64, device)), "tensor([0, 1, 2, ..., 997, 998, 999], i64, [1000], " + on + ")");
+  EXPECT_EQ(to_string(arange(1000, DType::i64, device)),
+            "tensor([0, 1, 2, ..., 997, 998, 999], i64, [1000], " + on + ")");
   EXPECT_EQ(to_string(Tensor{}), "tensor(undefined)");
 }
 
 TEST_P(TensorOnDevice, MemoryIsCounted) {
-  EXPECT_EQ(peak_of([&] { const Tensors held{empty({1000}, DType::f32, device), empty({3}, DType::bf16, device)}; }), 4096 + 512);
+  EXPECT_EQ(peak_of([&] {
+              const Tensors held{empty({1000}, DType::f32, device),
+                                 empty({3}, DType::bf16, device)};
+            }),
+            4096 + 512);
   set_memory_limit(device, 1 << 30);
   EXPECT_THROW(empty({1LL << 40}, DType::f32, device), OutOfMemory);
 }

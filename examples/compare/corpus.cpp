@@ -5,13 +5,13 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
+#include <cctype>
 #include <cerrno>
 #include <cstdio>
 #include <cstring>
-#include <cctype>
 #include <filesystem>
 #include <memory>
-#include <bit>
 #include <stdexcept>
 #include <unordered_map>
 
@@ -53,7 +53,8 @@ std::string_view decode(std::string_view bytes, const char* encoding, std::strin
     std::array<char, 4096> block;
     char* out = block.data();
     std::size_t room = block.size();
-    full = iconv(converter, &in, &left, &out, &room) == static_cast<std::size_t>(-1) && errno == E2BIG;
+    full =
+        iconv(converter, &in, &left, &out, &room) == static_cast<std::size_t>(-1) && errno == E2BIG;
     text.append(block.data(), out);
   }
   iconv_close(converter);
@@ -72,8 +73,8 @@ const char* wide_encoding(std::string_view bytes) {
 }
 
 bool is_binary(std::string_view text) {
-  const auto controls = std::ranges::count_if(
-      text, [](unsigned char c) { return c < 32 && (c < '\t' || c > '\r'); });
+  const auto controls =
+      std::ranges::count_if(text, [](unsigned char c) { return c < 32 && (c < '\t' || c > '\r'); });
   return text.find('\0') != std::string_view::npos || controls > std::ssize(text) / 50 + 1;
 }
 
@@ -84,7 +85,8 @@ Kind kind_of(char32_t c) {
       c == 0x2029 || c == 0x202f || c == 0x3000 || c == 0xfeff) {
     return Kind::space;
   }
-  if (c < 128) return std::isalnum(static_cast<int>(c)) != 0 || c == '_' ? Kind::letter : Kind::alone;
+  if (c < 128)
+    return std::isalnum(static_cast<int>(c)) != 0 || c == '_' ? Kind::letter : Kind::alone;
   // Punctuation, symbols, and the scripts that are written without spaces.
   const bool alone = c < 0xc0 || (c >= 0xe00 && c < 0xf00) || (c >= 0x2010 && c < 0xa000) ||
                      (c >= 0xff00 && c < 0x10000) || c >= 0x1f000;
@@ -137,7 +139,8 @@ Corpus make_corpus(std::string_view text, const std::string& source, std::int64_
   const std::int64_t needed = 20 * (context + 1), total = std::ssize(words);
   if (total == 0) refuse(source, "the text is empty");
   if (total < needed) {
-    refuse(source, fmt::format("the text is too short: {} words, and {} are needed", total, needed));
+    refuse(source,
+           fmt::format("the text is too short: {} words, and {} are needed", total, needed));
   }
   const std::int64_t training = total - total / 10;
 
@@ -151,7 +154,8 @@ Corpus make_corpus(std::string_view text, const std::string& source, std::int64_
   for (std::int64_t id = 1; id < corpus.vocab; ++id) ids[ranked[id - 1]] = id;
   for (std::int64_t i = 0; i < total; ++i) {
     const auto known = ids.find(words[i]);
-    (i < training ? corpus.train : corpus.held_out).push_back(known != ids.end() ? known->second : 0);
+    (i < training ? corpus.train : corpus.held_out)
+        .push_back(known != ids.end() ? known->second : 0);
   }
   return corpus;
 }

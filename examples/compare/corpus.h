@@ -14,7 +14,7 @@ std::string read_text(const std::string& path);
 
 struct Corpus {
   std::vector<std::int64_t> train{}, held_out{};  // the first nine tenths, and the last
-  std::int64_t vocab = 0;                     // id 0 stands for every word left out
+  std::int64_t vocab = 0;                         // id 0 stands for every word left out
 };
 
 /// Cuts a text into words and punctuation marks, and numbers the commonest of the training part.

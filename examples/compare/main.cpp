@@ -24,7 +24,8 @@ struct Arguments {
 
 /// An option whose value is one of `choices`, by name.
 template <class T>
-void add_choice(CLI::App& app, const char* flag, T& value, std::vector<T> choices, const char* help) {
+void add_choice(CLI::App& app, const char* flag, T& value, std::vector<T> choices,
+                const char* help) {
   std::vector<std::string> names(choices.size());
   std::ranges::transform(choices, names.begin(), [](T choice) { return to_string(choice); });
   const auto choose = [=, &value](const std::string& name) {
@@ -37,21 +38,26 @@ void add_choice(CLI::App& app, const char* flag, T& value, std::vector<T> choice
 
 void describe(CLI::App& app, Arguments& args) {
   compare::Settings& s = args.settings;
-  const auto size = [&](const char* flag, auto& value, std::int64_t least, std::int64_t most, const char* help) {
+  const auto size = [&](const char* flag, auto& value, std::int64_t least, std::int64_t most,
+                        const char* help) {
     app.add_option(flag, value, help)->check(CLI::Range(least, most));
   };
   const auto number = [&](const char* flag, auto& value, const char* help) {
     app.add_option(flag, value, help)->capture_default_str();
   };
-  app.add_option("--text", args.text, "The text to learn (default: the project's own sources)")->type_name("FILE");
-  app.add_option("--json", args.json, "Also write the results, with every step's loss")->type_name("FILE");
-  app.add_option("--device", args.device, "Default: cuda if there is a card")->check(CLI::IsMember({"cpu", "cuda"}));
+  app.add_option("--text", args.text, "The text to learn (default: the project's own sources)")
+      ->type_name("FILE");
+  app.add_option("--json", args.json, "Also write the results, with every step's loss")
+      ->type_name("FILE");
+  app.add_option("--device", args.device, "Default: cuda if there is a card")
+      ->check(CLI::IsMember({"cpu", "cuda"}));
   add_choice(app, "--dtype", s.dtype, {DType::f32, DType::bf16, DType::f64}, "Of both models");
   number("--seed", s.seed, "Of the initial weights and the batches");
   number("--lr", s.lr, "AdamW's learning rate, which falls linearly to 0");
 
   size("--steps", s.steps, 1, 10'000'000, "Of each student (default 150)");
-  size("--teacher-steps", s.teacher_steps, 1, 10'000'000, "Default: up to 5 times --steps, and about 2 passes over the text");
+  size("--teacher-steps", s.teacher_steps, 1, 10'000'000,
+       "Default: up to 5 times --steps, and about 2 passes over the text");
   size("--batch", s.batch, 1, 1 << 20, "Rows a step (default 512 on the CPU, 8192 on a card)");
   size("--vocab", args.vocab, 2, 1 << 24, "The most words to keep (default 4096; 65536 on a card)");
   size("--context", s.context, 1, 1024, "Words that a prediction sees (default 3)");
@@ -59,9 +65,10 @@ void describe(CLI::App& app, Arguments& args) {
   size("--teacher-width", s.teacher_width, 1, 1 << 16, "Default: 4 times --width");
   size("--chunk-rows", s.objective.chunk_rows, 1, 1 << 20, "Default: the library chooses");
 
-  add_choice(app, "--divergence", s.objective.divergence,
-             {Divergence::cross_entropy, Divergence::forward_kl, Divergence::reverse_kl, Divergence::jsd},
-             "The soft term");
+  add_choice(
+      app, "--divergence", s.objective.divergence,
+      {Divergence::cross_entropy, Divergence::forward_kl, Divergence::reverse_kl, Divergence::jsd},
+      "The soft term");
   number("--beta", s.objective.beta, "The teacher's share of jsd's mixture");
   number("--temperature", s.objective.temperature, "Of the soft term");
   number("--soft-weight", s.objective.soft_weight, "Of the soft term");
@@ -80,7 +87,8 @@ void write(const std::string& path, const std::string& content, std::ios::openmo
   std::ofstream file(path, mode);
   file << content;
   file.close();
-  if (!file) throw std::runtime_error(fmt::format("{}: cannot write: {}", path, std::strerror(errno)));
+  if (!file)
+    throw std::runtime_error(fmt::format("{}: cannot write: {}", path, std::strerror(errno)));
 }
 
 /// Finds out before the training, and leaves the path as it was.
@@ -96,7 +104,9 @@ void require_writable(const Arguments& args, const std::string& path) {
 
 bool run(Arguments args) {
   compare::Settings& s = args.settings;
-  s.device = args.device.empty() ? Device::best() : args.device == "cuda" ? Device::cuda() : Device::cpu();
+  s.device = args.device.empty()     ? Device::best()
+             : args.device == "cuda" ? Device::cuda()
+                                     : Device::cpu();
   const bool card = s.device.is_cuda();
   default_to(args.vocab, card ? 65536 : 4096);
   const std::string source = args.text.value_or("the built-in text");
@@ -126,7 +136,8 @@ bool run(Arguments args) {
 }  // namespace
 
 int main(int argc, char** argv) try {
-  CLI::App app("Distils one student five ways, and checks that the ways which must agree do.", "fusel-compare");
+  CLI::App app("Distils one student five ways, and checks that the ways which must agree do.",
+               "fusel-compare");
   Arguments args;
   describe(app, args);
   CLI11_PARSE(app, argc, argv);

@@ -17,32 +17,42 @@ double difference(double a, double b) {
 }  // namespace
 
 Report::Report(std::string source, const Corpus& corpus, Settings settings, std::vector<Run> runs)
-    : source(std::move(source)), vocab(corpus.vocab), settings(std::move(settings)), runs(std::move(runs)) {
+    : source(std::move(source)),
+      vocab(corpus.vocab),
+      settings(std::move(settings)),
+      runs(std::move(runs)) {
   const bool narrow = size_of(this->settings.dtype) == 2;
-  const auto losses = [&](const char* name) { return std::ranges::find(this->runs, name, &Run::name)->losses; };
-  for (const auto& [name, reference] : {std::pair{"fused", "dense"}, {"chunked", "dense"}, {"topk_chunked", "topk_dense"}}) {
+  const auto losses = [&](const char* name) {
+    return std::ranges::find(this->runs, name, &Run::name)->losses;
+  };
+  for (const auto& [name, reference] :
+       {std::pair{"fused", "dense"}, {"chunked", "dense"}, {"topk_chunked", "topk_dense"}}) {
     const std::vector<double> a = losses(name), b = losses(reference);
     agreements.push_back({name, reference, difference(a.front(), b.front()),
-                          difference(a.back(), b.back()), narrow ? 1e-4 : 1e-5, narrow ? 0.03 : 0.01});
+                          difference(a.back(), b.back()), narrow ? 1e-4 : 1e-5,
+                          narrow ? 0.03 : 0.01});
   }
 }
 
 bool Report::agreed() const { return std::ranges::all_of(agreements, &Agreement::holds); }
 
 std::string Report::table() const {
-  std::string text = fmt::format("{:<13}{:>12}{:>12}{:>14}{:>10}{:>10}{:>14}\n", "method", "first loss",
-                                 "final loss", "held-out ppl", "ms/step", "peak MiB", "warm mallocs");
+  std::string text =
+      fmt::format("{:<13}{:>12}{:>12}{:>14}{:>10}{:>10}{:>14}\n", "method", "first loss",
+                  "final loss", "held-out ppl", "ms/step", "peak MiB", "warm mallocs");
   for (const Run& run : runs) {
     if (run.name == "dense") text += '\n';
-    text += fmt::format("{:<13}{:>12.6f}{:>12.6f}{:>14.1f}{:>10.2f}{:>10.1f}{:>14}\n", run.name,
-                        run.losses.front(), run.losses.back(), run.heldout_perplexity, run.ms_per_step,
-                        static_cast<double>(run.peak_bytes) / (1 << 20), run.warm_allocations);
+    text +=
+        fmt::format("{:<13}{:>12.6f}{:>12.6f}{:>14.1f}{:>10.2f}{:>10.1f}{:>14}\n", run.name,
+                    run.losses.front(), run.losses.back(), run.heldout_perplexity, run.ms_per_step,
+                    static_cast<double>(run.peak_bytes) / (1 << 20), run.warm_allocations);
   }
   text += '\n';
   for (const Agreement& a : agreements) {
-    text += fmt::format("{} {} {}: {:.1e} at the first step (limit {:.0e}), {:.1e} at the last (limit {:.0e})\n",
-                        a.name, a.holds() ? "agrees with" : "DISAGREES with", a.reference, a.first,
-                        a.first_limit, a.last, a.last_limit);
+    text += fmt::format(
+        "{} {} {}: {:.1e} at the first step (limit {:.0e}), {:.1e} at the last (limit {:.0e})\n",
+        a.name, a.holds() ? "agrees with" : "DISAGREES with", a.reference, a.first, a.first_limit,
+        a.last, a.last_limit);
   }
   return text;
 }
@@ -76,14 +86,15 @@ std::string Report::json() const {
                                  {"holds", a.holds()}});
   }
   for (const Run& run : runs) {
-    all[is_reference(run) ? "references" : "methods"].push_back({{"name", run.name},
-                                                                 {"first_loss", run.losses.front()},
-                                                                 {"final_loss", run.losses.back()},
-                                                                 {"heldout_perplexity", run.heldout_perplexity},
-                                                                 {"ms_per_step", run.ms_per_step},
-                                                                 {"peak_bytes", run.peak_bytes},
-                                                                 {"warm_allocations", run.warm_allocations},
-                                                                 {"losses", run.losses}});
+    all[is_reference(run) ? "references" : "methods"].push_back(
+        {{"name", run.name},
+         {"first_loss", run.losses.front()},
+         {"final_loss", run.losses.back()},
+         {"heldout_perplexity", run.heldout_perplexity},
+         {"ms_per_step", run.ms_per_step},
+         {"peak_bytes", run.peak_bytes},
+         {"warm_allocations", run.warm_allocations},
+         {"losses", run.losses}});
   }
   // A file's name need not be UTF-8.
   return all.dump(2, ' ', false, Json::error_handler_t::replace) + '\n';

@@ -17,7 +17,10 @@ using namespace fusel;
 class Model : public nn::Module {
  public:
   Model(std::int64_t vocab, std::int64_t width, const Settings& settings)
-      : embed_(vocab, width), mix_(settings.context * width, width), norm_(width), output_(width, vocab, false) {
+      : embed_(vocab, width),
+        mix_(settings.context * width, width),
+        norm_(width),
+        output_(width, vocab, false) {
     register_module("embed", embed_);
     register_module("mix", mix_);
     register_module("norm", norm_);
@@ -52,13 +55,16 @@ Batch batch_at(const std::vector<std::int64_t>& words, const std::vector<std::in
                const Settings& settings) {
   std::vector<std::int64_t> windows;
   for (const std::int64_t start : starts) {
-    windows.insert(windows.end(), words.begin() + start, words.begin() + start + settings.context + 1);
+    windows.insert(windows.end(), words.begin() + start,
+                   words.begin() + start + settings.context + 1);
   }
-  const Tensor all = from_vector(windows, {std::ssize(starts), settings.context + 1}).to(settings.device);
+  const Tensor all =
+      from_vector(windows, {std::ssize(starts), settings.context + 1}).to(settings.device);
   return {narrow(all, 1, 0, settings.context), select(all, 1, -1)};
 }
 
-double perplexity(const Model& model, const std::vector<std::int64_t>& words, const Settings& settings) {
+double perplexity(const Model& model, const std::vector<std::int64_t>& words,
+                  const Settings& settings) {
   const NoGrad no_grad;
   const std::int64_t count = std::ssize(words) - settings.context;
   double total = 0;
@@ -115,7 +121,8 @@ Run train(const std::string& name, Model& model, std::int64_t steps, const Objec
       throw std::runtime_error(fmt::format("{}: the loss is {} at step {}; try a lower --lr", name,
                                            run.losses.back(), step + 1));
     }
-    if (step == steps / 2) allocations_when_warm = memory_stats(settings.device).upstream_allocations;
+    if (step == steps / 2)
+      allocations_when_warm = memory_stats(settings.device).upstream_allocations;
     show_progress(run, steps);
   }
   const MemoryStats memory = memory_stats(settings.device);
@@ -152,7 +159,8 @@ std::vector<Run> train_all(const Corpus& corpus, const Settings& settings) {
   const auto top_k = [&](const Batch& batch) {
     const NoGrad no_grad;
     const Head head = teach(batch);
-    const std::int64_t rows = settings.objective.chunk_rows.value_or(settings.device.is_cuda() ? 1024 : 128);
+    const std::int64_t rows =
+        settings.objective.chunk_rows.value_or(settings.device.is_cuda() ? 1024 : 128);
     std::vector<Tensor> ids, logprobs;
     for (std::int64_t first = 0; first < settings.batch; first += rows) {
       const Tensor logits = logits_of({slice(head.hidden, 0, first, first + rows), head.weight})

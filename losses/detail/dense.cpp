@@ -1,4 +1,5 @@
-// Method::dense: the definition of every loss, in the public ops. Tensors are [rows, V] unless said.
+// Method::dense: the definition of every loss, in the public ops. Tensors are [rows, V] unless
+// said.
 
 #include <fusel/autograd/grad_mode.h>
 #include <fusel/losses/detail/problem.h>
@@ -69,7 +70,9 @@ class Definition {
 
  private:
   /// [rows, ·], with whatever a skipped row held replaced.
-  Tensor rows(const Tensor& x) const { return where(counted_, reshape(x, {p_.rows, x.size(-1)}), 1); }
+  Tensor rows(const Tensor& x) const {
+    return where(counted_, reshape(x, {p_.rows, x.size(-1)}), 1);
+  }
 
   Tensor within_vocab(const Tensor& x) const {
     return x.size(1) == p_.vocab ? x : narrow(x, 1, 0, p_.vocab);
@@ -95,7 +98,8 @@ class Definition {
   Tensor hard_term(const Tensor& z) const {
     const double a = p_.objective.smoothing;
     const Tensor log_q = log_softmax(z, 1), labels = unsqueeze(clamp(p_.plan.labels, 0), 1);
-    Tensor loss = a < 1 ? squeeze(gather(log_q, 1, labels), 1) * (a - 1) : zeros_like(p_.plan.weights);
+    Tensor loss =
+        a < 1 ? squeeze(gather(log_q, 1, labels), 1) * (a - 1) : zeros_like(p_.plan.weights);
     if (a > 0) {
       const Tensor finite = z != -inf;
       loss = loss - a * sum(where(finite, log_q, 0), 1) / sum(finite, 1);
@@ -131,7 +135,8 @@ class Definition {
   std::pair<Tensor, Tensor> spread_teacher() {
     const kernels::Stored stored = stored_of(p_);
     const Shape slots{p_.rows, stored.k}, columns{p_.rows, p_.vocab + 1};  // one for empty slots
-    const Tensor ids = empty(slots, DType::i64, p_.device), given = empty(slots, DType::f64, p_.device);
+    const Tensor ids = empty(slots, DType::i64, p_.device),
+                 given = empty(slots, DType::f64, p_.device);
     launch(p_.device, {p_.rows, stored.k, p_.compute},
            kernels::CleanSlots{stored, span(p_.plan.weights), static_cast<Index*>(ids.data_ptr()),
                                static_cast<double*>(given.data_ptr())});
@@ -139,7 +144,8 @@ class Definition {
 
     // Repeated ids add up in whichever of their slots wins a scatter.
     const Tensor numbers = expand(arange(stored.k, DType::i32, p_.device), slots);
-    const Tensor winners = gather(scatter(zeros(columns, DType::i32, p_.device), 1, ids, numbers), 1, ids);
+    const Tensor winners =
+        gather(scatter(zeros(columns, DType::i32, p_.device), 1, ids, numbers), 1, ids);
     const Tensor sums = gather(scatter_add(zeros_like(given), 1, winners, exp(given)), 1, winners);
     const Tensor merged = where(sums < 1e-300, given, log(sums)).to(p_.compute);
     return {within_vocab(scatter(full(columns, -inf, p_.compute, p_.device), 1, ids, merged)),

@@ -62,8 +62,8 @@ Grads rescale(const Backward& pass, const std::array<DType, 3>& dtypes) {
     grads[i] = reuse ? unit : empty(unit.shape(), dtypes[i], unit.device());
     const Index size = unit.numel();
     // Few, long runs, so that finding nothing to do is quick.
-    const Index run = label_gradient.defined() ? unit.size(-1)
-                                               : kernels::round_up(size / 4096 + 1, 1 << 15);
+    const Index run =
+        label_gradient.defined() ? unit.size(-1) : kernels::round_up(size / 4096 + 1, 1 << 15);
     launch(unit.device(), {kernels::ceil_div(size, run), run, compute_dtype(unit.dtype())},
            kernels::Rescale{span(unit), span(grads[i]), span(pass.grad()), size,
                             static_cast<const Index*>(span(pass.saved(4)).data),
@@ -89,7 +89,7 @@ Loss fused_loss(Problem p) {
     for (Tensor* x : p.tensors()) recording.saved.push_back(std::exchange(*x, {}));
     loss.value = record(p.op, loss.value, recording, [p, wanted, in_place](const Backward& pass) {
       Problem again = p;
-      for (std::size_t i = 0; Tensor* x : again.tensors()) *x = pass.saved(i++);
+      for (std::size_t i = 0; Tensor * x : again.tensors()) *x = pass.saved(i++);
       const auto grads = sweep(again, {wanted, pass.grad(), in_place && !pass.retained()}).grads;
       return Grads(grads.begin(), grads.end());
     });

@@ -19,7 +19,8 @@ Tensor workspace(Index rows, Index cols, DType dtype, Device device, Index unit 
 }
 
 void move_rows(Chunk chunk, Tensor from, Tensor to, bool into_chunk, const Tensor& factors = {}) {
-  const kernels::MoveRows kernel{chunk, rows_of(from, !into_chunk), rows_of(to, into_chunk), static_cast<const float*>(span(factors).data)};
+  const kernels::MoveRows kernel{chunk, rows_of(from, !into_chunk), rows_of(to, into_chunk),
+                                 static_cast<const float*>(span(factors).data)};
   launch(to.device(), {chunk.count, to.size(-1), compute_dtype(to.dtype())}, kernel);
 }
 
@@ -32,7 +33,8 @@ Tensor gradient_for(const Tensor& x, bool wide) {
 
 }  // namespace
 
-HeadChunks::HeadChunks(Side head, Index vocab, Index chunk_rows, Holds holds) : head_(std::move(head)) {
+HeadChunks::HeadChunks(Side head, Index vocab, Index chunk_rows, Holds holds)
+    : head_(std::move(head)) {
   const DType dtype = head_.weight.dtype(), wide = compute_dtype(dtype);
   const Device device = head_.weight.device();
   rows_of(head_.values);  // if it must be copied, then once
@@ -63,12 +65,14 @@ bool fits_exponentials(const Problem& p) {
   const Side& head = p.student;
   if (!runtime::hopper_kernels(p.device) || !head.is_head()) return false;
   const Tensor& w = head.weight;
-  const bool copyable = w.dtype() == DType::bf16 && w.size(1) > 0 && w.stride(1) == 1 && w.stride(0) >= w.size(1) &&
-                        w.stride(0) % 8 == 0 && reinterpret_cast<std::uintptr_t>(w.data_ptr()) % 16 == 0;
+  const bool copyable = w.dtype() == DType::bf16 && w.size(1) > 0 && w.stride(1) == 1 &&
+                        w.stride(0) >= w.size(1) && w.stride(0) % 8 == 0 &&
+                        reinterpret_cast<std::uintptr_t>(w.data_ptr()) % 16 == 0;
   const bool one_exponential =
-      p.target == Target::none || (p.target == Target::top_k && (o.hard_weight == 0 || o.inverse_temperature == 1));
-  return copyable && one_exponential && !head.bias.defined() && head.softcap == 0 && head.scale > 0 &&
-         o.smoothing == 0 && !o.metrics;
+      p.target == Target::none ||
+      (p.target == Target::top_k && (o.hard_weight == 0 || o.inverse_temperature == 1));
+  return copyable && one_exponential && !head.bias.defined() && head.softcap == 0 &&
+         head.scale > 0 && o.smoothing == 0 && !o.metrics;
 }
 
 void HeadChunks::exponential_loss(const kernels::RowLoss& args) {
@@ -76,7 +80,8 @@ void HeadChunks::exponential_loss(const kernels::RowLoss& args) {
   if constexpr (runtime::built_with_cuda) {
     move_rows(args.chunk, head_.values, hidden_, true);
     const Index rows = args.chunk.count;
-    const Storage scratch(Exponentials::scratch_bytes(rows, args.vocab, args.stored.k), weight_.device());
+    const Storage scratch(Exponentials::scratch_bytes(rows, args.vocab, args.stored.k),
+                          weight_.device());
     kernels::exponential_loss(current_stream(weight_.device()), args,
                               {.rows = rows,
                                .vocab = args.vocab,
@@ -102,7 +107,7 @@ HeadGradients::HeadGradients(const HeadChunks& head, Wanted wanted, Plan plan)
     chunk_hidden_ = workspace(chunk_rows, hidden_.size(-1), wide, device);
   }
   if (wanted[1]) {
-    // Summed in bf16, 8 chunks are off by 3.6e-3 and 16 by 4.9e-3, too near the promised 5e-3.
+    // Summed in bf16, 8 chunks are off by about 4e-3, and more would pass the promised 5e-3.
     const Index narrow_chunks = plan.exact_sum ? 1 : 8;
     weight_ = gradient_for(side.weight, plan.counted > narrow_chunks * chunk_rows);
     const Index written = plan.counted > 0 ? head.weight_.size(0) : 0;

@@ -33,7 +33,8 @@ class HeadChunks {
   Side head_;
   Tensor weight_;  // the rows that count
   Tensor hidden_, logits_, gradient_;
-  Tensor row_factors_;  // if defined, each row of gradient_ is short of this factor, and hidden_ has it
+  Tensor row_factors_;  // if defined, each row of gradient_ is short of this factor, and hidden_
+                        // has it
 };
 
 /// Whether the Hopper product with the exponential epilogue can serve.

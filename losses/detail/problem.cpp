@@ -99,7 +99,8 @@ void take_top_k(Problem& p, const TopK& top) {
   if (top.tail_logprob.defined()) {
     require_floating(p.op, top.tail_logprob, "TopK tail_logprob");
     require_rows(p, top.tail_logprob, "TopK tail_logprob", top.tail_logprob.shape());
-    p.tail_logprob = alias(top.tail_logprob, p.batch.appending(1), top.tail_logprob.strides().appending(1));
+    p.tail_logprob =
+        alias(top.tail_logprob, p.batch.appending(1), top.tail_logprob.strides().appending(1));
   }
   p.ids = top.ids;
   p.objective.tail = top.tail;
@@ -129,10 +130,12 @@ void take_teacher(Problem& p, const Teacher& teacher) {
 
 Index vocabulary(const Problem& p, std::optional<Index> given) {
   const Index own = p.student.width();
-  const Index other = p.target == Target::logits || p.target == Target::probs ? p.teacher.width() : own;
+  const Index other =
+      p.target == Target::logits || p.target == Target::probs ? p.teacher.width() : own;
   if (!given && own != other) {
-    fail("{}: the student has {} columns but the teacher has {}; set vocab_size to those that count",
-         p.op, own, other);
+    fail(
+        "{}: the student has {} columns but the teacher has {}; set vocab_size to those that count",
+        p.op, own, other);
   }
   if (given && (*given < 1 || *given > std::min(own, other))) {
     fail("{}: vocab_size is {}, but must be in [1, {}]", p.op, *given, std::min(own, other));
@@ -184,13 +187,13 @@ Plan make_plan(const Problem& p, const LossOptions& o) {
 
 }  // namespace
 
-Problem pose(const char* op, const Student& student, const Teacher* teacher,
-             const LossOptions& o) {
+Problem pose(const char* op, const Student& student, const Teacher* teacher, const LossOptions& o) {
   check_options(op, o);
   Problem p{};
   p.op = op;
-  p.objective = {effective_divergence(o), Tail::bucket,      o.beta,   1 / o.temperature, o.soft_weight,
-                 o.hard_weight,           o.label_smoothing, o.z_loss, o.metrics};
+  p.objective = {effective_divergence(o), Tail::bucket,  o.beta,
+                 1 / o.temperature,       o.soft_weight, o.hard_weight,
+                 o.label_smoothing,       o.z_loss,      o.metrics};
   p.reduction = o.reduction;
   p.chunk_rows = o.chunk_rows;
   p.overwrite_logits = o.overwrite_logits;

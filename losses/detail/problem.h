@@ -49,9 +49,10 @@ struct Problem {
 
   /// Everything that a backward pass may need, so that it can be saved and put back.
   std::array<Tensor*, 13> tensors() {
-    return {&student.values, &student.weight, &student.bias, &teacher.values, &teacher.weight,
-            &teacher.bias,   &ids,            &tail_logprob, &plan.labels,    &plan.weights,
-            &plan.scale,     &plan.count,     &plan.weight_sum};
+    return {&student.values, &student.weight, &student.bias, &teacher.values,
+            &teacher.weight, &teacher.bias,   &ids,          &tail_logprob,
+            &plan.labels,    &plan.weights,   &plan.scale,   &plan.count,
+            &plan.weight_sum};
   }
 };
 

@@ -42,7 +42,10 @@ struct Order {
 /// the rows. Chunks are then evened out, in whole tiles of a product.
 Index rows_in_chunk(const Problem& p, Index counted, bool exponentials) {
   if (p.chunk_rows || counted == 0) return std::min(p.chunk_rows.value_or(0), counted);
-  const Index usual = exponentials ? 2048 : p.device.is_cuda() ? 1024 : 256, tile = exponentials ? 256 : 128;
+  const Index usual = exponentials         ? 2048
+                      : p.device.is_cuda() ? 1024
+                                           : 256,
+              tile = exponentials ? 256 : 128;
   const Index most = std::clamp((usual << 18) / p.vocab / tile * tile, tile, usual);
   return std::min(kernels::round_up(ceil_div(counted, ceil_div(counted, most)), tile), counted);
 }
@@ -64,14 +67,19 @@ void sweep_chunks(const Problem& p, const SweepOptions& options, RowLoss args, S
   kernels::row_loss(p.device, args);
 
   // A few rows would leave most of a tile idle, and their roundings would not average out.
-  const bool exponentials = fits_exponentials(p) && std::min(order.counted, p.chunk_rows.value_or(p.rows)) >= 128;
+  const bool exponentials =
+      fits_exponentials(p) && std::min(order.counted, p.chunk_rows.value_or(p.rows)) >= 128;
   const bool learns = options.wanted != Wanted{};
   const Index chunk_rows = rows_in_chunk(p, order.counted, exponentials);
   using Holds = HeadChunks::Holds;
   std::optional<HeadChunks> student, teacher;
   std::optional<HeadGradients> gradients;
   if (p.teacher.is_head()) teacher.emplace(p.teacher, p.vocab, chunk_rows);
-  if (p.student.is_head()) student.emplace(p.student, p.vocab, chunk_rows, !exponentials ? Holds::logits : learns ? Holds::exponentials : Holds::nothing);
+  if (p.student.is_head())
+    student.emplace(p.student, p.vocab, chunk_rows,
+                    !exponentials ? Holds::logits
+                    : learns      ? Holds::exponentials
+                                  : Holds::nothing);
   if (student && learns) {
     const double unit = gradient_unit(p, order);
     gradients.emplace(*student, options.wanted,

@@ -100,7 +100,8 @@ struct Rescale {
     row.map(out.at(start), [=](T x) { return x == 0 ? x : x * factor; }, in.at(start));
     if (labels == nullptr || labels[row.index] < 0) return;
     row.group.sync();
-    if (row.is_leader()) out.set(start + labels[row.index], label_gradient.get<T>(row.index) * factor);
+    if (row.is_leader())
+      out.set(start + labels[row.index], label_gradient.get<T>(row.index) * factor);
   }
 };
 

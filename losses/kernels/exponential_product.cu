@@ -1,7 +1,7 @@
-// hidden · weightᵀ with the epilogue of exponentials.h. A block stays on its multiprocessor and takes
-// tiles of 128 rows × 256 columns: one thread feeds a ring of four stages through the copy engine,
-// and two warpgroups multiply 64 rows each. Two blocks form a cluster over 256 rows, and each loads
-// half of the weight's tile for both, which saves a third of the traffic from L2.
+// hidden · weightᵀ with the epilogue of exponentials.h. A block stays on its multiprocessor and
+// takes tiles of 128 rows × 256 columns: one thread feeds a ring of four stages through the copy
+// engine, and two warpgroups multiply 64 rows each. Two blocks form a cluster over 256 rows, and
+// each loads half of the weight's tile for both, which saves a third of the traffic from L2.
 
 #include <fusel/losses/kernels/exponentials.h>
 #include <fusel/losses/kernels/hopper.cuh>
@@ -79,7 +79,9 @@ struct TileRow {
   int entry = -1;
   float offset = 0, sum = 0;
 
-  __device__ static float& at(Accumulator& sums, int i) { return sums.d[i / 2 * 4 + 2 * Half + i % 2]; }
+  __device__ static float& at(Accumulator& sums, int i) {
+    return sums.d[i / 2 * 4 + 2 * Half + i % 2];
+  }
 
   /// Made before the product, which hides the wait for these loads.
   __device__ TileRow(const Sizes& sizes, const ExponentialScratch& scratch, int warp_row, int tile)
@@ -129,11 +131,13 @@ struct TileRow {
   __device__ void finish(const Sizes& sizes, const ExponentialScratch& scratch, int tile) {
     sum += __shfl_xor_sync(~0U, sum, 1);
     sum += __shfl_xor_sync(~0U, sum, 2);
-    if (real && threadIdx.x % 4 == 0) scratch.partials[Index{row} * sizes.tiles + tile] = {offset, sum};
+    if (real && threadIdx.x % 4 == 0)
+      scratch.partials[Index{row} * sizes.tiles + tile] = {offset, sum};
   }
 };
 
-__device__ void multiply(const Maps& maps, const Sizes& sizes, const ExponentialScratch& scratch, Stage stage) {
+__device__ void multiply(const Maps& maps, const Sizes& sizes, const ExponentialScratch& scratch,
+                         Stage stage) {
   const int warp = threadIdx.x / 32 - 4, lane = threadIdx.x % 32;
   const Address outboxes = stage.memory + stages * stage_bytes + warp * 2 * outbox_bytes;
   const auto release_previous = [&] {
@@ -195,10 +199,11 @@ __device__ void multiply(const Maps& maps, const Sizes& sizes, const Exponential
 #endif
 
 __global__ void __launch_bounds__(threads, 1)
-    product_kernel(const __grid_constant__ Maps maps, const Sizes sizes, const ExponentialScratch scratch) {
+    product_kernel(const __grid_constant__ Maps maps, const Sizes sizes,
+                   const ExponentialScratch scratch) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ std::byte memory[];
-  const Address start = (static_cast<Address>(__cvta_generic_to_shared(memory)) + 1023) & ~1023U;
+  const Address start = (address_of(memory) + 1023) & ~1023U;
   if (threadIdx.x < stages) {
     const Stage stage{start, threadIdx.x};
     stage.full().init(1);
@@ -226,29 +231,41 @@ CUtensorMap map_of(const Rows& matrix, Index rows, Index columns, unsigned box_r
   // Through the runtime, so that a machine without the driver can still load the library.
   static const auto encode = [] {
     void* function = nullptr;
-    runtime::check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault), "loss");
+    runtime::check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
+                                                    cudaEnableDefault),
+                   "loss");
     return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
   }();
   const cuuint64_t sizes[]{static_cast<cuuint64_t>(columns), static_cast<cuuint64_t>(rows)};
   const cuuint64_t row_bytes = 2 * (rows > 1 ? matrix.row_stride : round_up(columns, 8));
   const cuuint32_t box[]{depth, box_rows}, steps[]{1, 1};
   CUtensorMap map{};
-  const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2, matrix.base.data, sizes, &row_bytes, box, steps,
-                                 CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                                 CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  runtime::check(status == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue, "cuTensorMapEncodeTiled");
+  const CUresult status =
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2, matrix.base.data, sizes, &row_bytes, box,
+             steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  runtime::check(status == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue,
+                 "cuTensorMapEncodeTiled");
   return map;
 }
 
 }  // namespace
 
-void exponential_product(Stream stream, const Exponentials& args, const ExponentialScratch& scratch) {
-  const Maps maps{map_of(args.hidden, args.rows, args.width, 128), map_of(args.weight, args.vocab, args.width, 128),
+void exponential_product(Stream stream, const Exponentials& args,
+                         const ExponentialScratch& scratch) {
+  const Maps maps{map_of(args.hidden, args.rows, args.width, 128),
+                  map_of(args.weight, args.vocab, args.width, 128),
                   args.out ? map_of(args.out, args.rows, args.vocab, 16) : CUtensorMap{}};
-  const Sizes sizes{static_cast<int>(args.rows), static_cast<int>(args.vocab), static_cast<int>(ceil_div(args.width, depth)),
-                    static_cast<int>(ceil_div(args.rows, 2 * tile_rows)), static_cast<int>(args.tiles()), static_cast<bool>(args.out)};
-  const int clusters = std::min(runtime::card(stream.device()).multiprocessors / 2, sizes.pairs * sizes.tiles);
-  launch_clusters<0>(stream, product_kernel, {clusters, 2, threads, shared_bytes}, maps, sizes, scratch);
+  const Sizes sizes{static_cast<int>(args.rows),
+                    static_cast<int>(args.vocab),
+                    static_cast<int>(ceil_div(args.width, depth)),
+                    static_cast<int>(ceil_div(args.rows, 2 * tile_rows)),
+                    static_cast<int>(args.tiles()),
+                    static_cast<bool>(args.out)};
+  const int clusters =
+      std::min(runtime::card(stream.device()).multiprocessors / 2, sizes.pairs * sizes.tiles);
+  launch_clusters<0>(stream, product_kernel, {clusters, 2, threads, shared_bytes}, maps, sizes,
+                     scratch);
 }
 
 }  // namespace fusel::kernels

@@ -34,7 +34,8 @@ __global__ void __launch_bounds__(threads)
   const float product = BlockRow{row, args.width, {}}.sum([](float x, float w) { return x * w; },
                                                           args.hidden[task.id],
                                                           args.weight[{max(slots.id[0], 0), 0}]);
-  if (threadIdx.x == 0) scratch.shift[row] = rintf(product * scratch.to_exponent);
+  // Rounded down, so that a confident label stays the largest and its small loss stays exact.
+  if (threadIdx.x == 0) scratch.shift[row] = floorf(product * scratch.to_exponent);
 }
 
 /// Multiplies each tile of a row by factor_of(tile). As a rule all factors are 1, and it touches
@@ -75,7 +76,8 @@ __global__ void __launch_bounds__(threads)
   const auto to_common = [&](int tile) {
     return partials[tile].sum == 0 ? 1 : exp2f(partials[tile].offset - offset);
   };
-  for (int tile = threadIdx.x; tile < tiles; tile += threads) sum += partials[tile].sum * to_common(tile);
+  for (int tile = threadIdx.x; tile < tiles; tile += threads)
+    sum += partials[tile].sum * to_common(tile);
   sum = Block::all(sum, Add{});
 
   const Bulk<float> bulk{offset / scratch.to_exponent * args.scale, sum, sum};
@@ -90,7 +92,8 @@ __global__ void __launch_bounds__(threads)
   auto* out = static_cast<BFloat16*>(args.out[task.id].data);
   repair(out, tiles, [&](int tile) { return to_common(tile) * (folded ? 1 : of_exp); });
   __syncthreads();
-  slots.each(Block{}, slots.k + 1, [&](int i) { out[slots.id[i]] = BFloat16(slots.gradient[i] / r); });
+  slots.each(Block{}, slots.k + 1,
+             [&](int i) { out[slots.id[i]] = BFloat16(slots.gradient[i] / r); });
   const Span hidden = args.hidden[task.id];
   BlockRow{row, args.width, {}}.map(hidden, [=](float x) { return x * r; }, hidden);
   if (threadIdx.x == 0) args.row_factors[row] = r;

@@ -3,9 +3,9 @@
 // QuACK's idea.
 //
 // Outside a row's slots, the gradient of its logits is exp(z) times one number. So the product's
-// epilogue stores E = 2^(z - offset) in bf16 and sums it in f32, taking the slots' logits aside. Once
-// the row is solved, its slots' entries are patched and the number goes into the small operands:
-// dX = diag(r) · (E · W) and dW = Eᵀ · (diag(r) · X) are then plain products.
+// epilogue stores E = 2^(z - offset) in bf16 and sums it in f32, taking the slots' logits aside.
+// Once the row is solved, its slots' entries are patched and the number goes into the small
+// operands: dX = diag(r) · (E · W) and dW = Eᵀ · (diag(r) · X) are then plain products.
 
 #include <fusel/losses/kernels/row_loss.h>
 
@@ -15,9 +15,9 @@ struct Exponentials {
   static constexpr int tile_columns = 256;
 
   Index rows, vocab, width;
-  Rows hidden;  // [rows, width]; multiplied by r in the end
-  Rows weight;  // [vocab, width]
-  Rows out;     // [rows, vocab] with room for whole tiles; null if no gradient is wanted
+  Rows hidden;         // [rows, width]; multiplied by r in the end
+  Rows weight;         // [vocab, width]
+  Rows out;            // [rows, vocab] with room for whole tiles; null if no gradient is wanted
   float* row_factors;  // r
   float scale;         // of the head; positive
   void* scratch;
@@ -50,6 +50,7 @@ struct ExponentialScratch {
   float to_exponent;  // from a product to a power of 2
 };
 
-void exponential_product(Stream stream, const Exponentials& args, const ExponentialScratch& scratch);
+void exponential_product(Stream stream, const Exponentials& args,
+                         const ExponentialScratch& scratch);
 
 }  // namespace fusel::kernels

@@ -10,6 +10,10 @@ namespace fusel::kernels::hopper {
 
 using Address = std::uint32_t;
 
+__device__ inline Address address_of(const void* shared) {
+  return static_cast<Address>(__cvta_generic_to_shared(shared));
+}
+
 __device__ inline void sync_cluster() {
   asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
 }
@@ -22,43 +26,69 @@ struct Barrier {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(at), "r"(arrivals));
   }
   __device__ void arrive_expecting(int bytes) const {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(at), "r"(bytes) : "memory");
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(at), "r"(bytes)
+                 : "memory");
   }
   /// Arrives at this barrier's twin in block `rank` of the cluster.
   __device__ void arrive_in(int rank) const {
     asm volatile(
         "{ .reg .b32 twin;\n"
         "mapa.shared::cluster.u32 twin, %0, %1;\n"
-        "mbarrier.arrive.shared::cluster.b64 _, [twin]; }" ::"r"(at), "r"(rank) : "memory");
+        "mbarrier.arrive.shared::cluster.b64 _, [twin]; }" ::"r"(at),
+        "r"(rank)
+        : "memory");
+  }
+  /// Stores a word at `to` in block `rank`, and counts its bytes at this barrier's twin there.
+  __device__ void send(int rank, Address to, std::uint32_t word) const {
+    asm volatile(
+        "{ .reg .b32 place, twin;\n"
+        "mapa.shared::cluster.u32 place, %0, %3;\n"
+        "mapa.shared::cluster.u32 twin, %2, %3;\n"
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [place], %1, [twin]; }" ::
+            "r"(to),
+        "r"(word), "r"(at), "r"(rank)
+        : "memory");
   }
   __device__ void wait(unsigned parity) const {
     asm volatile(
         "{ .reg .pred over;\n"
         "AGAIN: mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1;\n"
-        "@!over bra AGAIN; }" ::"r"(at), "r"(parity) : "memory");
+        "@!over bra AGAIN; }" ::"r"(at),
+        "r"(parity)
+        : "memory");
   }
 };
 
-__device__ inline void load_box(Address to, const CUtensorMap& from, int column, int row, Barrier landed) {
+__device__ inline void load_box(Address to, const CUtensorMap& from, int column, int row,
+                                Barrier landed) {
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%2, %3}], [%4];" ::"r"(to), "l"(&from), "r"(column), "r"(row), "r"(landed.at) : "memory");
+      " [%0], [%1, {%2, %3}], [%4];" ::"r"(to),
+      "l"(&from), "r"(column), "r"(row), "r"(landed.at)
+      : "memory");
 }
 
 /// The same, into the same place in both blocks of a cluster of two.
-__device__ inline void load_box_for_both(Address to, const CUtensorMap& from, int column, int row, Barrier landed) {
+__device__ inline void load_box_for_both(Address to, const CUtensorMap& from, int column, int row,
+                                         Barrier landed) {
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to), "l"(&from), "r"(column), "r"(row), "r"(landed.at), "h"(std::uint16_t{3}) : "memory");
+      ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
+      "l"(&from), "r"(column), "r"(row), "r"(landed.at), "h"(std::uint16_t{3})
+      : "memory");
 }
 
 /// Lets the copy engine see what this thread has written to shared memory.
-__device__ inline void publish_to_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+__device__ inline void publish_to_copy_engine() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 
 __device__ inline void store_box(const CUtensorMap& to, int column, int row, Address from) {
   asm volatile(
       "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];\n"
-      "cp.async.bulk.commit_group;" ::"l"(&to), "r"(column), "r"(row), "r"(from) : "memory");
+      "cp.async.bulk.commit_group;" ::"l"(&to),
+      "r"(column), "r"(row), "r"(from)
+      : "memory");
 }
 
 /// Waits until at most `Pending` of this thread's stores have yet to read their source.
@@ -70,7 +100,9 @@ __device__ void wait_for_stores() {
 /// A warp stores 16 × 16 halves from the layout of an accumulator. Lane i gives the address of row
 /// i % 16, columns 8 * (i / 16) onwards.
 __device__ inline void store_fragment(Address to, const std::uint32_t (&pairs)[4]) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]) : "memory");
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to),
+               "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+               : "memory");
 }
 
 /// A warpgroup's 64 × 256 sums. Lane l of warp w has, in d[4j + 2h + e], row 16w + 8h + l / 4 and
@@ -87,7 +119,9 @@ struct Accumulator {
   }
 
   /// Waits for all but the last multiply().
-  __device__ static void wait_for_earlier() { asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory"); }
+  __device__ static void wait_for_earlier() {
+    asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
+  }
 
   __device__ void wait() {
     asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
@@ -99,7 +133,8 @@ struct Accumulator {
  private:
   /// The address, 1024 bytes from one group of 8 rows to the next, and the swizzle.
   __device__ static std::uint64_t describe(Address at) {
-    return (at & 0x3ffff) >> 4 | std::uint64_t{1} << 16 | std::uint64_t{1024 >> 4} << 32 | std::uint64_t{1} << 62;
+    return (at & 0x3ffff) >> 4 | std::uint64_t{1} << 16 | std::uint64_t{1024 >> 4} << 32 |
+           std::uint64_t{1} << 62;
   }
 
   __device__ void step(std::uint64_t a, std::uint64_t b, bool add) {

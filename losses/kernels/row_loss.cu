@@ -1,13 +1,13 @@
 // On a card the passes over a row read it from shared memory. A row of 128k logits does not fit one
 // multiprocessor, and a row on each of them overflows L2, so on Hopper a cluster of blocks shares
-// the row, and device memory is read once. Elsewhere, or for a row too long even for that, one block
-// takes the row and fetches it a slice at a time for each pass.
+// the row, and device memory is read once. Elsewhere, or for a row too long even for that, one
+// block takes the row and fetches it a slice at a time for each pass.
 
+#include <fusel/losses/kernels/exchange.cuh>
 #include <fusel/losses/kernels/row_program.h>
 #include <fusel/tensor/kernels/cluster.cuh>
 #include <fusel/tensor/kernels/group.cuh>
 
-#include <cooperative_groups.h>
 #include <cuda_pipeline_primitives.h>
 
 namespace fusel::kernels {
@@ -15,7 +15,6 @@ namespace {
 
 // A warp takes 256 columns at a time, as two runs of four a lane: that coalesces in every dtype.
 constexpr int warp_columns = 256;
-constexpr int block_threads = 256, most_blocks = 16;
 
 /// How rows are spread over blocks.
 struct Spread {
@@ -36,7 +35,8 @@ __device__ __noinline__ void start_copy(int offset, Span row, int first, int cou
   with_floats(row.data, row.dtype, [&]<class E>(const E* from) {
     constexpr int piece = 16 / sizeof(E);
     E* to = reinterpret_cast<E*>(shared_memory(offset));
-    const bool aligned = row.stride == 1 && reinterpret_cast<std::uintptr_t>(from + first) % 16 == 0;
+    const bool aligned =
+        row.stride == 1 && reinterpret_cast<std::uintptr_t>(from + first) % 16 == 0;
     for (int i = threadIdx.x * piece; i < count; i += blockDim.x * piece) {
       const int column = first + i;
       if (aligned && column >= 0 && column + piece <= vocab) {
@@ -121,9 +121,7 @@ class CardTeam {
     const int reach = max(0, args.vocab - begin_);
     end_ = begin_ + round_up(spread.resident ? min(reach, spread.slice) : reach, warp_columns);
     if (spread.resident) fetch(args, spread, id, begin_, end_ - begin_);
-#if __CUDA_ARCH__ >= 900
-    if (spread.blocks > 1) asm volatile("barrier.cluster.arrive.relaxed.aligned;");
-#endif
+    exchange_.open(spread.blocks);
   }
 
   __device__ static Block group() { return {}; }
@@ -131,10 +129,7 @@ class CardTeam {
 
   __device__ void await() const {
     if (spread_.resident) receive<T>(args_, spread_, begin_, end_ - begin_);
-#if __CUDA_ARCH__ >= 900
-    // A block's shared memory may be written only once the block is known to have started.
-    if (spread_.blocks > 1) asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
-#endif
+    exchange_.await_peers(spread_.blocks);
   }
 
   template <class F>
@@ -158,7 +153,7 @@ class CardTeam {
       for (int k = 1; k < 8; ++k) part = combine(part, f(z[k], t[k], column + offset_of(k)));
       total = combine(total, part);
     });
-    return exchange(Warp::all(total, combine), identity, combine);
+    return exchange_.all(total, identity, combine, spread_.blocks, rank_);
   }
 
   template <class F>
@@ -240,45 +235,17 @@ class CardTeam {
     }
   }
 
-  /// Each warp leaves its value with every block of the row, so one barrier does it. Two buffers
-  /// take turns, since a fast warp may be one reduction ahead.
-  template <class V, class Combine>
-  __device__ V exchange(V of_warp, V identity, Combine combine) {
-    V* values = reinterpret_cast<V*>(mailbox(turn_ ^= 1));
-    const int warps = blockDim.x / 32, place = rank_ * warps + threadIdx.x / 32;
-    if (spread_.blocks == 1) {
-      if (Warp::lane() == 0) values[place] = of_warp;
-      __syncthreads();
-    } else {
-#if __CUDA_ARCH__ >= 900
-      const auto cluster = cooperative_groups::this_cluster();
-      if (Warp::lane() < spread_.blocks) {
-        *cluster.map_shared_rank(values + place, Warp::lane()) = of_warp;
-      }
-      cluster.sync();
-#endif
-    }
-    V total = identity;
-    for (int i = Warp::lane(); i < spread_.blocks * warps; i += 32) total = combine(total, values[i]);
-    return Warp::all(total, combine);
-  }
-
-  __device__ static Pair<T>* mailbox(int turn) {
-    __shared__ Pair<T> boxes[2][most_blocks * block_threads / 32];
-    return boxes[turn];
-  }
-
   const RowLoss& args_;
   const Spread& spread_;
   RowId id_;
   int rank_;
   int begin_, end_;  // this block's columns, padding included
   Hidden hidden_;
-  int turn_ = 0;
+  Exchange<sizeof(Pair<T>)> exchange_;
 };
 
 template <class T, bool Dense>
-__global__ void __launch_bounds__(block_threads, sizeof(T) == 4 ? 4 : 1)
+__global__ void __launch_bounds__(most_block_threads, sizeof(T) == 4 ? 4 : 1)
     row_loss_kernel(const __grid_constant__ RowLoss args, const __grid_constant__ Spread spread) {
   const int rank = blockIdx.x % spread.blocks;
   const Task<T> task(args, args.chunk[blockIdx.x / spread.blocks]);
@@ -305,12 +272,18 @@ int tuned(const char* name, int otherwise) {  // TUNE
 Spread spread_for(const RowLoss& args, Device device, Index room) {
   const Index preferred_bytes = tuned("T_KB", 33) << 10;
   const int student = size_of(args.student.rows.base.dtype);
-  const int column_bytes = student + (args.dense_target() ? size_of(args.teacher.rows.base.dtype) : 0);
+  const int column_bytes =
+      student + (args.dense_target() ? size_of(args.teacher.rows.base.dtype) : 0);
   const Index columns = args.vocab + 7;  // with the lead of a row that is not aligned
-  const auto slice_of = [&](int blocks) { return round_up(ceil_div(columns, blocks), warp_columns); };
+  const auto slice_of = [&](int blocks) {
+    return round_up(ceil_div(columns, blocks), warp_columns);
+  };
 
   int blocks = 1;
-  const int most = runtime::hopper_kernels(device) ? tuned("T_BLOCKS", most_blocks) : 1;
+  // Only 8 are promised; more fit a whole card, but perhaps not a share of one.
+  const int allowed =
+      runtime::card(device).multiprocessors >= 128 ? tuned("T_BLOCKS", most_cluster_blocks) : 8;
+  const int most = runtime::hopper_kernels(device) ? allowed : 1;
   while (blocks < most && slice_of(blocks) * column_bytes > preferred_bytes) blocks *= 2;
   const bool resident = slice_of(blocks) * column_bytes <= room;
   const auto slice = static_cast<int>(
@@ -326,8 +299,10 @@ void launch_rows(Stream stream, const RowLoss& args) {
   const Spread spread = spread_for(args, stream.device(), room - slot_bytes);
 
   const int warps = std::clamp(spread.slice / warp_columns / 4, 1, tuned("T_WARPS", 8));
-  launch_clusters<static_bytes>(stream, row_loss_kernel<T, Dense>,
-                  {args.chunk.count, spread.blocks, 32 * warps, spread.slots_offset + slot_bytes}, args, spread);
+  launch_clusters<static_bytes>(
+      stream, row_loss_kernel<T, Dense>,
+      {args.chunk.count, spread.blocks, 32 * warps, spread.slots_offset + slot_bytes}, args,
+      spread);
 }
 
 }  // namespace

@@ -56,7 +56,8 @@ FUSEL_HD Survey<T> survey_row(Team& team, const RowLoss& args, const Task<T>& ta
 /// Labels, a top-k teacher, or both.
 template <class T, class Team>
 FUSEL_HD void sparse_row(Team& team, const RowLoss& args, const Task<T>& task, Slots<T> slots) {
-  slots.load(team.group(), args, task, [&](int i) { return args.student.get<T>(task.id, slots.id[i]); });
+  slots.load(team.group(), args, task,
+             [&](int i) { return args.student.get<T>(task.id, slots.id[i]); });
   team.await();
   const Survey<T> survey = survey_row(team, args, task);
   team.hide(slots.id, slots.k + 1);
@@ -65,7 +66,7 @@ FUSEL_HD void sparse_row(Team& team, const RowLoss& args, const Task<T>& task, S
   const bool two_temperatures = cooling != 1 && args.objective.hard_weight != 0;
   Bulk<T> bulk{row_top<T>(team), 0, 0};
   const T top = finite_or_zero(bulk.top);
-  bulk.hard_sum = bulk.soft_sum = row_sum<T>(team, [=](T z) { return fast_exp((z - top) * cooling); });
+  bulk.hard_sum = bulk.soft_sum = row_sum<T>(team, [=](T z) { return fast_exp(z - top, cooling); });
   if (two_temperatures) bulk.hard_sum = row_sum<T>(team, [=](T z) { return fast_exp(z - top); });
 
   const Solution<T> solution =
@@ -77,7 +78,7 @@ FUSEL_HD void sparse_row(Team& team, const RowLoss& args, const Task<T>& task, S
   const T of_exp = solution.of_soft + (two_temperatures ? 0 : solution.of_hard);
   const Extras<T> extras{two_temperatures ? solution.of_hard : 0, top, solution.uniform,
                          inverse_cap<T>(args.student)};
-  team.write(to, [=](T z, T) { return of_exp * fast_exp((z - top) * cooling); }, extras);
+  team.write(to, [=](T z, T) { return of_exp * fast_exp(z - top, cooling); }, extras);
   team.group().sync();
   slots.each(team.group(), slots.k + 1, [&](int i) {
     const T gradient = extras.through_cap(slots.gradient[i], slots.logit[i]);
@@ -101,12 +102,11 @@ FUSEL_HD void dense_row(Team& team, const RowLoss& args, const Task<T>& task) {
   const T cooling = T(objective.inverse_temperature);
   const Pair<T> top = team.reduce(Pair<T>{-infinity<T>(), -infinity<T>()}, Larger{},
                                   [](T z, T t, int) { return Pair<T>{z, t}; });
-  const auto cooled_z = [=](T z) { return (z - top.first) * cooling; };
-  const auto cooled_t = [=](T t) { return (t - top.second) * cooling; };
+  const auto exp_z = [=](T z) { return fast_exp(z - top.first, cooling); };
   const Pair<T> sums =
-      has_probs ? team.reduce(Pair<T>{}, Add{}, [=](T z, T t, int) { return Pair<T>{fast_exp(cooled_z(z)), t}; })
+      has_probs ? team.reduce(Pair<T>{}, Add{}, [=](T z, T t, int) { return Pair<T>{exp_z(z), t}; })
                 : team.reduce(Pair<T>{}, Add{}, [=](T z, T t, int) {
-                    return Pair<T>{fast_exp(cooled_z(z)), fast_exp(cooled_t(t))};
+                    return Pair<T>{exp_z(z), fast_exp(t - top.second, cooling)};
                   });
   const Pair<T> log_sums{std::log(sums.first), std::log(sums.second)};
 
@@ -114,14 +114,17 @@ FUSEL_HD void dense_row(Team& team, const RowLoss& args, const Task<T>& task) {
   Extras<T> extras{.top = top.first, .inverse_cap = inverse_cap<T>(args.student)};
   const T hard_factor = task.factor * T(objective.hard_weight);
   if (has_hard) {
-    const T sum = cooling == 1 ? sums.first : row_sum<T>(team, [=](T z) { return fast_exp(z - top.first); });
+    const T sum =
+        cooling == 1 ? sums.first : row_sum<T>(team, [=](T z) { return fast_exp(z - top.first); });
     hard = Hard<T>(objective, top.first, std::log(sum), label_z, survey);
     extras.uniform = hard_factor * hard.uniform;
     if (cooling != 1) extras.of_exp = hard_factor * hard.of_q / sum;
   }
 
   const auto finish = [&](auto divergence, auto p_of) {
-    const auto q_of = [=](T z) { return Prob<T>::from_log(cooled_z(z) - log_sums.first); };
+    const auto q_of = [=](T z) {
+      return Prob<T>::from_log((z - top.first) * cooling - log_sums.first);
+    };
     const Pair<T> total = team.reduce(Pair<T>{}, Add{}, [=](T z, T t, int) {
       const Term<T> term = divergence(p_of(t), q_of(z));
       return Pair<T>{term.value, term.slope};
@@ -152,7 +155,8 @@ FUSEL_HD void dense_row(Team& team, const RowLoss& args, const Task<T>& task) {
       const T unit = takes_any_mass(objective.divergence) ? 1 : 1 / sums.second;
       finish(divergence, [=](T t) { return Prob<T>{t * unit, fast_log(t * unit)}; });
     } else {
-      finish(divergence, [=](T t) { return Prob<T>::from_log(cooled_t(t) - log_sums.second); });
+      finish(divergence,
+             [=](T t) { return Prob<T>::from_log((t - top.second) * cooling - log_sums.second); });
     }
   });
 }

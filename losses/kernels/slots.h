@@ -59,12 +59,14 @@ struct Slots {
     return group.all(total, combine);
   }
 
-  /// Reads the teacher's slots and merges repeated ids. `logit_of(i)` gives the student's for id[i].
+  /// Reads the teacher's slots and merges repeated ids. `logit_of(i)` gives the student's for
+  /// id[i].
   template <class Group, class F>
   FUSEL_HD void load(Group group, const RowLoss& args, const Task<T>& task, F logit_of) const {
     for (int i = group.lane(); i <= k; i += group.lanes()) {
       const int label = args.objective.hard_weight != 0 ? task.label : -1;
-      const auto slot = i < k ? args.stored.slot(task.id, i) : Stored::Slot{label, -infinity<double>()};
+      const auto slot =
+          i < k ? args.stored.slot(task.id, i) : Stored::Slot{label, -infinity<double>()};
       stored_id[i] = slot.id;
       stored[i] = slot.logprob;
     }
@@ -108,7 +110,8 @@ struct Slots {
     const T others = found.first + bulk_unit * bulk.hard_sum;
     const T total = others + std::exp(label_logit - top);
     const Hard<T> hard(args.objective, top,
-                       label_logit == top ? std::log1p(others) : std::log(total), label_logit, survey);
+                       label_logit == top ? std::log1p(others) : std::log(total), label_logit,
+                       survey);
     const T factor = task.factor * T(args.objective.hard_weight);
     each(group, k + 1, [&](int i) {
       const T q = std::exp(logit[i] - top) / total;
@@ -154,14 +157,15 @@ struct Slots {
     const T rest = log_add_exp(cooled(bulk.top) + std::log(bulk.soft_sum), cooled(logit[k]));
     const T tail = objective.tail == Tail::renormalize_both ? none : rest;
     const T shift = finite_or_zero(larger(best.second, tail));
-    const T stored_sum = reduce(group, k, T{0}, Add{}, [&](int i) { return std::exp(cooled(logit[i]) - shift); });
+    const T stored_sum =
+        reduce(group, k, T{0}, Add{}, [&](int i) { return std::exp(cooled(logit[i]) - shift); });
     const T log_sum = std::log(stored_sum + std::exp(tail - shift));
     const T poison = 0 * (bulk.soft_sum + stored_sum + std::exp(rest));  // a NaN anywhere shows
     solution.soft_loss = poison;
     if (best.first == none) return;  // no slot
 
-    const Pair<T> teacher =
-        teacher_bins(group, args, task.id, best.first, objective.tail == Tail::bucket && tail != none);
+    const Pair<T> teacher = teacher_bins(group, args, task.id, best.first,
+                                         objective.tail == Tail::bucket && tail != none);
     const auto prob = [](T log) { return Prob<T>{std::exp(log), log}; };
     const auto q_of = [&](T z) { return prob((z - shift) - log_sum); };
     const auto term = [&](T logprob, Prob<T> q) {
@@ -179,7 +183,9 @@ struct Slots {
                             return own;
                           });
     const T tail_gradient = factor * (tail_term.second - q_of(tail).value * total.second);
-    const auto share = [&](T z) { return tail == none ? 0 : tail_gradient * std::exp(cooled(z) - tail); };
+    const auto share = [&](T z) {
+      return tail == none ? 0 : tail_gradient * std::exp(cooled(z) - tail);
+    };
     each(group, k + 1, [&](int i) {
       gradient[i] += i == k ? share(logit[i])
                             : factor * (logprob[i] - q_of(cooled(logit[i])).value * total.second);

@@ -18,7 +18,8 @@ struct Task {
         label(static_cast<int>(args.labels[id.batch])),
         weight(static_cast<const T*>(args.weights.data)[id.batch]),
         factor(weight * T(args.factor)) {
-    if (args.upstream) factor *= static_cast<T*>(args.upstream.data)[id.batch * args.upstream.stride];
+    if (args.upstream)
+      factor *= static_cast<T*>(args.upstream.data)[id.batch * args.upstream.stride];
     if (args.mean_scale) factor *= *static_cast<const T*>(args.mean_scale.data);
   }
 };

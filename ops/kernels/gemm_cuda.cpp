@@ -49,8 +49,8 @@ void multiply(cublasHandle_t handle, const Gemm& g, cublasComputeType_t compute)
   check(cublasGemmStridedBatchedEx_64(
       handle, operation(g.b), operation(g.a), g.n, g.m, g.k, &alpha,  //
       g.b.base.data, type(g.b), g.b.leading, g.b.batch_stride,        //
-      g.a.base.data, type(g.a), g.a.leading, g.a.batch_stride, &beta,
-      g.c.base.data, type(g.c), g.c.leading, g.c.batch_stride,  //
+      g.a.base.data, type(g.a), g.a.leading, g.a.batch_stride, &beta, g.c.base.data, type(g.c),
+      g.c.leading, g.c.batch_stride,  //
       g.batch, compute, CUBLAS_GEMM_DEFAULT));
 }
 

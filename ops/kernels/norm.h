@@ -50,7 +50,8 @@ struct NormBackward : Normalizer {
   FUSEL_HD void row(R row) const {
     const Index offset = row.index * row.cols;
     const Pair<T> m = moments(row, in.at(offset));
-    // With n the normalised input and u the weighted upstream: dx = (u - mean(u) - n mean(u n)) / σ.
+    // With n the normalised input and u the weighted upstream: dx = (u - mean(u) - n mean(u n)) /
+    // σ.
     const auto each_tile = [&](auto f) {
       row.each_tile([&](const auto& tile) {
         auto n = tile.load(in.at(offset)), u = load_or(tile, weight, T{1});

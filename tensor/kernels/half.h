@@ -52,7 +52,8 @@ struct Float16 {
     const std::uint32_t subnormal = bit_cast<std::uint32_t>(bit_cast<float>(size) + 0.5F) & 0x7ff;
     const std::uint32_t special = size > 0x7f800000 ? 0x7e00 : 0x7c00;
     const std::uint32_t finite = size < 113U << 23 ? subnormal : normal;
-    bits = static_cast<std::uint16_t>((wide >> 16 & 0x8000) | (size < 143U << 23 ? finite : special));
+    bits =
+        static_cast<std::uint16_t>((wide >> 16 & 0x8000) | (size < 143U << 23 ? finite : special));
 #endif
   }
   FUSEL_HD explicit operator float() const {

@@ -39,11 +39,12 @@ void launch_on_card(Stream stream, Grid grid, const Kernel& kernel) {
   with_compute_type<Kernel>(grid.compute, [&]<class T>(T) {
     if constexpr (requires(Tile<T, 1> tile) { kernel.tile(tile); }) {
       const auto blocks = static_cast<unsigned>(ceil_div(grid.rows * tiles_in_row, tile_threads));
-      run_tiles<T><<<blocks, tile_threads, 0, runtime::handle(stream)>>>(kernel, grid, tiles_in_row);
+      run_tiles<T>
+          <<<blocks, tile_threads, 0, runtime::handle(stream)>>>(kernel, grid, tiles_in_row);
     } else {
       const auto blocks = static_cast<unsigned>(std::min<Index>(grid.rows, 1 << 30));
-      const auto threads =
-          static_cast<unsigned>(std::clamp<Index>(round_up(tiles_in_row, 32), 32, most_row_threads));
+      const auto threads = static_cast<unsigned>(
+          std::clamp<Index>(round_up(tiles_in_row, 32), 32, most_row_threads));
       run_rows<T><<<blocks, threads, 0, runtime::handle(stream)>>>(kernel, grid);
     }
   });

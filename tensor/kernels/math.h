@@ -56,6 +56,16 @@ FUSEL_HD float fast_exp(float x) {
 #endif
 }
 
+/// exp(x * rate), where a card folds a rate that a loop shares into its own change of base.
+template <class T>
+FUSEL_HD T fast_exp(T x, T rate) {
+#ifdef __CUDA_ARCH__
+  return sizeof(T) == 4 ? fast_exp2(x * (rate * 1.442695041F)) : fast_exp(x * rate);
+#else
+  return fast_exp(x * rate);
+#endif
+}
+
 FUSEL_HD float fast_log(float x) {
 #ifdef __CUDA_ARCH__
   return __logf(x);

@@ -24,9 +24,18 @@ struct alignas(sizeof(E) * N < 16 ? sizeof(E) * N : 16) Vector {
 
 template <class T, int N, class E>
 __device__ __forceinline__ void widen(T* values, const E* from) {
-  const auto vector = *reinterpret_cast<const Vector<E, N>*>(from);
+  if constexpr (std::is_same_v<E, BFloat16> && N % 2 == 0) {
+    const auto pairs = *reinterpret_cast<const Vector<std::uint32_t, N / 2>*>(from);
 #pragma unroll
-  for (int k = 0; k < N; ++k) values[k] = convert<T>(vector.lanes[k]);
+    for (int k = 0; k < N; k += 2) {  // one instruction each
+      values[k] = bit_cast<float>(pairs.lanes[k / 2] << 16);
+      values[k + 1] = bit_cast<float>(pairs.lanes[k / 2] & 0xffff0000);
+    }
+  } else {
+    const auto vector = *reinterpret_cast<const Vector<E, N>*>(from);
+#pragma unroll
+    for (int k = 0; k < N; ++k) values[k] = convert<T>(vector.lanes[k]);
+  }
 }
 
 template <int N, class E, class T>

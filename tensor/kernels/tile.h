@@ -142,7 +142,8 @@ struct Row {
   template <class F>
   FUSEL_HD void each_tile(F f) const {
     for (Index first = Index{group.lane()} * Width; first < cols; first += group.lanes() * Width) {
-      f(Tile<T, Width>{index, first, static_cast<int>(cols - first < Width ? cols - first : Width)});
+      f(Tile<T, Width>{index, first,
+                       static_cast<int>(cols - first < Width ? cols - first : Width)});
     }
   }
 
