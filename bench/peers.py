@@ -1,0 +1,273 @@
+"""Times fusel's peers on the workloads of a fusel-bench JSON file, and prints one table."""
+
+import argparse
+import importlib.metadata
+import json
+import math
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from results import Result, read_results
+from torch import Tensor
+
+Loss = Callable[[], Tensor]
+DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
+PACKAGES = ("torch", "triton", "liger-kernel", "cut-cross-entropy", "specforge")
+FACTORS = [0.8**i / 7 for i in range(7)]
+
+
+def top_k_loss(logits: Tensor, ids: Tensor, logprobs: Tensor, tail: str) -> Tensor:
+    """Forward KL. The student's tail is the cheap 1 - Q, which can cancel."""
+    log_q = logits.float().log_softmax(-1).gather(-1, ids)
+    log_p = logprobs.log_softmax(-1) if tail.startswith("renormalize") else logprobs
+    if tail == "renormalize_both":
+        log_q = log_q.log_softmax(-1)
+    loss = (log_p.exp() * (log_p - log_q)).sum(-1)
+    if tail == "bucket":
+        p, q = ((1 - x.exp().sum(-1)).clamp_min(1e-7) for x in (log_p, log_q))
+        loss = loss + p * (p / q).log()
+    return loss.mean()
+
+
+def two_heads_loss(student: Tensor, teacher: Tensor, labels: Tensor, divergence: str) -> Tensor:
+    log_q, log_p = student.float().log_softmax(-1), teacher.float().log_softmax(-1)
+
+    def kl(a: Tensor, b: Tensor) -> Tensor:
+        return (a.exp() * (a - b)).sum(-1).mean()
+
+    if divergence == "jsd":
+        log_m = torch.logaddexp(log_p, log_q) - math.log(2)
+        soft = (kl(log_p, log_m) + kl(log_q, log_m)) / 2
+    else:
+        soft = kl(log_q, log_p) if divergence == "reverse_kl" else kl(log_p, log_q)
+    return (soft + F.nll_loss(log_q, labels)) / 2
+
+
+def soft_target_loss(logits: Tensor, target: Tensor, mask: Tensor) -> Tensor:
+    return -(mask * (target * logits.float().log_softmax(-1)).sum(-1)).mean()
+
+
+class Workload:
+    """Inputs drawn as fusel-bench draws them, and each peer's way to their loss."""
+
+    def __init__(self, result: Result, device: torch.device) -> None:
+        torch.manual_seed(0)
+        self.result, self.device = result, device
+        self.rows, self.vocab = result.size("rows"), result.size("vocab")
+        self.counted = torch.rand(self.rows, device=device) >= result.figures["skipped"]
+        labels = torch.randint(self.vocab, (self.rows,), device=device)
+        self.labels = labels.where(self.counted, -100)
+        if result.size("hidden"):
+            self.leaves = self.head(result.size("hidden"))
+        else:
+            self.leaves = [self.logits() for _ in range(7 if result.kind == "C" else 1)]
+        for leaf in self.leaves:
+            leaf.requires_grad_("forward" not in result.parts)
+
+    def normal(self, rows: int, columns: int, deviation: float) -> Tensor:
+        dtype = DTYPES[self.result.parts[1]]
+        return torch.randn(rows, columns, dtype=dtype, device=self.device).mul_(deviation)
+
+    def logits(self) -> Tensor:
+        if self.result.kind == "A":
+            return self.normal(self.rows, self.vocab, 10).add_(1)
+        return self.normal(self.rows, self.vocab, 3)
+
+    def head(self, hidden: int) -> list[Tensor]:
+        deviation = 1 if "unit_normal" in self.result.parts else 3 / math.sqrt(hidden)
+        return [self.normal(self.rows, hidden, 1), self.normal(self.vocab, hidden, deviation)]
+
+    def student_logits(self) -> Tensor:
+        return F.linear(*self.leaves) if self.result.size("hidden") else self.leaves[0]
+
+    def peers(self) -> Iterator[tuple[str, Callable[[], Loss]]]:
+        """Each is made on demand, so that one which cannot be imported fails alone."""
+        kind, parts = self.result.kind, self.result.parts
+        others: dict[str, Callable[[], Loss]] = {}
+        plain: Loss
+        if kind in "AF":
+            top = self.logits().float().log_softmax(-1).topk(self.result.size("k"))
+            tail = parts[parts.index(f"K{self.result.size('k')}") + 1]
+
+            def plain() -> Tensor:
+                return top_k_loss(self.student_logits(), top.indices, top.values, tail)
+        elif kind == "B":
+            teacher = self.head(self.result.size("teacher_hidden"))
+
+            def plain() -> Tensor:
+                logits = self.student_logits()
+                return two_heads_loss(logits, F.linear(*teacher), self.labels, parts[6])
+
+            if "jsd" in parts:
+                others["Liger"] = lambda: self.liger_jsd(teacher)
+        elif kind == "C":
+            target = self.logits().softmax(-1)
+
+            def plain() -> Tensor:
+                return self.seven(lambda z: soft_target_loss(z, target, self.counted))
+
+            others["SpecForge"] = lambda: self.specforge(target)
+        else:
+            if kind == "E":
+                self.labels = F.pad(self.labels[1:], (0, 1), value=-100)
+
+            def plain() -> Tensor:
+                return F.cross_entropy(self.student_logits().float(), self.labels)
+
+            others["Liger"] = self.liger_cross_entropy
+            if kind == "E":
+                others["CCE"] = lambda: self.cce("high")
+                others["CCE exact"] = lambda: self.cce(None)
+        yield "eager", lambda: plain
+        if self.device.type == "cuda":
+            yield "compiled", lambda: torch.compile(plain, dynamic=False)
+            yield from others.items()
+
+    def seven(self, loss: Callable[[Tensor], Tensor]) -> Tensor:
+        return torch.stack([f * loss(z) for f, z in zip(FACTORS, self.leaves, strict=True)]).sum()
+
+    def liger_jsd(self, teacher: list[Tensor]) -> Loss:
+        from liger_kernel.chunked_loss import LigerFusedLinearJSDLoss
+
+        loss = LigerFusedLinearJSDLoss(weight_hard_loss=0.5, weight_soft_loss=0.5)
+        return lambda: loss(*self.leaves, *teacher, self.labels)
+
+    def liger_cross_entropy(self) -> Loss:
+        from liger_kernel.transformers import (
+            LigerCrossEntropyLoss,
+            LigerFusedLinearCrossEntropyLoss,
+        )
+
+        if self.result.kind == "D":
+            on_logits = LigerCrossEntropyLoss()
+            return lambda: on_logits(self.leaves[0], self.labels)
+        on_head = LigerFusedLinearCrossEntropyLoss(accum_dtype=torch.float32)
+        return lambda: on_head(self.leaves[1], self.leaves[0], self.labels)
+
+    def cce(self, filter_eps: str | None) -> Loss:
+        from cut_cross_entropy import linear_cross_entropy
+
+        return lambda: linear_cross_entropy(*self.leaves, self.labels, filter_eps=filter_eps)
+
+    def specforge(self, target: Tensor) -> Loss:
+        from specforge.core.loss import LogSoftmaxLoss
+
+        mask = self.counted[None, :, None]
+        return lambda: self.seven(lambda z: LogSoftmaxLoss.apply(z[None], target[None], mask))
+
+
+def measure(workload: Workload, loss: Loss, repeats: int) -> dict[str, float]:
+    """The median time, and on a card the peak above the inputs. The host queues ahead."""
+    card = workload.device.type == "cuda"
+    # Liger and SpecForge write over their logits, which are put back outside the timing.
+    originals = (
+        [] if workload.result.size("hidden") else [z.detach().clone() for z in workload.leaves]
+    )
+
+    def mark() -> Any:
+        if not card:
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def restore() -> None:
+        for leaf in workload.leaves:
+            leaf.grad = None
+        for leaf, original in zip(workload.leaves, originals, strict=False):
+            leaf.data.copy_(original)
+
+    marks, figures = [], {}
+    for _ in range(repeats + 2):
+        restore()
+        if card:
+            torch.cuda.reset_peak_memory_stats()
+            before = torch.cuda.memory_allocated()
+        start = mark()
+        value = loss()
+        if value.requires_grad:
+            value.backward()
+        marks.append((start, mark()))
+        del value
+        if card:
+            figures["mib"] = (torch.cuda.max_memory_allocated() - before) / 2**20
+    restore()
+    if card:
+        torch.cuda.synchronize()
+    times = [a.elapsed_time(b) if card else 1000 * (b - a) for a, b in marks[2:]]
+    return {"ms": statistics.median(times), **figures}
+
+
+def run_peers(result: Result, device: torch.device, repeats: int) -> dict[str, dict[str, Any]]:
+    workload = Workload(result, device)
+    found: dict[str, dict[str, Any]] = {}
+    for name, make in workload.peers():
+        try:
+            found[name] = measure(workload, make(), repeats)
+        except torch.OutOfMemoryError:
+            found[name] = {"failure": "out of memory"}
+        except ImportError as error:
+            found[name] = {"failure": "not installed", "detail": str(error)}
+        except Exception as error:  # a peer's failure is a result, and must not end the run
+            found[name] = {"failure": "failed", "detail": repr(error)[:500]}
+        print(result.name, name, found[name], file=sys.stderr, flush=True)
+    torch.compiler.reset()
+    return found
+
+
+def cell(figures: dict[str, Any] | None, floor_ms: float) -> str:
+    if figures is None or "failure" in figures:
+        return "" if figures is None else str(figures["failure"])
+    memory = f" ({figures['mib']:.0f})" if "mib" in figures else ""
+    return f"{figures['ms'] / floor_ms:.2f}{memory}"
+
+
+def table(rows: list[dict[str, Any]]) -> str:
+    names = list(dict.fromkeys(name for row in rows for name in row["ways"]))
+    lines = [["× floor (MiB)", "floor, ms", *names], ["---"] * (len(names) + 2)]
+    for row in rows:
+        cells = [cell(row["ways"].get(name), row["floor_ms"]) for name in names]
+        lines.append([row["name"], f"{row['floor_ms']:.3g}", *cells])
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def versions() -> dict[str, str]:
+    installed = {d.name.replace("_", "-"): d.version for d in importlib.metadata.distributions()}
+    return {name: installed[name] for name in PACKAGES if name in installed}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", type=Path, help="from fusel-bench --benchmark_out")
+    parser.add_argument("--json", type=Path, help="also write the figures")
+    parser.add_argument("--repeats", type=int, default=9)
+    parser.add_argument("--all", action="store_true", help="not only the workloads with targets")
+    args = parser.parse_args()
+
+    context, results = read_results(args.results)
+    targets = [result for result in results if result.group == "target"]
+    device = torch.device(context["device"])
+    rows = []
+    for result in results if args.all or not targets else targets:
+        ours = result.figures
+        if "ratio" not in ours:
+            print(result.name, "ran out of memory in fusel-bench", file=sys.stderr)
+            continue
+        ways = {"fusel": {"ms": ours["fused_ms"], "mib": ours["fused_mib"]}}
+        ways |= run_peers(result, device, args.repeats)
+        rows.append({"name": result.name, "floor_ms": ours["floor_ms"], "ways": ways})
+    print(context["device_name"], *(f"{name} {v}" for name, v in versions().items()), sep=", ")
+    print(table(rows))
+    if args.json:
+        report = {"device_name": context["device_name"], "versions": versions(), "workloads": rows}
+        args.json.write_text(json.dumps(report, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    main()

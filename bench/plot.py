@@ -1,0 +1,139 @@
+"""Draws the results of fusel-bench and fusel-compare as PNG files."""
+
+import argparse
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullFormatter
+from results import Result, read_json, read_results
+
+STYLES = {"dense": "#d55e00", "fused": "#0072b2", "floor": "#777777"}
+
+
+def log_axes(axes: Axes, x_label: str, y_label: str) -> None:
+    axes.set(xscale="log", yscale="log", xlabel=x_label, ylabel=y_label)
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axis.set_major_formatter("{x:g}")
+        axis.set_minor_formatter(NullFormatter())
+    axes.grid(alpha=0.3)
+
+
+def by_rows(results: list[Result], title: str) -> Figure | None:
+    """Time and memory by N, for each workload that ran at three or more."""
+    families = defaultdict(list)
+    for result in results:
+        if result.group != "sweep":
+            families[" ".join(result.parts[:2] + result.parts[3:])].append(result)
+    series = {name: runs for name, runs in families.items() if len(runs) >= 3}
+    if not series:
+        return None
+    figure = Figure(figsize=(3.6 * len(series), 5.6), layout="constrained")
+    figure.suptitle(title)
+    grid = figure.subplots(2, len(series), squeeze=False)
+    for column, (name, runs) in enumerate(series.items()):
+        runs.sort(key=lambda run: run.size("rows"))
+        grid[0, column].set_title(name, fontsize=9)
+        for axes, unit, label in zip(
+            grid[:, column], ("ms", "mib"), ("ms", "peak MiB"), strict=True
+        ):
+            for way, color in STYLES.items():
+                key = f"{way}_{unit}"
+                points = [
+                    (run.size("rows"), run.figures[key]) for run in runs if key in run.figures
+                ]
+                if points:
+                    axes.plot(
+                        *zip(*points, strict=True),
+                        ":" if way == "floor" else "o-",
+                        color=color,
+                        label=way,
+                    )
+            log_axes(axes, "rows", label)
+    grid[0, 0].legend()
+    return figure
+
+
+def sweep(results: list[Result], title: str) -> Figure | None:
+    """Time against memory as chunk_rows grows."""
+    runs = [run for run in results if run.group == "sweep" and "fused_ms" in run.figures]
+    if not runs:
+        return None
+    runs.sort(key=lambda run: run.size("chunk_rows"))
+    points = [(run.figures["fused_mib"], run.figures["fused_ms"]) for run in runs]
+    best = min(ms for _, ms in points)
+    figure = Figure(figsize=(7, 4.2), layout="constrained")
+    axes = figure.subplots()
+    axes.set_title(f"{title}: {' '.join(runs[0].parts[:-1])}", fontsize=10)
+    axes.plot(*zip(*points, strict=True), "o-", color=STYLES["fused"], label="fused, by chunk_rows")
+    for run, point in zip(runs, points, strict=True):
+        axes.annotate(
+            str(run.size("chunk_rows")),
+            point,
+            xytext=(6, 6),
+            textcoords="offset points",
+            fontsize=8,
+        )
+    knee = next(point for point in points if point[1] <= 1.5 * best)
+    axes.plot(
+        *knee, "o", ms=13, mfc="none", color="black", label="knee: first within 50% of the best"
+    )
+    if "dense_ms" in (last := runs[-1].figures):
+        axes.plot(last["dense_mib"], last["dense_ms"], "s", color=STYLES["dense"], label="dense")
+    log_axes(axes, "peak MiB", "ms")
+    axes.margins(0.1)
+    axes.legend()
+    return figure
+
+
+def loss_curves(comparison: dict[str, Any]) -> Figure:
+    figure = Figure(figsize=(7, 4.2), layout="constrained")
+    axes = figure.subplots()
+    # The ways that agree coincide, so each is drawn thinner than the one before.
+    for method in comparison["methods"]:
+        width = 5 if method["name"].endswith("dense") else 2.5 if method["name"] == "fused" else 1
+        steps = range(1, len(method["losses"]) + 1)
+        axes.plot(
+            steps, method["losses"], lw=width, alpha=0.4 if width == 5 else 1, label=method["name"]
+        )
+    axes.set(
+        xlabel="step",
+        ylabel="loss",
+        title=f"{Path(comparison['text']).name}, {comparison['device_name']}",
+    )
+    axes.grid(alpha=0.3)
+    axes.legend()
+    return figure
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--bench", type=Path, help="from fusel-bench --benchmark_out")
+    parser.add_argument("--compare", type=Path, help="from fusel-compare --json")
+    parser.add_argument("--out", type=Path, default=Path(), help="the folder to write to")
+    args = parser.parse_args()
+    if not args.bench and not args.compare:
+        parser.error("give --bench, --compare or both")
+
+    matplotlib.rcParams["text.parse_math"] = False  # a $ in a file's name is just a $
+    figures: dict[str, Figure | None] = {}
+    if args.bench:
+        context, results = read_results(args.bench)
+        figures["rows"] = by_rows(results, context["device_name"])
+        figures["sweep"] = sweep(results, context["device_name"])
+    if args.compare:
+        figures["losses"] = loss_curves(read_json(args.compare, "methods"))
+    args.out.mkdir(parents=True, exist_ok=True)
+    for name, figure in figures.items():
+        path = args.out / f"{name}.png"
+        if figure is not None:
+            figure.savefig(path, dpi=100)
+        print(path if figure is not None else f"{path}: left out, as the results have no such runs")
+
+
+if __name__ == "__main__":
+    main()

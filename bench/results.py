@@ -1,0 +1,51 @@
+"""Reads the JSON that fusel-bench writes."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+
+def read_json(path: Path, key: str) -> Any:
+    """The file's object, which must have `key`. Exits with the cause if it cannot be had."""
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise SystemExit(f"{path}: {error}") from None
+    if not isinstance(content, dict) or key not in content:
+        raise SystemExit(f'{path}: there is no "{key}" in it; is it the right file?')
+    return content
+
+
+@dataclass(frozen=True)
+class Result:
+    """One workload. Its name is like E/bf16/N8192/V151936/H1024/unit_normal."""
+
+    name: str
+    group: str
+    figures: dict[str, float]
+
+    @property
+    def kind(self) -> str:
+        return self.name[0]
+
+    @property
+    def parts(self) -> list[str]:
+        return self.name.split("/")
+
+    def size(self, key: str) -> int:
+        return int(self.figures[key])
+
+
+def read_results(path: Path) -> tuple[dict[str, Any], list[Result]]:
+    """The run's context, and its workloads."""
+    content = read_json(path, "benchmarks")
+    return content["context"], [
+        Result(
+            entry["name"].split("/iterations:")[0],
+            entry["label"],
+            {key: value for key, value in entry.items() if isinstance(value, float)},
+        )
+        for entry in content["benchmarks"]
+        if "label" in entry
+    ]
