@@ -6,13 +6,14 @@ include(cmake/options.cmake)
 
 find_package(Eigen3 REQUIRED NO_MODULE)
 find_package(fmt REQUIRED)
+find_package(nlohmann_json REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 # A module's own headers are its public interface. Those in detail/ and kernels/ are private.
 set(include_dir ${PROJECT_BINARY_DIR}/include)
 file(MAKE_DIRECTORY ${include_dir}/fusel)
 file(CREATE_LINK ${PROJECT_SOURCE_DIR}/fusel.h ${include_dir}/fusel/fusel.h SYMBOLIC)
-foreach(module tensor autograd ops losses nn)
+foreach(module tensor autograd ops losses nn data)
   file(CREATE_LINK ${PROJECT_SOURCE_DIR}/${module} ${include_dir}/fusel/${module} SYMBOLIC)
   file(GLOB_RECURSE found CONFIGURE_DEPENDS ${module}/*.cpp ${module}/*.cu)
   list(APPEND sources ${found})
@@ -35,7 +36,8 @@ target_compile_definitions(fusel PRIVATE ${fusel_definitions})
 # Without the first two flags GCC vectorises no loop that has a comparison or a square root.
 target_compile_options(fusel PRIVATE -fno-trapping-math -fno-math-errno -ffp-contract=fast
                                      $<$<BOOL:${FUSEL_MARCH}>:-march=${FUSEL_MARCH}>)
-target_link_libraries(fusel PRIVATE Eigen3::Eigen fmt::fmt OpenMP::OpenMP_CXX)
+target_link_libraries(fusel PRIVATE Eigen3::Eigen fmt::fmt nlohmann_json::nlohmann_json
+                                    OpenMP::OpenMP_CXX)
 set_target_properties(fusel PROPERTIES POSITION_INDEPENDENT_CODE ON)
 fusel_warnings(fusel)
 

@@ -5,11 +5,18 @@
 #include <fusel/autograd/gradcheck.h>
 #include <fusel/autograd/record.h>
 #include <fusel/autograd/tape.h>
+#include <fusel/data/cache.h>
+#include <fusel/data/import.h>
+#include <fusel/data/tokens.h>
 #include <fusel/losses/losses.h>
+#include <fusel/losses/top_k.h>
+#include <fusel/nn/decoder.h>
 #include <fusel/nn/layers.h>
 #include <fusel/nn/module.h>
 #include <fusel/nn/optimizers.h>
+#include <fusel/nn/schedules.h>
 #include <fusel/ops/arithmetic.h>
+#include <fusel/ops/attention.h>
 #include <fusel/ops/copies.h>
 #include <fusel/ops/indexing.h>
 #include <fusel/ops/norm.h>
@@ -25,6 +32,7 @@
 #include <fusel/tensor/factories.h>
 #include <fusel/tensor/memory.h>
 #include <fusel/tensor/random.h>
+#include <fusel/tensor/safetensors.h>
 #include <fusel/tensor/shape.h>
 #include <fusel/tensor/stream.h>
 #include <fusel/tensor/tensor.h>

@@ -6,6 +6,7 @@
 #include <fusel/tensor/factories.h>
 
 #include <ostream>
+#include <ranges>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -105,8 +106,8 @@ void Tape::replay(const Tensor& grad, BackwardOptions options) const {
   if (nodes_.empty()) return add_to_leaf(root_, seed(root_, grad));
 
   std::unordered_map<const Node*, Tensor> pending{{nodes_.back(), seed(root_, grad)}};
-  for (auto at = nodes_.rbegin(); at != nodes_.rend(); ++at) {
-    Node& node = **at;
+  for (Node* const at : std::views::reverse(nodes_)) {
+    Node& node = *at;
     auto upstream = pending.extract(&node);
     if (upstream.empty()) continue;
     require_replayable(node);  // an op may have saved a gradient that this pass has added to

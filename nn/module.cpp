@@ -1,4 +1,5 @@
 #include <fusel/autograd/grad_mode.h>
+#include <fusel/nn/detail/state.h>
 #include <fusel/nn/module.h>
 #include <fusel/tensor/detail/check.h>
 #include <fusel/tensor/detail/impl.h>
@@ -43,6 +44,14 @@ std::vector<Tensor> Module::parameters() const {
 void Module::zero_grad() const {
   for (const Tensor& parameter : parameters()) parameter.set_grad({});
 }
+
+StateDict Module::state_dict() const {
+  StateDict state;
+  for (const auto& [name, parameter] : named_parameters()) state[name] = parameter.detach();
+  return state;
+}
+
+void Module::load_state_dict(const StateDict& state) const { copy_state(state_dict(), state); }
 
 void Module::to(DType dtype) {
   if (!is_floating(dtype)) fail("Module::to: parameters must be floating, not {}", dtype);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <fusel/tensor/tensor.h>
+#include <fusel/tensor/safetensors.h>
 
 #include <string>
 #include <utility>
@@ -22,6 +22,12 @@ class Module {
   NamedTensors named_parameters() const;
   std::vector<Tensor> parameters() const;
   void zero_grad() const;
+
+  /// The parameters by name, without history. They share their elements with the module.
+  StateDict state_dict() const;
+  /// Copies values in, from any dtype and device. Unless names and shapes all match, it throws and
+  /// changes nothing.
+  void load_state_dict(const StateDict& state) const;
 
   /// Converts the parameters in place, so that every handle to one sees the change, and drops their
   /// gradients.

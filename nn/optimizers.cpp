@@ -1,4 +1,5 @@
 #include <fusel/autograd/grad_mode.h>
+#include <fusel/nn/detail/state.h>
 #include <fusel/nn/kernels/update.h>
 #include <fusel/nn/optimizers.h>
 #include <fusel/ops/arithmetic.h>
@@ -66,8 +67,7 @@ void Optimizer::step() {
     const Tensor& p = slot.parameter;
     if (!p.grad().defined()) continue;
     require_alike(name_, p, "a parameter", p.grad(), "its gradient");
-    for (Tensor& moment : slot.moments) moment = follow(moment, p);
-    slot.master = size_of(p.dtype()) == 2 ? follow(slot.master, p) : Tensor{};
+    make_state(slot);
   }
   for (Slot& slot : slots_) {
     if (!slot.parameter.grad().defined()) continue;
@@ -75,6 +75,33 @@ void Optimizer::step() {
     ++impl(slot.parameter).storage->version;
     update(slot);
   }
+}
+
+void Optimizer::make_state(Slot& slot) {
+  const Tensor& p = slot.parameter;
+  for (Tensor& moment : slot.moments) moment = follow(moment, p);
+  slot.master = size_of(p.dtype()) == 2 ? follow(slot.master, p) : Tensor{};
+}
+
+StateDict Optimizer::state_dict() const {
+  StateDict state;
+  for (std::size_t i = 0; Slot slot : slots_) {
+    make_state(slot);
+    state[fmt::format("{}.steps", i)] = from_vector(std::vector{slot.steps}, {});
+    if (slot.master.defined()) state[fmt::format("{}.master", i)] = slot.master;
+    for (std::size_t m = 0; m < slot.moments.size(); ++m)
+      state[fmt::format("{}.moment{}", i, m + 1)] = slot.moments[m];
+    ++i;
+  }
+  return state;
+}
+
+void Optimizer::load_state_dict(const StateDict& state) {
+  for (Slot& slot : slots_) make_state(slot);
+  StateDict own = state_dict();
+  copy_state(own, state);
+  for (std::size_t i = 0; Slot & slot : slots_)
+    slot.steps = own[fmt::format("{}.steps", i++)].item<std::int64_t>();
 }
 
 void Optimizer::zero_grad() {

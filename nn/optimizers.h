@@ -1,6 +1,6 @@
 #pragma once
 
-#include <fusel/tensor/tensor.h>
+#include <fusel/tensor/safetensors.h>
 
 namespace fusel::nn {
 
@@ -15,6 +15,11 @@ class Optimizer {
   void step();
   /// Drops the gradients, which frees their memory.
   void zero_grad();
+
+  /// Each parameter's step count, moments and master, under its place in the list: "0.steps".
+  StateDict state_dict() const;
+  /// For the same parameters in the same order. Unless all matches, it throws and changes nothing.
+  void load_state_dict(const StateDict& state);
 
   double lr() const { return lr_; }
   void set_lr(double lr);
@@ -32,6 +37,8 @@ class Optimizer {
   virtual void update(const Slot& slot) = 0;
 
  private:
+  static void make_state(Slot& slot);
+
   const char* name_;
   std::vector<Slot> slots_;
   double lr_ = 0;

@@ -41,7 +41,9 @@ Tensor record_binary(const char* op, const Tensor& y, const Operand& a, const Op
                      std::vector<Tensor> saved, Grad grad) {
   if (!needs_grad(a.tensor()) && !needs_grad(b.tensor())) return y;
   const bool saves = !saved.empty();
-  return record(op, y, {.inputs = {a.tensor(), b.tensor()}, .saved = std::move(saved)},
+  Recording recording{.inputs = {a.tensor(), b.tensor()}};
+  recording.saved.swap(saved);
+  return record(op, y, std::move(recording),
                 [grad, saves, sides = std::array{Side(a), Side(b)}](const Backward& pass) {
                   const Operand a = sides[0].restore(saves ? pass.saved(0) : Tensor{});
                   const Operand b = sides[1].restore(saves ? pass.saved(1) : Tensor{});

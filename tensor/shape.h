@@ -40,9 +40,7 @@ class Shape {
   Shape without(int i) const;
   Shape appending(std::int64_t value) const { return inserting(size_, value); }
 
-  friend bool operator==(const Shape& a, const Shape& b) {
-    return std::equal(a.begin(), a.end(), b.begin(), b.end());
-  }
+  friend bool operator==(const Shape& a, const Shape& b) { return std::ranges::equal(a, b); }
 
  private:
   std::array<std::int64_t, max_dims> values_{};

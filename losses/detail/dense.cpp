@@ -81,12 +81,7 @@ class Definition {
   /// A side's logits or probabilities, in the compute dtype.
   Tensor values(const Side& side) const {
     if (!side.is_head()) return within_vocab(rows(side.values)).to(p_.compute);
-    const auto cut = [&](const Tensor& x) {
-      return x.defined() && x.size(0) != p_.vocab ? narrow(x, 0, 0, p_.vocab) : x;
-    };
-    const Tensor z =
-        scaled(linear(rows(side.values), cut(side.weight), cut(side.bias), p_.compute), side.scale);
-    return side.softcap > 0 ? where(z == -inf, z, side.softcap * tanh(z / side.softcap)) : z;
+    return dense_logits(side, rows(side.values), p_.vocab, p_.compute);
   }
 
   Tensor reduce(const Tensor& losses) const {
@@ -180,6 +175,14 @@ class Definition {
 };
 
 }  // namespace
+
+Tensor dense_logits(const Side& head, const Tensor& hidden, Index vocab, DType dtype) {
+  const auto cut = [&](const Tensor& x) {
+    return x.defined() && x.size(0) != vocab ? narrow(x, 0, 0, vocab) : x;
+  };
+  const Tensor z = scaled(linear(hidden, cut(head.weight), cut(head.bias), dtype), head.scale);
+  return head.softcap > 0 ? where(z == -inf, z, head.softcap * tanh(z / head.softcap)) : z;
+}
 
 Loss dense_loss(Problem problem) { return Definition(std::move(problem)).loss(); }
 

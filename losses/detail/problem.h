@@ -67,6 +67,9 @@ kernels::Rows rows_of(Tensor& x, bool of_chunk = false);
 /// The top-k teacher as a kernel finds it; empty for any other.
 kernels::Stored stored_of(Problem& problem);
 
+/// A head's first `vocab` logits for some rows of hidden states, through the public ops.
+Tensor dense_logits(const Side& head, const Tensor& hidden, Index vocab, DType dtype);
+
 Loss dense_loss(Problem problem);
 Loss fused_loss(Problem problem);
 

@@ -1,3 +1,4 @@
+#include <fusel/ops/kernels/attention.h>
 #include <fusel/ops/kernels/indexing.h>
 #include <fusel/ops/kernels/norm.h>
 #include <fusel/ops/kernels/reduce.h>
@@ -7,9 +8,11 @@
 namespace fusel::kernels {
 
 template void launch_on_card(Stream, Grid, const Argmax&);
+template void launch_on_card(Stream, Grid, const CausalSoftmax&);
 template void launch_on_card(Stream, Grid, const Indexed&);
 template void launch_on_card(Stream, Grid, const Norm&);
 template void launch_on_card(Stream, Grid, const NormBackward&);
+template void launch_on_card(Stream, Grid, const Rotate&);
 template void launch_on_card(Stream, Grid, const Softmax&);
 template void launch_on_card(Stream, Grid, const SoftmaxBackward&);
 template void launch_on_card(Stream, Grid, const SumLanes&);

@@ -125,7 +125,7 @@ FUSEL_HD T finite_or_zero(T x) {
 
 template <class T>
 FUSEL_HD_CALLED T log_add_exp(T a, T b) {
-  if (a == b) return a + T(0.693147180559945309);  // infinities too
+  if (a == b) return a + std::numbers::ln2_v<T>;  // infinities too
   return (a > b ? a : b) + std::log1p(std::exp(-std::abs(a - b)));
 }
 

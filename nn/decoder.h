@@ -1,0 +1,41 @@
+#pragma once
+
+#include <fusel/losses/losses.h>
+#include <fusel/nn/module.h>
+
+#include <filesystem>
+
+namespace fusel::nn {
+
+/// A causal language model of the GPT-2 or the Llama family (Llama, SmolLM2, Qwen2), as a Hugging
+/// Face config.json describes it. Parameters have their names in `transformers`. It has no dropout.
+class Decoder : public Module {
+ public:
+  /// With random weights. A config that cannot be honoured is refused by the field's name.
+  explicit Decoder(std::string_view config_json, DType dtype = DType::f32, Device device = {});
+  /// From a folder with config.json and safetensors weights.
+  static std::unique_ptr<Decoder> load(const std::filesystem::path& folder,
+                                       DType dtype = DType::f32, Device device = {});
+  ~Decoder() override;
+
+  /// Writes config.json and model.safetensors, which `transformers` loads.
+  void save(const std::filesystem::path& folder) const;
+  /// The config as it was given, in a normal form.
+  std::string config_json() const;
+
+  std::int64_t vocab_size() const;
+  /// The longest sequence that it takes.
+  std::int64_t max_positions() const;
+
+  /// For [batch, time] tokens: the last hidden states and the output layer, ready for a loss.
+  Head head(const Tensor& tokens) const;
+  /// [batch, time, vocab], in at least f32.
+  Tensor logits(const Tensor& tokens) const;
+
+ private:
+  class Network;
+  Decoder();
+  std::unique_ptr<Network> network_;
+};
+
+}  // namespace fusel::nn

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <fusel/ops/kernels/softmax.h>
+
+namespace fusel::kernels {
+
+/// The softmax of [batch, queries, keys] scores over the keys that each query may see, and 0 after.
+struct CausalSoftmax {
+  Span in, out;
+  Index queries;
+  Index first, group;  // query i is at position first + i / group
+
+  template <class R, class T = typename R::Value>
+  FUSEL_HD void row(R row) const {
+    const Span x = in.at(row.index * row.cols);
+    R seen = row;
+    seen.cols = first + row.index % queries / group + 1;
+    const Pair<T> found = exponential_sum(seen, x);
+    const T top = found.first, inverse = 1 / found.second;
+    row.map(
+        out.at(row.index * row.cols),
+        [=, end = seen.cols](T v, Index key) {
+          return key < end ? fast_exp(v - top) * inverse : 0;
+        },
+        x, ColumnNumbers{});
+  }
+};
+
+/// The grid has a row for each head at each position, and a column for each pair.
+struct Rotate {
+  Span in, out, cos, sin;
+  Index heads, time, pairs;
+  int direction;
+
+  template <class T, int Width>
+  FUSEL_HD void tile(Tile<T, Width> tile) const {
+    const Index low = tile.row * 2 * pairs, angles = tile.row / heads % time * pairs;
+    auto a = tile.load(in.at(low)), b = tile.load(in.at(low + pairs));
+    const auto c = tile.load(cos.at(angles)), s = tile.load(sin.at(angles));
+    tile.each([&, sign = T(direction)](int k) {
+      const T first = a[k];
+      a[k] = first * c[k] - b[k] * sign * s[k];
+      b[k] = b[k] * c[k] + first * sign * s[k];
+    });
+    tile.store(out.at(low), a);
+    tile.store(out.at(low + pairs), b);
+  }
+};
+
+}  // namespace fusel::kernels
