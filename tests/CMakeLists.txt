@@ -5,6 +5,7 @@ file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_executable(fusel-tests ${sources})
 target_link_libraries(fusel-tests PRIVATE fusel::fusel GTest::gtest_main fmt::fmt)
 set_target_properties(fusel-tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+target_compile_definitions(fusel-tests PRIVATE FUSEL_STORED="${CMAKE_CURRENT_SOURCE_DIR}/stored")
 fusel_warnings(fusel-tests)
 
 # Optimising the tests would triple their build time; only the oracle has loops that need it.
@@ -17,3 +18,13 @@ if(TARGET fusel-compare)
   add_test(NAME Compare.CommandLine
            COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/compare_test.sh $<TARGET_FILE:fusel-compare>)
 endif()
+
+add_executable(fusel-logits tools/logits.cpp)
+target_link_libraries(fusel-logits PRIVATE fusel::fusel)
+set_target_properties(fusel-logits PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+fusel_warnings(fusel-logits)
+
+# Always compiled, so that it does not rot. scripts/fuzz links it with libFuzzer.
+add_library(fusel-fuzz OBJECT fuzz/fuzz.cpp)
+target_link_libraries(fusel-fuzz PRIVATE fusel::fusel)
+fusel_warnings(fusel-fuzz)

@@ -64,7 +64,7 @@ Values logs(Values p) {
   return p;
 }
 
-const double ln2 = std::log(2);
+using std::numbers::ln2;
 
 ON_EACH_PATH(LossCase);
 

@@ -63,7 +63,7 @@ TEST_P(LossError, NamesTheArgumentAndTheNextCallWorks) {
       {{Head{wide({1LL << 40, 1}), wide({1 << 24, 1})}, {}, {.labels = y}}, {"overflows"}},
       {{wide({1LL << 30, 2}), wide({1LL << 30, 2})}, {"1073741824", "limit"}},
   };
-  const double right = cross_entropy(z, y).value.item<double>();
+  const auto right = cross_entropy(z, y).value.item<double>();
   for (const auto& [call, parts] : cases) {
     for (const Method method : {Method::dense, Method::fused}) {
       EXPECT_TRUE(throws([&, &call = call] { call.with(method)(); }, parts));

@@ -48,7 +48,7 @@ void add_unary(Cases& cases, Int r, Int c) {
   add("silu", silu, [](double x) { return x / (1 + std::exp(-x)); });
   add(
       "gelu", [](X x) { return gelu(x); },
-      [](double x) { return x * (1 + std::erf(x / std::sqrt(2))) / 2; });
+      [](double x) { return x * (1 + std::erf(x / std::numbers::sqrt2)) / 2; });
   add(
       "gelu_tanh", [](X x) { return gelu(x, Gelu::tanh); },
       [](double x) {
@@ -286,6 +286,37 @@ void add_indexing(Cases& cases, Int r, Int c) {
                    [=](A x) { return scattered(x, true); }});
 }
 
+void add_attention(Cases& cases, Int r, Int c) {
+  const Int width = std::min<Int>(c, 20);
+  const Ids queries{2, r, 4, width}, keys{2, r, 2, width};
+  cases.push_back({"causal_attention",
+                   {{queries}, {keys}, {keys}},
+                   [](T x) { return causal_attention(x[0], x[1], x[2], 0.2); },
+                   [=](A x) {
+                     return generate(queries, [&](At i) {
+                       Values scores;
+                       for (Int t = 0; t <= i[1]; ++t)
+                         scores.push_back(
+                             0.2 * dot(x[0].lane(i, 3), x[1].lane({i[0], t, i[2] / 2, 0}, 3)));
+                       const double lse = log_sum_exp(scores);
+                       for (double& score : scores) score = std::exp(score - lse);
+                       return dot(scores, x[2].lane({i[0], 0, i[2] / 2, i[3]}, 1));
+                     });
+                   }});
+  const Ids shape{2, r, 3, 2 * width};
+  cases.push_back({"rotary",
+                   {{shape}, {{r, width}, Draw::whole}, {{r, width}, Draw::whole}},
+                   [](T x) { return rotary(x[0], x[1], x[2]); },
+                   [=](A x) {
+                     return generate(shape, [&](At i) {
+                       const Ids angle{i[1], i[3] % width},
+                           partner{i[0], i[1], i[2], (i[3] + width) % (2 * width)};
+                       return x[0].at(i) * x[1].at(angle) +
+                              (i[3] < width ? -1 : 1) * x[0].at(partner) * x[2].at(angle);
+                     });
+                   }});
+}
+
 void add_views(Cases& cases, Int r, Int c) {
   using X = const Tensor&;
   const auto add = [&](const char* name, auto op, const Ids& shape, auto source) {
@@ -341,8 +372,8 @@ void add_views(Cases& cases, Int r, Int c) {
 
 std::vector<OpCase> op_cases(std::int64_t rows, std::int64_t cols) {
   Cases cases;
-  for (const auto add :
-       {add_unary, add_binary, add_reductions, add_norms, add_products, add_indexing, add_views}) {
+  for (const auto add : {add_unary, add_binary, add_reductions, add_norms, add_products,
+                         add_indexing, add_attention, add_views}) {
     add(cases, rows, cols);
   }
   return cases;

@@ -34,7 +34,10 @@ inline Array generate(const Ids& shape, const std::function<double(const Ids&)>&
   Ids position(shape.size());
   for (std::int64_t i = 0; i < Shape(shape).numel(); ++i) {
     result.data.push_back(f(position));
-    for (auto d = shape.size(); d-- > 0 && ++position[d] == shape[d];) position[d] = 0;
+    for (auto d = shape.size(); d-- > 0;) {
+      if (++position[d] < shape[d]) break;
+      position[d] = 0;
+    }
   }
   return result;
 }

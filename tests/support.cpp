@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <array>
+#include <fstream>
 
 namespace fusel::test {
 
@@ -28,6 +29,19 @@ std::size_t OnDevice::peak_of(const std::function<void()>& work) const {
   reset_peak_memory(device);
   work();
   return memory_stats(device).peak_allocated_bytes - before;
+}
+
+InFolder::InFolder() {
+  std::string name = std::filesystem::temp_directory_path() / "fusel-XXXXXX";
+  if (mkdtemp(name.data()) == nullptr) throw Error("cannot make " + name);
+  folder = name;
+}
+
+InFolder::~InFolder() { std::filesystem::remove_all(folder); }
+
+std::filesystem::path InFolder::write(const std::string& name, const std::string& bytes) const {
+  std::ofstream(folder / name, std::ios::binary) << bytes;
+  return folder / name;
 }
 
 std::string name_of(const testing::TestParamInfo<Where>& info) {

@@ -5,8 +5,10 @@
 #include <gtest/gtest.h>
 
 #include <cmath>
+#include <filesystem>
 #include <functional>
 #include <limits>
+#include <numbers>
 
 namespace fusel::test {
 
@@ -48,8 +50,22 @@ class OnDevice : public testing::TestWithParam<Where> {
   Device device;
 };
 
+/// A test with an empty folder of its own.
+class InFolder : public testing::Test {
+ protected:
+  InFolder();
+  ~InFolder() override;
+
+  std::filesystem::path write(const std::string& name, const std::string& bytes) const;
+
+  std::filesystem::path folder;
+  /// A tiny file of each version of each format. They are never made anew.
+  const std::filesystem::path stored = FUSEL_STORED;
+};
+
 std::string name_of(const testing::TestParamInfo<Where>& info);
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is a name
 #define ON_EACH_DEVICE(Suite) \
   using Suite = OnDevice;     \
   INSTANTIATE_TEST_SUITE_P(, Suite, testing::Values(Where::cpu, Where::cuda), name_of)
@@ -59,6 +75,7 @@ std::string name_of(const testing::TestParamInfo<Where>& info);
   using Suite = OnDevice;                                                                      \
   INSTANTIATE_TEST_SUITE_P(, Suite, testing::Values(Where::cpu, Where::cuda, Where::portable), \
                            name_of)
+// NOLINTEND(bugprone-macro-parentheses)
 
 inline Values values(const Tensor& x) { return x.to_vector<double>(); }
 inline Tensor leaf(const Tensor& x) { return x.detach().clone().requires_grad_(); }

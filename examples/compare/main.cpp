@@ -1,5 +1,6 @@
 // fusel-compare: distils one student five ways, and checks that the ways which must agree do.
 
+#include "../flags.h"
 #include "report.h"
 
 #include <CLI/CLI.hpp>
@@ -14,6 +15,7 @@ extern const char* const builtin_text;
 namespace {
 
 using namespace fusel;
+using namespace flags;
 
 struct Arguments {
   std::optional<std::string> text, json;
@@ -21,20 +23,6 @@ struct Arguments {
   std::int64_t vocab = 0;
   compare::Settings settings;
 };
-
-/// An option whose value is one of `choices`, by name.
-template <class T>
-void add_choice(CLI::App& app, const char* flag, T& value, std::vector<T> choices,
-                const char* help) {
-  std::vector<std::string> names(choices.size());
-  std::ranges::transform(choices, names.begin(), [](T choice) { return to_string(choice); });
-  const auto choose = [=, &value](const std::string& name) {
-    value = choices[std::ranges::find(names, name) - names.begin()];
-  };
-  app.add_option_function<std::string>(flag, choose, help)
-      ->check(CLI::IsMember(names))
-      ->default_str(to_string(value));
-}
 
 void describe(CLI::App& app, Arguments& args) {
   compare::Settings& s = args.settings;
@@ -49,8 +37,7 @@ void describe(CLI::App& app, Arguments& args) {
       ->type_name("FILE");
   app.add_option("--json", args.json, "Also write the results, with every step's loss")
       ->type_name("FILE");
-  app.add_option("--device", args.device, "Default: cuda if there is a card")
-      ->check(CLI::IsMember({"cpu", "cuda"}));
+  add_device(app, args.device);
   add_choice(app, "--dtype", s.dtype, {DType::f32, DType::bf16, DType::f64}, "Of both models");
   number("--seed", s.seed, "Of the initial weights and the batches");
   number("--lr", s.lr, "AdamW's learning rate, which falls linearly to 0");
@@ -65,18 +52,8 @@ void describe(CLI::App& app, Arguments& args) {
   size("--teacher-width", s.teacher_width, 1, 1 << 16, "Default: 4 times --width");
   size("--chunk-rows", s.objective.chunk_rows, 1, 1 << 20, "Default: the library chooses");
 
-  add_choice(
-      app, "--divergence", s.objective.divergence,
-      {Divergence::cross_entropy, Divergence::forward_kl, Divergence::reverse_kl, Divergence::jsd},
-      "The soft term");
-  number("--beta", s.objective.beta, "The teacher's share of jsd's mixture");
-  number("--temperature", s.objective.temperature, "Of the soft term");
-  number("--soft-weight", s.objective.soft_weight, "Of the soft term");
-  number("--hard-weight", s.objective.hard_weight, "Of the cross-entropy on the next word");
+  add_objective(app, s.objective, s.tail);
   size("--top-k", s.top_k, 1, max_top_k, "The teacher's ids that the top-k ways keep (default 32)");
-  add_choice(app, "--tail", s.tail,
-             {Tail::bucket, Tail::drop, Tail::renormalize_teacher, Tail::renormalize_both},
-             "What the top-k ways do about the other ids");
 }
 
 void default_to(std::int64_t& value, std::int64_t usual) {
@@ -104,9 +81,7 @@ void require_writable(const Arguments& args, const std::string& path) {
 
 bool run(Arguments args) {
   compare::Settings& s = args.settings;
-  s.device = args.device.empty()     ? Device::best()
-             : args.device == "cuda" ? Device::cuda()
-                                     : Device::cpu();
+  s.device = device_named(args.device);
   const bool card = s.device.is_cuda();
   default_to(args.vocab, card ? 65536 : 4096);
   const std::string source = args.text.value_or("the built-in text");

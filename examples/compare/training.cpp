@@ -155,21 +155,13 @@ std::vector<Run> train_all(const Corpus& corpus, const Settings& settings) {
     const NoGrad no_grad;
     return teacher.head(batch.contexts);
   };
-  // A real run reads these from a cache. Here they are made a few rows at a time, at every step.
-  const auto top_k = [&](const Batch& batch) {
-    const NoGrad no_grad;
-    const Head head = teach(batch);
-    const std::int64_t rows =
-        settings.objective.chunk_rows.value_or(settings.device.is_cuda() ? 1024 : 128);
-    std::vector<Tensor> ids, logprobs;
-    for (std::int64_t first = 0; first < settings.batch; first += rows) {
-      const Tensor logits = logits_of({slice(head.hidden, 0, first, first + rows), head.weight})
-                                .mul_(1 / settings.objective.temperature);
-      const auto [values, indices] = topk(logits, std::min(settings.top_k, corpus.vocab));
-      ids.push_back(indices);
-      logprobs.push_back(values - logsumexp(logits, 1, true));
-    }
-    return TopK{cat(ids), cat(logprobs), settings.tail};
+  // A real run reads these from a cache. Here they are made anew at every step.
+  const auto teach_top = [&](const Batch& batch) {
+    TopK top = top_k(teach(batch), std::min(settings.top_k, corpus.vocab),
+                     {.temperature = settings.objective.temperature,
+                      .chunk_rows = settings.objective.chunk_rows});
+    top.tail = settings.tail;
+    return top;
   };
 
   const Objective labels = [&](const Head& student, const Batch& batch) {
@@ -193,10 +185,10 @@ std::vector<Run> train_all(const Corpus& corpus, const Settings& settings) {
        }},
       {"topk_dense",
        [&](const Head& student, const Batch& batch) {
-         return distill(logits_of(student), top_k(batch), options(batch, Method::dense));
+         return distill(logits_of(student), teach_top(batch), options(batch, Method::dense));
        }},
       {"topk_chunked", [&](const Head& student, const Batch& batch) {
-         return distill(student, top_k(batch), options(batch, Method::fused));
+         return distill(student, teach_top(batch), options(batch, Method::fused));
        }}};
 
   std::vector runs{train("teacher", teacher, settings.teacher_steps, labels, corpus, settings)};

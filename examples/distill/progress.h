@@ -1,0 +1,48 @@
+#pragma once
+
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <chrono>
+#include <cstdint>
+#include <string>
+
+namespace distill {
+
+/// One line on stderr, redrawn on a terminal and otherwise repeated every ten seconds.
+class Progress {
+ public:
+  /// `done` of the `total` were finished before this run. A total of 0 is unknown.
+  Progress(std::int64_t done, std::int64_t total) : first_(done), total_(total) {}
+  ~Progress() { end_line(); }
+
+  double seconds() const { return std::chrono::duration<double>(Clock::now() - start_).count(); }
+
+  void show(std::int64_t done, const std::string& text) {
+    const double now = seconds();
+    if (done != total_ && now < next_) return;
+    next_ = now + (terminal_ ? 0.2 : 10);
+    const auto left = static_cast<std::int64_t>(now * static_cast<double>(total_ - done) /
+                                                static_cast<double>(done - first_));
+    const std::string remaining =
+        done < total_ ? fmt::format(", {}:{:02}:{:02} left", left / 3600, left / 60 % 60, left % 60)
+                      : "";
+    fmt::print(stderr, "{}{}{}{}", terminal_ ? "\r" : "", text, remaining,
+               terminal_ ? "\x1b[K" : "\n");
+    open_ = terminal_;
+  }
+
+  void end_line() {
+    if (open_) std::fputc('\n', stderr);
+    open_ = false;
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  Clock::time_point start_ = Clock::now();
+  std::int64_t first_, total_;
+  double next_ = 0;
+  bool terminal_ = isatty(STDERR_FILENO) != 0, open_ = false;
+};
+
+}  // namespace distill

@@ -1,0 +1,22 @@
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+BIN = Path(os.environ.get("FUSEL_BIN", ROOT / "build/release/bin"))
+
+
+def run(program, *args, status=0, **options):
+    """Returns stderr if it must fail, and else stdout."""
+    done = subprocess.run(
+        [BIN / program, *map(str, args)], capture_output=True, text=True, timeout=600, **options
+    )
+    assert done.returncode == status, done.stderr
+    return done.stderr if status else done.stdout
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)

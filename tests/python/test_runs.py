@@ -1,0 +1,176 @@
+"""Runs of fusel-distill that are interrupted, resumed or mistaken."""
+
+import array
+import json
+import random
+import resource
+import shutil
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+from conftest import BIN, ROOT, run
+
+STORED = ROOT / "tests/stored"
+TRAIN = "train --tokens tokens --vocab-size 50 --layers 1 --width 16 --seq-len 16 --batch 4"
+
+
+def distill(command, *more, **options):
+    if not command.startswith("import"):
+        more = (*more, "--device", "cpu")
+    return run("fusel-distill", *command.split(), *more, **options)
+
+
+def start(command):
+    return subprocess.Popen(
+        [BIN / "fusel-distill", *command.split(), "--device", "cpu"], stderr=subprocess.DEVNULL
+    )
+
+
+def wait_until(process, condition):
+    while not condition():
+        assert process.poll() is None
+        time.sleep(0.001)
+
+
+def lines(folder):
+    log = Path(folder, "log.jsonl")
+    return log.read_text().count("\n") if log.exists() else 0
+
+
+def log(folder, key):
+    return [json.loads(line)[key] for line in Path(folder, "log.jsonl").read_text().splitlines()]
+
+
+def weights(folder):
+    return Path(folder, "model.safetensors").read_bytes()
+
+
+@pytest.fixture(autouse=True)
+def tokens(in_scratch_folder):
+    Path("tokens").write_bytes(array.array("H", [i * i % 47 for i in range(3000)]).tobytes())
+
+
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+def test_resume_after_kill_reaches_the_same_bits(dtype):
+    command = f"{TRAIN} --steps 900 --accumulate 2 --save-every 3 --dtype {dtype}"
+    distill(command, "--out", "whole")
+    moments = random.Random(0)
+    for step in (1, 20, 50, 90, 140, 200):
+        process = start(f"{command} --out cut --resume")
+        wait_until(process, lambda step=step: lines("cut") >= step)
+        time.sleep(moments.random() / 200)
+        process.kill()
+        assert process.wait() == -signal.SIGKILL
+    distill(command, "--out", "cut", "--resume")
+    assert weights("cut") == weights("whole")
+    assert log("cut", "loss") == log("whole", "loss")
+    assert log("whole", "loss")[-1] < 1
+
+
+def test_ctrl_c_saves_and_a_folder_has_one_run_at_a_time():
+    command = f"{TRAIN} --steps 1000000 --save-every 1000000 --out run"
+    process = start(command)
+    wait_until(process, lambda: lines("run") >= 5)
+    assert "another run" in distill(command, "--resume", status=1)
+    process.send_signal(signal.SIGINT)
+    assert process.wait() == 130
+    assert Path("run/checkpoint.safetensors").exists()
+    assert "another --lr" in distill(command, "--resume", "--lr", 0.1, status=1)
+
+
+def test_full_disk_leaves_the_checkpoint():
+    command = f"{TRAIN} --steps 1000000 --save-every 2 --out run"
+    process = start(command)
+    wait_until(process, lambda: lines("run") >= 3)
+    process.terminate()
+    process.wait()
+    before = Path("run/checkpoint.safetensors").read_bytes()
+
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) // 2,) * 2)
+
+    assert "too large" in distill(command, "--resume", status=1, preexec_fn=limit)
+    assert Path("run/checkpoint.safetensors").read_bytes() == before
+    assert sorted(path.name for path in Path("run").iterdir()) == [
+        "checkpoint.safetensors",
+        "log.jsonl",
+    ]
+
+
+def test_loss_that_is_not_finite_stops_the_run():
+    message = distill(TRAIN, "--out", "run", "--lr", 1e30, "--save-every", 1, status=1)
+    assert "last checkpoint stands" in message
+    assert not Path("run/model.safetensors").exists()
+
+
+def test_no_run_is_overwritten_unasked():
+    distill(TRAIN, "--steps", 2, "--out", "run")
+    before = weights("run")
+    assert "--overwrite" in distill(TRAIN, "--steps", 3, "--out", "run", status=1)
+    assert "temperature" in distill(
+        TRAIN, "--out", "run", "--overwrite", "--temperature", 0, status=1
+    )
+    assert "also an input" in distill(
+        TRAIN, "--teacher", "run", "--out", "run", "--overwrite", status=1
+    )
+    Path("run/checkpoint.safetensors").unlink()
+    assert "no run to resume" in distill(TRAIN, "--out", "run", "--resume", status=1)
+    assert weights("run") == before
+    distill(TRAIN, "--steps", 1, "--out", "run", "--overwrite")
+    assert log("run", "step") == [1]
+
+
+def test_ways_to_one_objective_agree():
+    distill(TRAIN, "--steps", 100, "--out", "teacher")
+    distill(
+        "cache --teacher teacher --tokens tokens --out cache --seq-len 3000 --max-tokens 17 --top-k 50"
+    )
+    Path("few").write_bytes(Path("tokens").read_bytes()[:34])
+    student = "train --layers 1 --width 8 --steps 5 --seq-len 16 --divergence jsd --hard-weight 0.3"
+    distill(student, *"--teacher teacher --tokens few --out live --method dense".split())
+    distill(student, *"--cache cache --out cached".split())
+    assert log("cached", "loss") == pytest.approx(log("live", "loss"), rel=1e-5)
+
+    distill(TRAIN, *"--steps 5 --out one".split())
+    distill(TRAIN.replace("--batch 4", "--batch 1"), *"--accumulate 4 --steps 5 --out four".split())
+    assert log("four", "loss") == pytest.approx(log("one", "loss"), rel=1e-5)
+    assert "temperature 1" in distill(
+        student, *"--cache cache --out x --temperature 2".split(), status=1
+    )
+
+
+def test_cache_goes_on_after_an_interruption():
+    distill(TRAIN, "--steps", 1, "--out", "teacher")
+    command = (
+        "cache --teacher teacher --tokens tokens --seq-len 70 --batch 1 --shard-rows 500 --out"
+    )
+    distill(command, "whole")
+    shutil.copytree("whole", "cut")
+    shards = sorted(path.name for path in Path("whole").iterdir())
+    for name in shards[2:]:
+        Path("cut", name).unlink()
+    first = Path("cut", shards[0]).stat().st_ino
+    distill(command, "cut")
+    assert Path("cut", shards[0]).stat().st_ino == first
+    assert all(
+        Path("cut", name).read_bytes() == Path("whole", name).read_bytes() for name in shards
+    )
+    assert "another source" in distill(command, "cut", "--top-k", 3, status=1)
+
+
+def test_import_names_a_token_outside_the_vocabulary():
+    message = distill("import --out cache --vocab-size 7 --input", STORED / "lines.jsonl", status=1)
+    assert message.count("\n") == 1
+    assert "lines.jsonl:" in message and "outside [-1, 6]" in message
+
+
+def test_checkpoint_of_version_1_still_resumes():
+    shutil.copytree(STORED / "run-v1", "run")
+    command = "train --layers 1 --width 2 --steps 3 --lr 0.1 --cache"
+    distill(command, STORED / "cache-v1", "--resume", "--out", "run")
+    distill(command, STORED / "cache-v1", "--out", "anew")
+    assert log("run", "step") == [2, 3]
+    assert log("run", "loss") == pytest.approx(log("anew", "loss")[1:], rel=1e-3)
