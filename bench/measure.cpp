@@ -18,7 +18,8 @@ using Work = std::function<void()>;
 /// What no exact method can skip: a head's whole products, or a copy of the bytes that must move.
 Work floor_of(const Workload& w, const Calls& calls, Device device) {
   if (const auto* student = std::get_if<Head>(&calls[0].student)) {
-    const Head* teacher = calls[0].teacher ? std::get_if<Head>(&*calls[0].teacher) : nullptr;
+    const std::optional<Teacher>& given = calls[0].teacher;
+    const Head* teacher = given ? std::get_if<Head>(&*given) : nullptr;
     return [=] {
       const NoGrad no_grad;
       if (teacher != nullptr) linear(teacher->hidden, teacher->weight);

@@ -1,4 +1,4 @@
-"""Draws the results of fusel-bench and fusel-compare as PNG files."""
+"""Draws the results of fusel-bench, fusel-compare and fusel-distill as PNG files."""
 
 import argparse
 from collections import defaultdict
@@ -9,7 +9,7 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
-from results import Result, read_json, read_results
+from results import Result, read_json, read_lines, read_results
 
 STYLES = {"dense": "#d55e00", "fused": "#0072b2", "floor": "#777777"}
 
@@ -110,14 +110,29 @@ def loss_curves(comparison: dict[str, Any]) -> Figure:
     return figure
 
 
+def training(paths: list[Path]) -> Figure:
+    figure = Figure(figsize=(10, 4.2), layout="constrained")
+    loss, held_out = figure.subplots(1, 2)
+    for path in paths:
+        records = read_lines(path)
+        for axes, key, style in ((loss, "loss", "-"), (held_out, "eval_perplexity", "o-")):
+            points = [record for record in records if key in record]
+            axes.plot([r["step"] for r in points], [r[key] for r in points], style)
+    loss.set(xlabel="step", ylabel="loss")
+    held_out.set(xlabel="step", ylabel="held-out perplexity")
+    loss.legend(loss.get_lines(), [path.resolve().parent.name for path in paths])
+    return figure
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--bench", type=Path, help="from fusel-bench --benchmark_out")
     parser.add_argument("--compare", type=Path, help="from fusel-compare --json")
+    parser.add_argument("--log", type=Path, nargs="+", help="from fusel-distill train")
     parser.add_argument("--out", type=Path, default=Path(), help="the folder to write to")
     args = parser.parse_args()
-    if not args.bench and not args.compare:
-        parser.error("give --bench, --compare or both")
+    if not (args.bench or args.compare or args.log):
+        parser.error("give --bench, --compare or --log")
 
     matplotlib.rcParams["text.parse_math"] = False  # a $ in a file's name is just a $
     figures: dict[str, Figure | None] = {}
@@ -127,6 +142,8 @@ def main() -> None:
         figures["sweep"] = sweep(results, context["device_name"])
     if args.compare:
         figures["losses"] = loss_curves(read_json(args.compare, "methods"))
+    if args.log:
+        figures["training"] = training(args.log)
     args.out.mkdir(parents=True, exist_ok=True)
     for name, figure in figures.items():
         path = args.out / f"{name}.png"

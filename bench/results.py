@@ -1,4 +1,4 @@
-"""Reads the JSON that fusel-bench writes."""
+"""Reads the JSON that the programs write."""
 
 import json
 from dataclasses import dataclass
@@ -15,6 +15,22 @@ def read_json(path: Path, key: str) -> Any:
     if not isinstance(content, dict) or key not in content:
         raise SystemExit(f'{path}: there is no "{key}" in it; is it the right file?')
     return content
+
+
+def read_lines(path: Path) -> list[dict[str, Any]]:
+    """A training log. Half a last line, as a run in progress may have, is left out."""
+    records = []
+    try:
+        lines = path.read_bytes().strip().splitlines()
+    except OSError as error:
+        raise SystemExit(f"{path}: {error.strerror}") from None
+    for number, line in enumerate(lines, 1):
+        try:
+            records += [json.loads(line)] if line.strip() else []
+        except ValueError as error:
+            if number < len(lines):
+                raise SystemExit(f"{path}:{number}: {error}") from None
+    return records
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,18 @@ install_missing() {
   exit 1
 }
 
+# Prints the folder of a Python environment that has the requirements in the given file.
+python_environment() {
+  local folder
+  folder=$root/build/python-$(basename "$1" .txt)
+  install_missing python3-venv:none
+  if ! cmp -s "$1" "$folder/installed"; then
+    python3 -m venv "$folder" >&2 && "$folder/bin/pip" install -q -r "$1" >&2 &&
+      cp "$1" "$folder/installed" || return 1
+  fi
+  echo "$folder"
+}
+
 # Builds the given targets, or everything. Its output goes to stderr.
 build() {
   install_missing g++:g++ cmake:cmake ninja-build:ninja libeigen3-dev:eigen3 libfmt-dev:fmt \
