@@ -146,8 +146,10 @@ void read_logprob_lines(const std::filesystem::path& path,
   bool any = false;
   std::string_view rest = file.text();
   for (std::int64_t number = 1; !rest.empty(); ++number) {
-    const std::string_view line = rest.substr(0, rest.substr(0, most_line_bytes + 1).find('\n'));
-    rest.remove_prefix(std::min(rest.size(), line.size() + 1));
+    const std::string_view line =
+        rest.substr(0, rest.substr(0, most_line_bytes + 1).find_first_of("\r\n"));
+    rest.remove_prefix(line.size());
+    rest.remove_prefix(rest.starts_with("\r\n") ? 2 : std::min<std::size_t>(rest.size(), 1));
     if (line.find_first_not_of(" \t\r\xef\xbb\xbf") == std::string_view::npos) continue;
     at_place(fmt::format("{}:{}", path.native(), number), [&] {
       if (line.size() > most_line_bytes) fail("the line is over the limit of 2 GiB");

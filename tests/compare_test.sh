@@ -12,7 +12,7 @@ results() { run --text "$1" 2>/dev/null | awk '/words to train/ {$1 = ""; print}
 refuses() {
   local cause=$1; shift
   if run "$@" >/dev/null 2>error; then fail "accepted: $*"; fi
-  [[ $(wc -l <error) == 1 ]] && grep -q -- "$cause" error || fail "$*: $(cat error)"
+  [[ $(wc -l <error) == 1 && $(cat error) == *"$cause"* ]] || fail "$*: $(cat error)"
 }
 
 for i in $(seq 30); do echo "Naïve café $((i % 7)): it’s déjà vu — again"; done >clean

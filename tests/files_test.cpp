@@ -179,7 +179,7 @@ TEST_F(Import, EachProducerGivesTheSameRows) {
       R"( {"7": {"logprob": -Infinity}, "6": {"logprob": -0.5}}], "prompt_token_ids": [4, 5, 6]})";
   EXPECT_EQ(read(vllm + "\n"), expected);
   EXPECT_EQ(read("\xef\xbb\xbf" + vllm + "\r\n\r\n \n"), expected);
-  EXPECT_EQ(read("\n" + vllm + "\r\n" + vllm).size(), 2 * expected.size());
+  EXPECT_EQ(read("\n" + vllm + "\r" + vllm).size(), 2 * expected.size());
   EXPECT_EQ(
       read(
           R"({"text": "", "meta_info": {"id": "x", "input_token_logprobs": [[null, 4, null], [-1, 5, "a"], [-1, 6, "b"]],)"
@@ -187,7 +187,7 @@ TEST_F(Import, EachProducerGivesTheSameRows) {
       expected);
   EXPECT_EQ(
       read(
-          R"({"input_ids": [4, 5, 6], "messages": [{"role": "user"}], "logprobs": [[{"logprob": -0.25, "token": "token_id:5"}],)"
+          R"({"input_ids": [4.0, 5, 6], "messages": [{"role": "user"}], "logprobs": [[{"logprob": -0.25, "token": "token_id:5"}],)"
           R"( [{"logprob": -0.5, "token": "token_id:6"}, {"logprob": -Infinity, "token": "token_id:7"}]]})"),
       expected);
 }

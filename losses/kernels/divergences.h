@@ -11,13 +11,15 @@ namespace fusel::kernels {
 template <class T>
 struct Prob {
   T value, log;
+  bool none;  // truly 0; kept apart so that a divergence which needs no log does not pay for one
 
-  FUSEL_HD static Prob from_log(T log) { return {fast_exp(log), log}; }
+  FUSEL_HD static Prob from_log(T log) { return {fast_exp(log), log, log == -infinity<T>()}; }
+  FUSEL_HD static Prob from_value(T value) { return {value, fast_log(value), value == 0}; }
 
   /// value * x, with 0 * anything = 0 and tiny * inf = inf.
   FUSEL_HD T times(T x) const {
     const T product = x == infinity<T>() ? x : value * x;
-    return log == -infinity<T>() ? 0 : product;
+    return none ? 0 : product;
   }
 };
 

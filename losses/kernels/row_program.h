@@ -153,7 +153,7 @@ FUSEL_HD void dense_row(Team& team, const RowLoss& args, const Task<T>& task) {
   with_divergence<T>(objective.divergence, objective.beta, [&](auto divergence) {
     if (has_probs) {
       const T unit = takes_any_mass(objective.divergence) ? 1 : 1 / sums.second;
-      finish(divergence, [=](T t) { return Prob<T>{t * unit, fast_log(t * unit)}; });
+      finish(divergence, [=](T t) { return Prob<T>::from_value(t * unit); });
     } else {
       finish(divergence,
              [=](T t) { return Prob<T>::from_log((t - top.second) * cooling - log_sums.second); });

@@ -166,7 +166,7 @@ struct Slots {
 
     const Pair<T> teacher = teacher_bins(group, args, task.id, best.first,
                                          objective.tail == Tail::bucket && tail != none);
-    const auto prob = [](T log) { return Prob<T>{std::exp(log), log}; };
+    const auto prob = [](T log) { return Prob<T>{std::exp(log), log, log == -infinity<T>()}; };
     const auto q_of = [&](T z) { return prob((z - shift) - log_sum); };
     const auto term = [&](T logprob, Prob<T> q) {
       Term<T> result{};

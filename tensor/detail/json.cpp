@@ -1,6 +1,8 @@
 #include <fusel/tensor/detail/file.h>
 #include <fusel/tensor/detail/json.h>
 
+#include <cmath>
+
 namespace fusel {
 namespace {
 
@@ -33,7 +35,7 @@ std::string standardize(std::string_view text, bool count_values) {
     } else if (!quoted && text.starts_with("Infinity")) {
       take(8, "1.00e308");
     } else if (!quoted && text.starts_with("NaN")) {
-      take(3, "null");
+      take(3, "\"NaN\"");
     } else {
       if (c == '\0') fail("a zero byte at {}: this is not JSON in UTF-8", strict.size());
       quoted ^= c == '"';
@@ -57,7 +59,9 @@ Json parse_object(std::string_view text, const Json::parser_callback_t& callback
     fail("this is UTF-16; save it as UTF-8");
   if (text.starts_with("\xef\xbb\xbf")) text.remove_prefix(3);
   const std::size_t first = text.find_first_not_of(" \t\r\n");
-  if (first == std::string_view::npos || text[first] != '{') fail("expected a JSON object");
+  if (first == std::string_view::npos) fail("expected a JSON object, but it is empty");
+  if (text[first] != '{')
+    fail("expected a JSON object, but it starts with {}", brief(text.substr(first, 8)));
   try {
     return Json::parse(standardize(text, !callback), callback);
   } catch (const Json::exception& error) {
@@ -83,8 +87,9 @@ std::string brief(const Json& value) {
 
 std::int64_t integer_in(const Json& value, std::string_view name, std::int64_t least,
                         std::int64_t most) {
-  const bool fits = value.is_number_integer() &&
-                    (!value.is_number_unsigned() || value.get<std::uint64_t>() <= INT64_MAX);
+  // Data frames write whole numbers with a point.
+  const double number = value.is_number() ? value.get<double>() : NAN;
+  const bool fits = std::abs(number) < 0x1p62 && number == std::trunc(number);
   if (!fits || value.get<std::int64_t>() < least || value.get<std::int64_t>() > most) {
     fail("{} is {}, but must be an integer in [{}, {}]", name,
          value.is_null() ? "missing" : brief(value), least, most);

@@ -11,7 +11,7 @@ namespace fusel {
 
 using Json = nlohmann::json;
 
-/// Parses an object. It allows a byte-order mark, half a surrogate pair, and Python's NaN (as null)
+/// Parses an object. It allows a byte-order mark, half a surrogate pair, and Python's NaN (as text)
 /// and Infinity (as 1e308). With a callback, that must keep the memory bounded.
 Json parse_object(std::string_view text, const Json::parser_callback_t& callback = nullptr);
 

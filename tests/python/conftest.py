@@ -17,6 +17,11 @@ def run(program, *args, status=0, **options):
     return done.stderr if status else done.stdout
 
 
+def distill(command, *more, **options):
+    device = [] if command.startswith("import") else ["--device", "cpu"]
+    return run("fusel-distill", *command.split(), *more, *device, **options)
+
+
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -11,16 +11,10 @@ import time
 from pathlib import Path
 
 import pytest
-from conftest import BIN, ROOT, run
+from conftest import BIN, ROOT, distill
 
 STORED = ROOT / "tests/stored"
 TRAIN = "train --tokens tokens --vocab-size 50 --layers 1 --width 16 --seq-len 16 --batch 4"
-
-
-def distill(command, *more, **options):
-    if not command.startswith("import"):
-        more = (*more, "--device", "cpu")
-    return run("fusel-distill", *command.split(), *more, **options)
 
 
 def start(command):
@@ -125,21 +119,17 @@ def test_no_run_is_overwritten_unasked():
 
 def test_ways_to_one_objective_agree():
     distill(TRAIN, "--steps", 100, "--out", "teacher")
-    distill(
-        "cache --teacher teacher --tokens tokens --out cache --seq-len 3000 --max-tokens 17 --top-k 50"
-    )
+    distill("cache --teacher teacher --tokens tokens --out cache --max-tokens 17 --top-k 50")
     Path("few").write_bytes(Path("tokens").read_bytes()[:34])
     student = "train --layers 1 --width 8 --steps 5 --seq-len 16 --divergence jsd --hard-weight 0.3"
-    distill(student, *"--teacher teacher --tokens few --out live --method dense".split())
-    distill(student, *"--cache cache --out cached".split())
+    distill(f"{student} --teacher teacher --tokens few --out live --method dense")
+    distill(f"{student} --cache cache --out cached")
     assert log("cached", "loss") == pytest.approx(log("live", "loss"), rel=1e-5)
 
-    distill(TRAIN, *"--steps 5 --out one".split())
-    distill(TRAIN.replace("--batch 4", "--batch 1"), *"--accumulate 4 --steps 5 --out four".split())
+    distill(f"{TRAIN} --steps 5 --out one")
+    distill(TRAIN.replace("--batch 4", "--batch 1 --accumulate 4 --steps 5 --out four"))
     assert log("four", "loss") == pytest.approx(log("one", "loss"), rel=1e-5)
-    assert "temperature 1" in distill(
-        student, *"--cache cache --out x --temperature 2".split(), status=1
-    )
+    assert "temperature 1" in distill(f"{student} --cache cache --out x --temperature 2", status=1)
 
 
 def test_cache_goes_on_after_an_interruption():

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
-from conftest import ROOT, run
+from conftest import ROOT, distill, run
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
@@ -121,25 +121,16 @@ def test_from_text_to_a_student_that_transformers_scores_alike():
     run(sys.executable, *prepare, "--out", "train", "--held-out", "held")
     assert np.fromfile("train", np.uint16, offset=1024).tolist() == ids[:900].tolist()
 
-    run(
-        "fusel-distill",
-        *"cache --teacher teacher --tokens train --out cache --seq-len 30 --top-k 5".split(),
-    )
+    distill("cache --teacher teacher --tokens train --out cache --seq-len 30 --top-k 5")
     teacher, shard = load("teacher"), load_file("cache/shard-00000.safetensors")
     top = teacher(ids[:900].view(-1, 30)).logits.log_softmax(-1).flatten(0, 1).topk(5)
     assert shard["ids"].tolist() == top.indices.tolist()
     assert error(shard["logprobs"], top.values) < 1e-5
     assert error(shard["tail_logprob"].exp(), 1 - top.values.exp().sum(-1)) < 1e-5
 
-    run(
-        "fusel-distill",
-        *"train --cache cache --out student --layers 1 --width 16 --steps 20".split(),
-    )
+    distill("train --cache cache --out student --layers 1 --width 16 --steps 20")
     scores = json.loads(
-        run(
-            "fusel-distill",
-            *"eval --model student --teacher teacher --tokens held --seq-len 40".split(),
-        )
+        distill("eval --model student --teacher teacher --tokens held --seq-len 40")
     )
     windows = [window[None] for window in ids[900:].split(40)]
     q, p = (
