@@ -70,6 +70,10 @@ class LineReader {
     if (event == key && depth == 1) nested_ = parsed == "meta_info";
     const int field_depth = nested_ ? 2 : 1;
     if (event == key && depth <= field_depth) field_ = parsed;
+    if (field_ == "choices" || field_ == "top_logprobs") {
+      fail("this is an OpenAI response, which has no token ids and cannot be imported");
+    }
+    if (depth >= field_depth && !has_tokens() && !has_entries()) return false;
     if (++(depth > field_depth ? in_element_ : outside_) > most_held)
       fail("{} has too many values", brief(field_));
     if (depth != field_depth + 1 || (event != value && event != array_end && event != object_end))
@@ -80,11 +84,14 @@ class LineReader {
   }
 
   CachedSequence sequence() {
+    // vLLM's are of what it generated, which is no part of these tokens.
+    if (entries_.size() > 1 || tokens_.contains("prompt_token_ids")) entries_.erase("logprobs");
     if (entries_.empty())
-      fail("there is no prompt_logprobs, meta_info.input_top_logprobs or logprobs");
+      fail(
+          "there is no prompt_logprobs (which vLLM gives only if asked), "
+          "meta_info.input_top_logprobs, or logprobs beside input_ids");
     if (tokens_.empty())
       fail("there is no prompt_token_ids, input_ids or meta_info.input_token_logprobs");
-    if (entries_.size() > 1) entries_.erase("logprobs");  // vLLM's, of what it generated
     const auto& [name, entries] = *entries_.begin();
     // input_ids is the whole sequence, where another list may be a part of it.
     const std::vector<std::int32_t>& tokens =
@@ -110,6 +117,15 @@ class LineReader {
   }
 
  private:
+  bool has_tokens() const {
+    return field_ == "prompt_token_ids" || field_ == "input_ids" ||
+           field_ == "input_token_logprobs";
+  }
+  bool has_entries() const {
+    return field_ == "prompt_logprobs" || field_ == "input_top_logprobs" ||
+           (field_ == "logprobs" && !nested_);
+  }
+
   void take(const Json& element) {
     const auto append = [&](auto& list, const auto& convert) {
       try {
@@ -118,16 +134,13 @@ class LineReader {
         fail("{}[{}]: {}", field_, list.size(), error.what());
       }
     };
-    if (field_ == "prompt_token_ids" || field_ == "input_ids") {
-      append(tokens_[field_], [&] { return id_of(element); });
+    if (has_entries()) {
+      append(entries_[field_], [&] { return entry_of(element); });
     } else if (field_ == "input_token_logprobs") {
       append(tokens_[field_],
              [&] { return id_of(element.is_array() && element.size() > 1 ? element[1] : Json()); });
-    } else if (field_ == "prompt_logprobs" || field_ == "input_top_logprobs" ||
-               (field_ == "logprobs" && !nested_)) {
-      append(entries_[field_], [&] { return entry_of(element); });
-    } else if (field_ == "choices" || field_ == "top_logprobs") {
-      fail("this is an OpenAI response, which has no token ids and cannot be imported");
+    } else {
+      append(tokens_[field_], [&] { return id_of(element); });
     }
   }
 

@@ -1,6 +1,7 @@
 #include <fusel/autograd/record.h>
 #include <fusel/ops/arithmetic.h>
 #include <fusel/ops/detail/raw.h>
+#include <fusel/tensor/factories.h>
 
 namespace fusel {
 namespace {
@@ -81,8 +82,12 @@ Tensor extremum(const char* op, Fn fn, const Operand& a, const Operand& b) {
 }
 
 Tensor compare(const char* op, Fn fn, const Operand& a, const Operand& b) {
-  result_dtype(op, a, b);
-  return map(op, DType::boolean, fn, {a, b});
+  const DType dtype = result_dtype(op, a, b);
+  // A number is rounded as a 16-bit tensor's elements were, or 0.1 would equal none of them.
+  const auto alike = [&](const Operand& x) {
+    return x.is_number() && size_of(dtype) == 2 ? full({}, x.number(), dtype).item<double>() : x;
+  };
+  return map(op, DType::boolean, fn, {alike(a), alike(b)});
 }
 
 }  // namespace

@@ -198,7 +198,8 @@ TEST_F(Import, LongSequence) {
     tokens += ",1";
     entries += R"(,{"1":{"logprob":-1}})";
   }
-  EXPECT_EQ(read(R"({"prompt_token_ids":[)" + tokens + R"(],"prompt_logprobs":[)" + entries + "]}")
+  EXPECT_EQ(read(R"({"outputs":[{"ignored":[)" + entries + R"(]}],"prompt_token_ids":[)" + tokens +
+                 R"(],"prompt_logprobs":[)" + entries + "]}")
                 .size(),
             3 * 120001);
 }
@@ -213,6 +214,8 @@ TEST_F(Import, BadLinesAreNamed) {
       {R"({"input_ids": [1, 2], "logprobs": [[{"logprob": -1, "token": "12"}]]})", "token_id:"},
       {R"({"logprobs": [[]]})", "input_ids"},
       {R"({"choices": [{"logprobs": {}}]})", "OpenAI"},
+      {R"({"prompt_token_ids": [1, 2], "prompt_logprobs": null, "logprobs": [{"3": -1}]})",
+       "no prompt_logprobs"},
       {"[1]", "object"},
   };
   for (const auto& bad : cases)

@@ -272,6 +272,8 @@ TEST_P(LossCase, NanInACountedRowShows) {
       SCOPED_TRACE(to_string(d));
       EXPECT_TRUE(shows(spoilt, Probs{floats({1, 0, 0}, {1, 3})}, d));
       EXPECT_TRUE(shows({0, 1, -inf}, Probs{floats(spoilt, {1, 3})}, d));
+      EXPECT_TRUE(shows(clean, Probs{floats({-1, -2, -3}, {1, 3})}, d));
+      EXPECT_TRUE(allows(d, Tail::drop) || shows(clean, Probs{floats({0, 0, 0}, {1, 3})}, d));
       EXPECT_TRUE(shows({0, 1, -inf}, floats(spoilt, {1, 3}), d));
       for (const Tail tail : tails) {
         if (!allows(d, tail)) continue;

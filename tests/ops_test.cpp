@@ -163,6 +163,15 @@ TEST_P(Ops, PromoteAsPyTorchDoes) {
   EXPECT_EQ((ids({1LL << 60}) + 1).item<std::int64_t>(), (1LL << 60) + 1);
 }
 
+TEST_P(Ops, NumbersCompareInTheTensorsDtype) {
+  for (const DType dtype : float_dtypes) {
+    const Tensor x = floats({0.1}, {1}, dtype);
+    EXPECT_EQ(values(cat({x == 0.1, 0.1 == x, x >= 0.1, x <= 0.1, x > 0.1, x < 0.1})),
+              (Values{1, 1, 1, 1, 0, 0}))
+        << dtype;
+  }
+}
+
 TEST_P(Ops, BadIndexThrowsAndLeavesTheDeviceUsable) {
   const Tensor x = normal({8, 4}), bad = ids({1, 4}, {1, 2});
   EXPECT_TRUE(throws([&] { gather(x, 1, bad); }, {"gather", "4", "[0, 4)"}));

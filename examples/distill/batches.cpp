@@ -21,7 +21,8 @@ void each_batch(const data::TokenFile& tokens, Int first, Int end, Int vocab,
 
 std::string fingerprint(const std::string& path) {
   std::vector<fs::path> files{path};
-  if (fs::is_directory(path)) {
+  const bool folder = fs::is_directory(path);
+  if (folder) {
     files.clear();
     for (const fs::path& file : fs::directory_iterator(path)) {
       if (file.extension() == ".safetensors" || file.filename() == "config.json")
@@ -38,7 +39,8 @@ std::string fingerprint(const std::string& path) {
     mix(size);
     std::ifstream in(file, std::ios::binary);
     std::array<char, 4096> block{};
-    for (std::uint64_t at = 0; at < size; at += std::max<std::uint64_t>(block.size(), size / 256)) {
+    for (std::uint64_t at = 0; at < size;
+         at += std::max<std::uint64_t>(block.size(), folder ? size / 256 : 0)) {
       in.seekg(static_cast<std::streamoff>(at)).read(block.data(), block.size());
       for (const char byte : std::string_view(block.data(), in.gcount()))
         mix(static_cast<unsigned char>(byte));
@@ -62,7 +64,9 @@ Batches::Batches(const Settings& settings, Int vocab) : settings_(settings), voc
 }
 
 void Batches::list_cached_windows(const data::TeacherCache& cache) {
-  cache.require(vocab_, settings_.objective.temperature);
+  // With --vocab-size, the loss leaves out a wider teacher's other ids.
+  const bool cut = settings_.objective.vocab_size && vocab_ < cache.info().vocab_size;
+  cache.require(cut ? cache.info().vocab_size : vocab_, settings_.objective.temperature);
   for (Int sequence = 0; sequence < cache.size(); ++sequence) {
     // Cut from the end, where a response is, so that it keeps as much of its prompt as fits.
     for (Int end = cache.length(sequence) - 1; end > 0; end -= settings_.seq_len) {
@@ -97,6 +101,10 @@ Batch Batches::operator[](Int number) {
     const Window w = window(number * settings_.batch + i);
     if (cache_) pieces.push_back(cache_->read(w.sequence, w.first, w.rows + 1));
     if (tokens_) pieces.push_back({from_vector(tokens_->read(w.first, w.rows + 1, vocab_))});
+    if (const auto last = max(pieces.back().tokens).item<Int>(); last >= vocab_) {
+      refuse("{}: sequence {} has token {}, outside the vocabulary of {}", settings_.cache,
+             w.sequence, last, vocab_);
+    }
     time = std::max(time, w.rows);
     if (cache_) k = std::max(k, pieces.back().ids.size(1));
   }

@@ -10,7 +10,7 @@ namespace distill {
 void each_batch(const fusel::data::TokenFile& tokens, Int first, Int end, Int vocab,
                 const Settings& settings, const std::function<void(const fusel::Tensor&)>& f);
 
-/// Changes if the file, or a folder's config and weights, are changed. It samples long files.
+/// A hash of a file, or of samples from a folder's config and safetensors, which may be huge.
 std::string fingerprint(const std::string& path);
 
 struct Batch {

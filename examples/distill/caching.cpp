@@ -18,7 +18,7 @@ void make_cache(const Settings& s) {
 
   const NoGrad no_grad;
   const Int first = std::min(total, writer.size() * s.seq_len);
-  if (first > 0) fmt::print(stderr, "{} has {} of the {} tokens already\n", s.out, first, total);
+  if (first > 0) say("{} has {} of the {} tokens already\n", s.out, first, total);
   Int done = first;
   Progress progress(first, total);
   each_batch(tokens, first, total, vocab, s, [&](const Tensor& batch) {

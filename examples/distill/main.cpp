@@ -90,6 +90,7 @@ void add_training(CLI::App& app, Settings& s) {
 
 int main(int argc, char** argv) try {
   std::signal(SIGXFSZ, SIG_IGN);  // a limit on file sizes is then a write error, as a full disk is
+  std::signal(SIGPIPE, SIG_IGN);  // Ctrl-C also ends a `tee`, and the checkpoint is yet to come
   Settings s;
 
   std::string device;

@@ -9,6 +9,12 @@
 
 namespace distill {
 
+/// Writes to stderr. Nothing is worth stopping for if that fails.
+template <class... Args>
+void say(fmt::format_string<Args...> message, Args&&... args) {
+  std::fputs(fmt::format(message, std::forward<Args>(args)...).c_str(), stderr);
+}
+
 /// One line on stderr, redrawn on a terminal and otherwise repeated every ten seconds.
 class Progress {
  public:
@@ -27,8 +33,7 @@ class Progress {
     const std::string remaining =
         done < total_ ? fmt::format(", {}:{:02}:{:02} left", left / 3600, left / 60 % 60, left % 60)
                       : "";
-    fmt::print(stderr, "{}{}{}{}", terminal_ ? "\r" : "", text, remaining,
-               terminal_ ? "\x1b[K" : "\n");
+    say("{}{}{}{}", terminal_ ? "\r" : "", text, remaining, terminal_ ? "\x1b[K" : "\n");
     open_ = terminal_;
   }
 

@@ -14,6 +14,10 @@ namespace fs = std::filesystem;
 
 constexpr const char *format_name = "fusel-checkpoint", *format_version = "1";
 
+constexpr std::array tokenizer_files{
+    "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "vocab.json",
+    "merges.txt",     "chat_template.jinja"};
+
 StateDict under(const std::string& prefix, const StateDict& all) {
   StateDict part;
   for (const auto& [name, x] : all) {
@@ -43,7 +47,10 @@ RunFolder::RunFolder(const Settings& s, Json recipe)
       recipe_(std::move(recipe)) {
   std::error_code error;
   for (const std::string& input : {s.teacher, s.student, s.cache}) {
-    if (fs::equivalent(input, folder_, error)) refuse("{}: --out is also an input", s.out);
+    for (const fs::path& output : {folder_, folder_ / "config.json"}) {
+      if (fs::equivalent(input, output, error))
+        refuse("{}: this output is also an input", output.native());
+    }
   }
   if (fs::create_directories(folder_, error); error) refuse("{}: {}", s.out, error.message());
   // A run that died before its first checkpoint has a log, and no model.
@@ -85,6 +92,7 @@ Int RunFolder::restore(const nn::Module& model, nn::Optimizer& optimizer) const 
 Int RunFolder::start(const nn::Module& model, nn::Optimizer& optimizer) {
   const Int step = resume_ && fs::exists(checkpoint_) ? restore(model, optimizer) : 0;
   if (!resume_) {
+    for (const char* old : tokenizer_files) fs::remove(folder_ / old);
     for (const char* old : {"config.json", "model.safetensors", "checkpoint.safetensors"})
       fs::remove(folder_ / old);
   }
@@ -105,6 +113,17 @@ void RunFolder::save(Int step, const nn::Module& model, const nn::Optimizer& opt
   for (const auto& [name, x] : model.state_dict()) file.tensors["model." + name] = x;
   for (const auto& [name, x] : optimizer.state_dict()) file.tensors["optimizer." + name] = x;
   save_safetensors(checkpoint_, file);
+}
+
+void RunFolder::finish(const nn::Decoder& model, const Settings& s) const {
+  model.save(folder_);
+  const bool own = !s.student.empty() && fs::exists(fs::path(s.student) / "tokenizer.json");
+  const fs::path from = own ? s.student : s.teacher;
+  for (const char* name : tokenizer_files) {
+    if (from.empty() || !fs::exists(from / name)) continue;
+    fs::remove(folder_ / name);
+    fs::copy_file(from / name, folder_ / name);
+  }
 }
 
 }  // namespace distill

@@ -24,6 +24,8 @@ class RunFolder {
   Int start(const fusel::nn::Module& model, fusel::nn::Optimizer& optimizer);
   void log(const Json& record);
   void save(Int step, const fusel::nn::Module& model, const fusel::nn::Optimizer& optimizer) const;
+  /// Writes the model, with the student's or else the teacher's tokenizer.
+  void finish(const fusel::nn::Decoder& model, const Settings& settings) const;
 
  private:
   Int restore(const fusel::nn::Module& model, fusel::nn::Optimizer& optimizer) const;

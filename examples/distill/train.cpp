@@ -98,22 +98,18 @@ Loss loss_of(const Batch& batch, const nn::Decoder& student, const nn::Decoder* 
   return fusel::distill(head, theirs, options);
 }
 
-/// So that the folder loads as a whole model, tokenizer and all.
-void copy_tokenizer(const Settings& s) {
-  const fs::path from = fs::exists(fs::path(s.student) / "tokenizer.json") && !s.student.empty()
-                            ? s.student
-                            : s.teacher;
-  for (const char* name : {"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",
-                           "vocab.json", "merges.txt", "chat_template.jinja"}) {
-    if (from.empty() || !fs::exists(from / name)) continue;
-    fs::remove(fs::path(s.out) / name);
-    fs::copy_file(from / name, fs::path(s.out) / name);
-  }
-}
-
 }  // namespace
 
 bool train(Settings s) {
+  const LossOptions &o = s.objective, usual;
+  if (s.teacher.empty() && s.cache.empty() &&
+      std::tie(o.divergence, o.beta, o.temperature, o.soft_weight, o.hard_weight) !=
+          std::tie(usual.divergence, usual.beta, usual.temperature, usual.soft_weight,
+                   usual.hard_weight)) {
+    refuse(
+        "--divergence, --beta, --temperature, --soft-weight and --hard-weight need --teacher or "
+        "--cache");
+  }
   if (s.warmup < 0) s.warmup = s.steps / 20;
   const auto teacher =
       s.teacher.empty() ? nullptr : nn::Decoder::load(s.teacher, s.dtype, s.device);
@@ -126,6 +122,7 @@ bool train(Settings s) {
   const auto held_out =
       s.eval_tokens.empty() ? nullptr : std::make_unique<data::TokenFile>(s.eval_tokens);
   if (held_out) held_out->require_below(vocab);
+  if (held_out && held_out->size() < 2) refuse("{}: at least 2 tokens are needed", s.eval_tokens);
   {
     // A mistake in the objective should show before anything is written.
     const NoGrad no_grad;
@@ -137,7 +134,7 @@ bool train(Settings s) {
   const nn::WarmupCosine schedule{s.lr, s.warmup, s.steps, s.lr / 10};
   RunFolder folder(s, recipe_of(s, *student));
   Int step = folder.start(*student, optimizer);
-  if (step > 0) fmt::print(stderr, "resuming after step {}\n", step);
+  if (step > 0) say("resuming after step {}\n", step);
   for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, finish_this_step);
 
   const auto checkpoint = [&] {
@@ -192,7 +189,7 @@ bool train(Settings s) {
       progress.end_line();
       const double nll = score(*student, nullptr, *held_out, s.eval_max_tokens, s).nll;
       record.update({{"eval_nll", nll}, {"eval_perplexity", std::exp(nll)}});
-      fmt::print(stderr, "step {}: held-out perplexity {:.2f}\n", step, std::exp(nll));
+      say("step {}: held-out perplexity {:.2f}\n", step, std::exp(nll));
     }
     folder.log(record);
     if (step % s.save_every == 0 && step < s.steps) checkpoint();
@@ -200,11 +197,10 @@ bool train(Settings s) {
   checkpoint();
   progress.end_line();
   if (step < s.steps) {
-    fmt::print(stderr, "stopped after step {}; add --resume to go on\n", step);
+    say("stopped after step {}; add --resume to go on\n", step);
     return false;
   }
-  student->save(s.out);
-  copy_tokenizer(s);
+  folder.finish(*student, s);
   fmt::print("{}: the student after {} steps\n", s.out, step);
   return true;
 }

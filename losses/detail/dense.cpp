@@ -115,7 +115,7 @@ class Definition {
     if (p_.target == Target::logits) {
       log_p = log_softmax(scaled(log_p, o.inverse_temperature), 1);
     } else {
-      log_p = log(kernels::takes_any_mass(o.divergence) ? log_p : log_p / sum(log_p, 1, true));
+      log_p = log(kernels::takes_any_mass(o.divergence) ? log_p : log_p / abs(sum(log_p, 1, true)));
     }
     return divergence(o, log_p, log_q) + nan_if_any(log_p, log_q);
   }

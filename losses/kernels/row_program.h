@@ -103,11 +103,14 @@ FUSEL_HD void dense_row(Team& team, const RowLoss& args, const Task<T>& task) {
   const Pair<T> top = team.reduce(Pair<T>{-infinity<T>(), -infinity<T>()}, Larger{},
                                   [](T z, T t, int) { return Pair<T>{z, t}; });
   const auto exp_z = [=](T z) { return fast_exp(z - top.first, cooling); };
-  const Pair<T> sums =
-      has_probs ? team.reduce(Pair<T>{}, Add{}, [=](T z, T t, int) { return Pair<T>{exp_z(z), t}; })
-                : team.reduce(Pair<T>{}, Add{}, [=](T z, T t, int) {
-                    return Pair<T>{exp_z(z), fast_exp(t - top.second, cooling)};
-                  });
+  const Pair<T> sums = has_probs
+                           ? team.reduce(Pair<T>{}, Add{},
+                                         [=](T z, T t, int) {
+                                           return Pair<T>{exp_z(z), t < 0 ? not_a_number<T>() : t};
+                                         })
+                           : team.reduce(Pair<T>{}, Add{}, [=](T z, T t, int) {
+                               return Pair<T>{exp_z(z), fast_exp(t - top.second, cooling)};
+                             });
   const Pair<T> log_sums{std::log(sums.first), std::log(sums.second)};
 
   Hard<T> hard;
@@ -121,6 +124,7 @@ FUSEL_HD void dense_row(Team& team, const RowLoss& args, const Task<T>& task) {
     if (cooling != 1) extras.of_exp = hard_factor * hard.of_q / sum;
   }
 
+  const T unit = takes_any_mass(objective.divergence) ? 1 : 1 / sums.second;  // of Probs
   const auto finish = [&](auto divergence, auto p_of) {
     const auto q_of = [=](T z) {
       return Prob<T>::from_log((z - top.first) * cooling - log_sums.first);
@@ -129,7 +133,7 @@ FUSEL_HD void dense_row(Team& team, const RowLoss& args, const Task<T>& task) {
       const Term<T> term = divergence(p_of(t), q_of(z));
       return Pair<T>{term.value, term.slope};
     });
-    const T poison = 0 * (sums.first + sums.second);  // a NaN anywhere in the row shows
+    const T poison = 0 * (sums.first + sums.second + unit);  // a NaN anywhere in the row shows
     if (team.reports()) report(args, task, hard.loss, total.first + poison, survey);
     if (!args.gradient) return;
 
@@ -152,7 +156,6 @@ FUSEL_HD void dense_row(Team& team, const RowLoss& args, const Task<T>& task) {
 
   with_divergence<T>(objective.divergence, objective.beta, [&](auto divergence) {
     if (has_probs) {
-      const T unit = takes_any_mass(objective.divergence) ? 1 : 1 / sums.second;
       finish(divergence, [=](T t) { return Prob<T>::from_value(t * unit); });
     } else {
       finish(divergence,

@@ -52,11 +52,12 @@ void map_into(const Tensor& out, Fn fn, std::initializer_list<Operand> inputs,
   std::array<kernels::Span, kernels::max_operands> spans{span(out)};
   std::array<double, kernels::max_operands> constants{};
   DType widest = out.dtype();
+  bool fractional = false;
   int count = 1;
   for (const Operand& input : inputs) {
     if (input.is_number()) {
       constants[count] = input.number();
-      if (is_floating(input.dtype()) && !is_floating(widest)) widest = DType::f64;
+      fractional |= is_floating(input.dtype());
     } else {
       spans[count] = span(input.tensor());
       strides[count] = broadcast_strides(input.tensor(), shape);
@@ -64,6 +65,7 @@ void map_into(const Tensor& out, Fn fn, std::initializer_list<Operand> inputs,
     }
     ++count;
   }
+  if (fractional && !is_floating(widest)) widest = DType::f64;
   const kernels::Elementwise kernel{fn,    parameters, count, make_layout(shape, strides),
                                     spans, constants};
   launch(out.device(), kernel.layout.grid(compute_dtype(widest)), kernel);

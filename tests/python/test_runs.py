@@ -19,7 +19,7 @@ TRAIN = "train --tokens tokens --vocab-size 50 --layers 1 --width 16 --seq-len 1
 
 def start(command):
     return subprocess.Popen(
-        [BIN / "fusel-distill", *command.split(), "--device", "cpu"], stderr=subprocess.DEVNULL
+        [BIN / "fusel-distill", *command.split(), "--device", "cpu"], stderr=subprocess.PIPE
     )
 
 
@@ -69,6 +69,7 @@ def test_ctrl_c_saves_and_a_folder_has_one_run_at_a_time():
     process = start(command)
     wait_until(process, lambda: lines("run") >= 5)
     assert "another run" in distill(command, "--resume", status=1)
+    process.stderr.close()  # as a `tee` that got the same Ctrl-C would
     process.send_signal(signal.SIGINT)
     assert process.wait() == 130
     assert Path("run/checkpoint.safetensors").exists()
@@ -104,16 +105,20 @@ def test_no_run_is_overwritten_unasked():
     distill(TRAIN, "--steps", 2, "--out", "run")
     before = weights("run")
     assert "--overwrite" in distill(TRAIN, "--steps", 3, "--out", "run", status=1)
-    assert "temperature" in distill(
-        TRAIN, "--out", "run", "--overwrite", "--temperature", 0, status=1
-    )
+    assert "z_loss" in distill(TRAIN, "--out", "run", "--overwrite", "--z-loss=-1", status=1)
     assert "also an input" in distill(
         TRAIN, "--teacher", "run", "--out", "run", "--overwrite", status=1
     )
     Path("run/checkpoint.safetensors").unlink()
     assert "no run to resume" in distill(TRAIN, "--out", "run", "--resume", status=1)
     assert weights("run") == before
+    own_config = "train --tokens tokens --student run/config.json --out run --overwrite"
+    assert "also an input" in distill(own_config, status=1)
+    Path("one").write_bytes(bytes(2))
+    assert "one: at least 2" in distill(f"{TRAIN} --out new --eval-tokens one", status=1)
+    Path("run/tokenizer.json").touch()
     distill(TRAIN, "--steps", 1, "--out", "run", "--overwrite")
+    assert not Path("run/tokenizer.json").exists()
     assert log("run", "step") == [1]
 
 
@@ -149,6 +154,22 @@ def test_cache_goes_on_after_an_interruption():
         Path("cut", name).read_bytes() == Path("whole", name).read_bytes() for name in shards
     )
     assert "another source" in distill(command, "cut", "--top-k", 3, status=1)
+
+    command = "cache --teacher teacher --tokens long --max-tokens 4000 --out of_long"
+    Path("long").write_bytes(bytes(3_000_000))
+    distill(command)
+    Path("long").write_bytes(bytes(5000) + b"\1" + bytes(2_994_999))
+    assert "another source" in distill(command, status=1)
+
+
+def test_cache_teaches_a_narrower_student():
+    command = "train --steps 1 --out run --student config.json --cache"
+    Path("config.json").write_text(
+        '{"model_type": "gpt2", "vocab_size": 7, "n_embd": 2, "n_head": 1}'
+    )
+    assert "vocabulary of 12" in distill(command, STORED / "cache-v1", status=1)
+    assert "has token 6" in distill(command, STORED / "cache-v1", "--vocab-size", 6, status=1)
+    distill(command, STORED / "cache-v1", "--vocab-size", 7)
 
 
 def test_import_names_a_token_outside_the_vocabulary():
