@@ -97,10 +97,8 @@ TEST_P(LossAtSize, AnyVocabularyAndTheLargestK) {
 // out.
 TEST_P(LossAtSize, EqualEntriesAreRoundedOnce) {
   const Tensor z = leaf(zeros({130, 2000}, DType::bf16, device)), labels = labels_for({130}, 2000);
-  for (int i = 0; i < 60; ++i) {
-    EXPECT_TRUE(accurate(
-        {z, {}, {.labels = labels, .divisor = 129.0 + i}, floats({0.26 + 0.0007 * i}, {})}));
-  }
+  // Both factors land just past a tie, so two roundings would add up to 7e-3.
+  EXPECT_TRUE(accurate({z, {}, {.labels = labels, .divisor = 127.4}, floats({0.251}, {})}));
 }
 
 TEST_P(LossAtSize, Bf16WeightGradientOverAnyNumberOfChunks) {
