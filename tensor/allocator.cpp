@@ -52,7 +52,7 @@ struct CachingAllocator::State {
   using At = Blocks::iterator;
   using Key = std::tuple<void*, bool, std::size_t, std::byte*>;  // stream, small, bytes, address
 
-  std::mutex mutex;
+  std::recursive_mutex mutex;  // an upstream that collects garbage frees as it allocates
   std::shared_ptr<Upstream> upstream;
   Blocks blocks;
   std::set<Key> free;

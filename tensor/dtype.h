@@ -11,15 +11,8 @@ enum class DType : std::uint8_t { f64, f32, bf16, f16, i64, i32, boolean };
 
 /// Bytes of one element.
 constexpr int size_of(DType dtype) {
-  switch (dtype) {
-    case DType::f64:
-    case DType::i64: return 8;
-    case DType::f32:
-    case DType::i32: return 4;
-    case DType::bf16:
-    case DType::f16: return 2;
-    default: return 1;
-  }
+  constexpr unsigned digits = 0x1482248;  // from the right; a switch would branch in kernels
+  return static_cast<int>(digits >> 4 * static_cast<int>(dtype) & 15);
 }
 
 constexpr bool is_floating(DType dtype) { return dtype <= DType::f16; }

@@ -18,6 +18,16 @@ Tensor workspace(Index rows, Index cols, DType dtype, Device device, Index unit 
   return narrow(empty({rows, kernels::round_up(cols, unit)}, dtype, device), 1, 0, cols);
 }
 
+/// Calls f(first, count) over the vocabulary. One that is not a multiple of 8 would send cuBLAS to
+/// kernels several times as slow, so on a card its last few ids go apart.
+template <class F>
+void in_aligned_parts(const Tensor& weight, F f) {
+  const Index vocab = weight.size(0);
+  const Index odd = weight.device().is_cuda() && vocab > 1024 ? vocab % 8 : 0;
+  f(0, vocab - odd);
+  if (odd > 0) f(vocab - odd, odd);
+}
+
 void move_rows(Chunk chunk, Tensor from, Tensor to, bool into_chunk, const Tensor& factors = {}) {
   const kernels::MoveRows kernel{chunk, rows_of(from, !into_chunk), rows_of(to, into_chunk),
                                  static_cast<const float*>(span(factors).data)};
@@ -53,8 +63,10 @@ HeadChunks::HeadChunks(Side head, Index vocab, Index chunk_rows, Holds holds)
 
 kernels::Source HeadChunks::logits(Chunk chunk) {
   move_rows(chunk, head_.values, hidden_, true);
-  multiply_into(top(logits_, chunk.count), top(hidden_, chunk.count), transpose(weight_, 0, 1),
-                head_.scale);
+  in_aligned_parts(weight_, [&](Index first, Index count) {
+    multiply_into(narrow(top(logits_, chunk.count), 1, first, count), top(hidden_, chunk.count),
+                  transpose(narrow(weight_, 0, first, count), 0, 1), head_.scale);
+  });
   const Tensor& bias = head_.bias;
   return {rows_of(logits_, true), bias.defined() ? span(bias).at(0, bias.stride(0)) : span(bias),
           head_.scale, head_.softcap};
@@ -120,19 +132,22 @@ HeadGradients::HeadGradients(const HeadChunks& head, Wanted wanted, Plan plan)
 }
 
 void HeadGradients::add(Chunk chunk) {
-  const Tensor g = top(head_.gradient_, chunk.count);
-  const Index vocab = g.size(1);
-  if (hidden_.defined()) {
-    multiply_into(top(chunk_hidden_, chunk.count), g, head_.weight_, factor_);
-    move_rows(chunk, chunk_hidden_, hidden_, false, head_.row_factors_);
-  }
-  if (bias_.defined()) {
-    multiply_into(unsqueeze(top(bias_, vocab), 0), narrow(ones_, 1, 0, chunk.count), g, factor_, 1);
-  }
-  if (weight_.defined()) {
-    multiply_into(top(weight_, vocab), transpose(g, 0, 1), top(head_.hidden_, chunk.count), factor_,
-                  chunk.first > 0 ? 1 : 0);
-  }
+  in_aligned_parts(head_.weight_, [&](Index first, Index count) {
+    const auto part = [&](const Tensor& x) { return narrow(x, 0, first, count); };
+    const Tensor g = narrow(top(head_.gradient_, chunk.count), 1, first, count);
+    if (hidden_.defined()) {
+      multiply_into(top(chunk_hidden_, chunk.count), g, part(head_.weight_), factor_,
+                    first > 0 ? 1 : 0);
+    }
+    if (bias_.defined()) {
+      multiply_into(unsqueeze(part(bias_), 0), narrow(ones_, 1, 0, chunk.count), g, factor_, 1);
+    }
+    if (weight_.defined()) {
+      multiply_into(part(weight_), transpose(g, 0, 1), top(head_.hidden_, chunk.count), factor_,
+                    chunk.first > 0 ? 1 : 0);
+    }
+  });
+  if (hidden_.defined()) move_rows(chunk, chunk_hidden_, hidden_, false, head_.row_factors_);
 }
 
 }  // namespace fusel::losses

@@ -195,6 +195,7 @@ Problem pose(const char* op, const Student& student, const Teacher* teacher, con
                  1 / o.temperature,       o.soft_weight, o.hard_weight,
                  o.label_smoothing,       o.z_loss,      o.metrics};
   p.reduction = o.reduction;
+  p.divisor = o.divisor;
   p.chunk_rows = o.chunk_rows;
   p.overwrite_logits = o.overwrite_logits;
 

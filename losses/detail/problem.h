@@ -32,6 +32,7 @@ struct Problem {
   const char* op;
   kernels::Objective objective;
   Reduction reduction;
+  std::optional<double> divisor;
   std::optional<Index> chunk_rows;
   bool overwrite_logits;
 

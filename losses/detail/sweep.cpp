@@ -21,6 +21,7 @@ struct Order {
     for (Index r = 0; r < p.rows; ++r) {
       (weights[r] != 0 ? rows : skipped).push_back(r);
       heaviest = std::max(heaviest, weights[r]);
+      total += weights[r];
     }
     counted = std::ssize(rows);
     if (skipped.empty()) return;
@@ -34,7 +35,7 @@ struct Order {
 
   Tensor list;  // undefined if every row counts
   Index counted = 0;
-  double heaviest = 0;
+  double heaviest = 0, total = 0;
 };
 
 /// Each chunk reads and writes the whole weight gradient, so on a card fewer than about 1024 rows
@@ -57,7 +58,8 @@ double gradient_unit(const Problem& p, const Order& order) {
   const kernels::Objective& o = p.objective;
   const double hard = o.hard_weight * (1 - o.smoothing);
   const double term = hard != 0 ? hard : o.soft_weight * o.inverse_temperature;
-  const double unit = term * order.heaviest * p.plan.scale.item<double>();
+  const double divisor = p.reduction == Reduction::mean ? p.divisor.value_or(order.total) : 1;
+  const double unit = term * order.heaviest / divisor;
   return std::abs(unit) > 1e-20 && std::abs(unit) < 1e20 ? unit : 1;
 }
 

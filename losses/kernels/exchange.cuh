@@ -36,7 +36,7 @@ class Exchange {
   template <class V, class Combine>
   __device__ V all(V own, V identity, Combine combine, int blocks, int rank) {
     static_assert(sizeof(V) <= Bytes);
-    const V of_warp = Warp::all(own, combine);
+    const V of_warp = over_warp(own, combine);
     const unsigned turn = count_++;
     V* values = reinterpret_cast<V*>(mailboxes().values[turn % 2]);
     const int warps = blockDim.x / 32, place = rank * warps + threadIdx.x / 32;
@@ -57,13 +57,22 @@ class Exchange {
       arrived.wait(turn / 2 % 2);
 #endif
     }
-    V total = identity;
+    V total = Warp::lane() < blocks * warps ? values[Warp::lane()] : identity;
 #pragma unroll 1
-    for (int i = Warp::lane(); i < blocks * warps; i += 32) total = combine(total, values[i]);
-    return Warp::all(total, combine);
+    for (int i = Warp::lane() + 32; i < blocks * warps; i += 32) total = combine(total, values[i]);
+    return over_warp(total, combine);
   }
 
  private:
+  template <class V, class Combine>
+  __device__ static V over_warp(V value, Combine combine) {
+    if constexpr (requires { combine.all(Warp{}, value); }) {
+      return combine.all(Warp{}, value);
+    } else {
+      return Warp::all(value, combine);
+    }
+  }
+
   struct alignas(16) Mailboxes {
     std::byte values[2][most_cluster_blocks * most_block_threads / 32 * Bytes];
     std::uint64_t barriers[2];

@@ -34,16 +34,23 @@ using namespace hopper;
 
 constexpr int tile_columns = Exponentials::tile_columns;
 
-/// Calls f(first row, column tile) for this block's tiles. Bands of 2048 rows stay in L2 while the
-/// weight streams past once.
+/// Which tile the clusters' i-th is, for this block. Bands of 2048 rows stay in L2 while the weight
+/// streams past once.
+struct Place {
+  int row, tile;
+
+  __device__ Place(const Sizes& sizes, unsigned i) {
+    constexpr unsigned band = 8;
+    const unsigned first = i / (band * sizes.tiles) * band, within = i - first * sizes.tiles;
+    const unsigned height = min(band, sizes.pairs - first);
+    row = ((first + within % height) * 2 + blockIdx.x % 2) * tile_rows;
+    tile = within / height;
+  }
+};
+
 template <class F>
 __device__ void each_tile(const Sizes& sizes, F f) {
-  constexpr int band = 8;
-  for (int i = blockIdx.x / 2; i < sizes.pairs * sizes.tiles; i += gridDim.x / 2) {
-    const int first = i / (band * sizes.tiles) * band, within = i - first * sizes.tiles;
-    const int height = min(band, sizes.pairs - first);
-    f(((first + within % height) * 2 + blockIdx.x % 2) * tile_rows, within / height);
-  }
+  for (int i = blockIdx.x / 2; i < sizes.pairs * sizes.tiles; i += gridDim.x / 2) f(i);
 }
 
 /// A place in the ring, counted from the kernel's start.
@@ -60,7 +67,9 @@ struct Stage {
 
 __device__ void feed(const Maps& maps, const Sizes& sizes, Stage stage) {
   const int rank = blockIdx.x % 2;
-  each_tile(sizes, [&](int row, int tile) {
+  each_tile(sizes, [&](int i) {
+    const auto [row, tile] = Place(sizes, i);
+#pragma unroll 1
     for (int step = 0; step < sizes.steps; ++step, ++stage.count) {
       stage.empty().wait(stage.parity() ^ 1);
       stage.full().arrive_expecting(stage_bytes);
@@ -74,16 +83,17 @@ __device__ void feed(const Maps& maps, const Sizes& sizes, Stage stage) {
 /// One of a thread's two rows of a tile. Four neighbouring lanes share it, with 64 columns each.
 template <int Half>
 struct TileRow {
-  int row;
-  bool real;
-  int entry = -1;
+  int row = 0;
+  bool real = false;
+  int entry = -1, following = -1;
   float offset = 0, sum = 0;
 
   __device__ static float& at(Accumulator& sums, int i) {
     return sums.d[i / 2 * 4 + 2 * Half + i % 2];
   }
 
-  /// Made before the product, which hides the wait for these loads.
+  TileRow() = default;
+  /// Made during the product, which hides the wait for these loads.
   __device__ TileRow(const Sizes& sizes, const ExponentialScratch& scratch, int warp_row, int tile)
       : row(warp_row + 8 * Half + threadIdx.x % 32 / 4), real(row < sizes.rows) {
     if (!real) return;
@@ -91,12 +101,18 @@ struct TileRow {
     offset = scratch.shift[row];
   }
 
+  /// Called while the last products run, for the same reason.
+  __device__ void look_ahead(const ExponentialScratch& scratch) {
+    if (entry >= 0) following = scratch.next_entry[Index{row} * scratch.slots + (entry >> 8)];
+  }
+
   /// Moves the slots' products to `captured`. Registers cannot be indexed, so all are compared.
   __device__ void capture(Accumulator& sums, const ExponentialScratch& scratch) {
     while (entry >= 0) {
       const Index slot = Index{row} * scratch.slots + (entry >> 8);
       const int column = entry & 255;
-      entry = scratch.next_entry[slot];
+      entry = following;
+      look_ahead(scratch);
       const int own = column / 2 % 4 == threadIdx.x % 4 ? column / 8 * 2 + column % 2 : -1;
       float product = 0;
 #pragma unroll
@@ -120,10 +136,10 @@ struct TileRow {
     if (!(fabsf(top - offset) <= 56)) offset = top == -infinity<float>() ? 0 : ceilf(top);
   }
 
-  /// Columns i and i + 1 of this thread's, as two bf16.
-  __device__ std::uint32_t exponentiate(Accumulator& sums, int i, float to_exponent) {
-    const float a = fast_exp2(fmaf(at(sums, i), to_exponent, -offset));
-    const float b = fast_exp2(fmaf(at(sums, i + 1), to_exponent, -offset));
+  /// This row's two of four neighbouring sums, as two bf16.
+  __device__ std::uint32_t exponentiate(const float* four, float to_exponent) {
+    const float a = fast_exp2(fmaf(four[2 * Half], to_exponent, -offset));
+    const float b = fast_exp2(fmaf(four[2 * Half + 1], to_exponent, -offset));
     sum += a + b;
     return BFloat16::pair(a, b);
   }
@@ -136,63 +152,100 @@ struct TileRow {
   }
 };
 
-__device__ void multiply(const Maps& maps, const Sizes& sizes, const ExponentialScratch& scratch,
-                         Stage stage) {
-  const int warp = threadIdx.x / 32 - 4, lane = threadIdx.x % 32;
-  const Address outboxes = stage.memory + stages * stage_bytes + warp * 2 * outbox_bytes;
-  const auto release_previous = [&] {
-    if (lane < 2) Stage{stage.memory, stage.count - 1}.empty().arrive_in(lane);
-  };
-  Accumulator sums{};
-  each_tile(sizes, [&](int first_row, int tile) {
-    const int warp_row = first_row + 16 * warp;
-    TileRow<0> upper(sizes, scratch, warp_row, tile);
-    TileRow<1> lower(sizes, scratch, warp_row, tile);
-    for (int step = 0; step < sizes.steps; ++step, ++stage.count) {
-      stage.full().wait(stage.parity());
-      sums.multiply(stage.hidden() + warp / 4 * (box_bytes / 2), stage.weight(), step > 0);
-      Accumulator::wait_for_earlier();
-      if (step > 0) release_previous();
-    }
-    sums.wait();
-    release_previous();
+/// A warp's 16 rows of a tile.
+struct Strip {
+  int first_row = 0, tile = -1;
+  TileRow<0> upper;
+  TileRow<1> lower;
 
+  /// Takes what is no part of the row's bulk out of the sums, and settles the offsets.
+  __device__ void prepare(Accumulator& sums, const Sizes& sizes,
+                          const ExponentialScratch& scratch) {
     if (const int real = sizes.vocab - tile * tile_columns; real < tile_columns) {
+      const int own = real - static_cast<int>(threadIdx.x % 4 * 2);
 #pragma unroll
       for (int i = 0; i < 128; ++i) {
-        if (i / 4 * 8 + i % 2 >= real - lane % 4 * 2) sums.d[i] = -infinity<float>();
+        if (i / 4 * 8 + i % 2 >= own) sums.d[i] = -infinity<float>();
       }
     }
     upper.capture(sums, scratch);
     lower.capture(sums, scratch);
-    const float c = scratch.to_exponent;
-    upper.choose_offset(sums, c);
-    lower.choose_offset(sums, c);
+    upper.choose_offset(sums, scratch.to_exponent);
+    lower.choose_offset(sums, scratch.to_exponent);
+  }
 
-    // 64 columns at a time go through an outbox, while the copy engine empties the other.
+  /// Exponentiates a box of 64 columns, and sends it through `outbox` to `out` unless that is null.
+  __device__ void send(int box, const float* sums, float to_exponent, Address outbox,
+                       const CUtensorMap* out) {
+    std::uint32_t pairs[4][4];
 #pragma unroll
-    for (int box = 0; box < 4; ++box) {
-      std::uint32_t pairs[4][4];
-#pragma unroll
-      for (int j = 0; j < 8; ++j) {
-        pairs[j / 2][j % 2 * 2] = upper.exponentiate(sums, 16 * box + 2 * j, c);
-        pairs[j / 2][j % 2 * 2 + 1] = lower.exponentiate(sums, 16 * box + 2 * j, c);
-      }
-      if (!sizes.stores) continue;
-      const Address outbox = outboxes + box % 2 * outbox_bytes;
-      if (lane == 0) wait_for_stores<1>();
-      __syncwarp();
-#pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        store_fragment(outbox + lane % 16 * 128 + ((2 * j + lane / 16) ^ lane % 8) * 16, pairs[j]);
-      }
-      publish_to_copy_engine();
-      __syncwarp();
-      if (lane == 0) store_box(maps.out, tile * tile_columns + 64 * box, warp_row, outbox);
+    for (int j = 0; j < 8; ++j) {
+      pairs[j / 2][j % 2 * 2] = upper.exponentiate(sums + 4 * j, to_exponent);
+      pairs[j / 2][j % 2 * 2 + 1] = lower.exponentiate(sums + 4 * j, to_exponent);
     }
-    upper.finish(sizes, scratch, tile);
-    lower.finish(sizes, scratch, tile);
+    if (out == nullptr) return;
+    const int lane = threadIdx.x % 32;
+    if (lane == 0) wait_for_stores<1>();
+    __syncwarp();
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      store_fragment(outbox + lane % 16 * 128 + ((2 * j + lane / 16) ^ lane % 8) * 16, pairs[j]);
+    }
+    publish_to_copy_engine();
+    __syncwarp();
+    if (lane == 0) store_box(*out, tile * tile_columns + 64 * box, first_row, outbox);
+  }
+};
+
+/// A warp has outboxes for two of a tile's four boxes. It keeps the other two in registers, and
+/// sends them while the next tile's products run.
+__device__ void multiply(const Maps& maps, const Sizes& sizes, const ExponentialScratch& scratch,
+                         Stage stage) {
+  // Through a shuffle, so that the compiler keeps what follows from it in uniform registers.
+  const int warp = __shfl_sync(~0U, threadIdx.x / 32 - 4, 0), lane = threadIdx.x % 32;
+  const Address outboxes = stage.memory + stages * stage_bytes + warp * 2 * outbox_bytes;
+  const auto release_previous = [&] {
+    if (lane < 2) Stage{stage.memory, stage.count - 1}.empty().arrive_in(lane);
+  };
+  Strip strip;
+  const auto send = [&](int box, const float* sums) {
+    strip.send(box, sums, scratch.to_exponent, outboxes + box % 2 * outbox_bytes,
+               sizes.stores ? &maps.out : nullptr);
+    if (box < 3) return;
+    strip.upper.finish(sizes, scratch, strip.tile);
+    strip.lower.finish(sizes, scratch, strip.tile);
+  };
+  // At these steps the outboxes have had time to empty, and the next strip's loads have yet time.
+  const int last = sizes.steps - 1, third = min(3, last / 4), fourth = min(7, last / 2);
+
+  Accumulator sums{};
+  float kept[64]{};
+  each_tile(sizes, [&](int i) {
+    for (int step = 0; step <= last; ++step, ++stage.count) {
+      stage.full().wait(stage.parity());
+      sums.multiply(stage.hidden() + warp / 4 * (box_bytes / 2), stage.weight(), step > 0);
+      Accumulator::wait_for_earlier();
+      if (step > 0) release_previous();
+      if (step == third && strip.tile >= 0) send(2, kept);
+      if (step != fourth) continue;
+      if (strip.tile >= 0) send(3, kept + 32);
+      const auto [first_row, tile] = Place(sizes, i);
+      const int row = first_row + 16 * warp;
+      strip = {row, tile, {sizes, scratch, row, tile}, {sizes, scratch, row, tile}};
+    }
+    strip.upper.look_ahead(scratch);
+    strip.lower.look_ahead(scratch);
+    sums.wait();
+    release_previous();
+
+    strip.prepare(sums, sizes, scratch);
+    send(0, sums.d);
+    send(1, sums.d + 32);
+#pragma unroll
+    for (int k = 0; k < 64; ++k) kept[k] = sums.d[64 + k];
   });
+  send(2, kept);
+  send(3, kept + 32);
   if (lane == 0) wait_for_stores<0>();
 }
 
@@ -211,13 +264,14 @@ __global__ void __launch_bounds__(threads, 1)
     publish_to_copy_engine();
   }
   sync_cluster();
+  await_earlier_kernels();
   if (threadIdx.x < 128) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 24;");
     if (threadIdx.x == 0) feed(maps, sizes, {start});
     __syncwarp();
     sync_cluster();  // neither block may leave while the other still signals it
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 240;");
     multiply(maps, sizes, scratch, {start});
     __syncwarp();
     sync_cluster();
@@ -264,8 +318,8 @@ void exponential_product(Stream stream, const Exponentials& args,
                     static_cast<bool>(args.out)};
   const int clusters =
       std::min(runtime::card(stream.device()).multiprocessors / 2, sizes.pairs * sizes.tiles);
-  launch_clusters<0>(stream, product_kernel, {clusters, 2, threads, shared_bytes}, maps, sizes,
-                     scratch);
+  launch_clusters(stream, product_kernel, {clusters, 2, threads, shared_bytes}, maps, sizes,
+                  scratch);
 }
 
 }  // namespace fusel::kernels

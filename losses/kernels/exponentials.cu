@@ -19,6 +19,7 @@ __device__ Slots<float> shared_slots(const RowLoss& loss) {
 __global__ void __launch_bounds__(threads)
     prepare_rows(const __grid_constant__ RowLoss loss, const Exponentials args,
                  const ExponentialScratch scratch) {
+  await_earlier_kernels();
   const Index row = blockIdx.x, tiles = args.tiles();
   const Task<float> task(loss, loss.chunk[row]);
   int* first_entry = scratch.first_entry + row * tiles;
@@ -60,6 +61,7 @@ __device__ void repair(BFloat16* row, int tiles, F factor_of) {
 __global__ void __launch_bounds__(threads)
     solve_rows(const __grid_constant__ RowLoss loss, const Exponentials args,
                const ExponentialScratch scratch) {
+  await_earlier_kernels();
   const Index row = blockIdx.x;
   const int tiles = args.tiles();
   const Task<float> task(loss, loss.chunk[row]);
@@ -113,12 +115,11 @@ void exponential_loss(Stream stream, const RowLoss& loss, const Exponentials& ar
   scratch.captured = reinterpret_cast<float*>(scratch.next_entry + args.rows * scratch.slots);
   scratch.shift = scratch.captured + args.rows * scratch.slots;
 
-  const auto blocks = static_cast<unsigned>(args.rows);
-  const std::size_t shared = Slots<float>::bytes(loss.stored.k);
-  prepare_rows<<<blocks, threads, shared, runtime::handle(stream)>>>(loss, args, scratch);
+  const Clusters rows{args.rows, 1, threads,
+                      static_cast<Index>(Slots<float>::bytes(loss.stored.k))};
+  launch_clusters(stream, prepare_rows, rows, loss, args, scratch);
   exponential_product(stream, args, scratch);
-  solve_rows<<<blocks, threads, shared, runtime::handle(stream)>>>(loss, args, scratch);
-  runtime::check(cudaGetLastError(), "loss");
+  launch_clusters(stream, solve_rows, rows, loss, args, scratch);
 }
 
 }  // namespace fusel::kernels

@@ -78,6 +78,20 @@ __device__ inline void load_box_for_both(Address to, const CUtensorMap& from, in
       : "memory");
 }
 
+/// Copies a run of device memory. Both addresses and the size are multiples of 16.
+__device__ inline void load_run(Address to, const void* from, int bytes, Barrier landed) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(to),
+      "l"(from), "r"(bytes), "r"(landed.at)
+      : "memory");
+}
+
+/// Asks L2 for some device memory. Both numbers are multiples of 16.
+__device__ inline void prefetch(std::int64_t address, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+}
+
 /// Lets the copy engine see what this thread has written to shared memory.
 __device__ inline void publish_to_copy_engine() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");

@@ -26,19 +26,28 @@ class CpuTeam {
     return f(group());
   }
 
+  static int column(Tile<T, cpu_width> tile, int k) { return static_cast<int>(tile.first) + k; }
+
   template <class V, class Combine, class F>
-  [[gnu::flatten, gnu::noinline]] V reduce(V identity, Combine combine, F f) const {
-    V total = identity;
-    row_.each_tile([&](const auto& tile) {
-      const T *z = z_ + tile.first, *t = t_ + tile.first;
-      const auto first = static_cast<int>(tile.first);
-      total = tile.fold(total, combine, [=](int k) { return f(z[k], t[k], first + k); });
-    });
+  [[gnu::flatten, gnu::noinline]] V gather(V total, Combine /*combine*/, F f) const {
+    row_.each_tile([&](auto tile) { total = f(total, tile, z_ + tile.first, t_ + tile.first); });
     return total;
   }
 
   template <class F>
-  [[gnu::flatten, gnu::noinline]] void write(Span to, F f, Extras<T> extras) const {
+  Pair<T> keep_slopes(F f) const {
+    return gather(Pair<T>{}, Add{}, [=](Pair<T> total, auto tile, const T* z, T* t) {
+      const T value = tile.fold(T{0}, Add{}, [=](int k) {
+        const Term<T> term = f(z[k], t[k]);
+        t[k] = term.slope;
+        return term.value;
+      });
+      return total + Pair<T>{value, tile.fold(T{0}, Add{}, [=](int k) { return t[k]; })};
+    });
+  }
+
+  template <class Slope, class F>
+  [[gnu::flatten, gnu::noinline]] void write(Span to, Slope /*kept*/, F f, Extras<T> extras) const {
     row_.each_tile([&](const auto& tile) {
       const T *z = z_ + tile.first, *t = t_ + tile.first;
       std::array<T, cpu_width> gradient;

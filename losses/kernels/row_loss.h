@@ -69,6 +69,10 @@ struct RowLoss {
   double factor;
   Span label_gradient;  // if not null, gets each row's entry at its label before it is rounded
 
+  template <class T>
+  FUSEL_HD T weight(RowId id) const {
+    return static_cast<const T*>(weights.data)[id.batch];
+  }
   FUSEL_HD bool dense_target() const { return target == Target::logits || target == Target::probs; }
 };
 

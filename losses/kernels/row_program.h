@@ -2,8 +2,11 @@
 // The loss of one row and its gradient, written once for every device. A Team holds the row: z is
 // the student's logit in a column and t the teacher's logit or probability. It offers
 //
-//   reduce(identity, combine, f)   combines f(z, t, column) over the row
-//   write(to, f, extras)           stores extras(f(z, t), z) for every column
+//   gather(identity, combine, f)   threads total = f(total, tile, z, t) through each thread's
+//   tiles,
+//                                  and combines the threads' totals
+//   keep_slopes(f)                 sums f(z, t), a Term, over the row, and keeps the slopes if it
+//   can write(to, slope, f, extras)    stores extras(f(z, slope(z, t)), z) for every column
 //   hide(ids, count)               makes z read as -inf in those columns from now on
 //   patch(to, column, value)       stores one value over write()'s, if the column is this group's
 //   lead(f)                        runs f(group) on a few threads, and gives its result to all
@@ -12,18 +15,30 @@
 //
 // A team may pad the row with columns where z is -inf and the teacher has no mass.
 
+#include <fusel/losses/kernels/mass.h>
 #include <fusel/losses/kernels/slots.h>
 
 namespace fusel::kernels {
 
-template <class T, class Team, class F>
-FUSEL_HD T row_sum(Team& team, F f) {
-  return team.reduce(T{0}, Add{}, [=](T z, T, int) { return f(z); });
+/// Combines f(z, column) over the row.
+template <class Team, class V, class Combine, class F>
+FUSEL_HD V row_reduce(Team& team, V identity, Combine combine, F f) {
+  return team.gather(identity, combine, [=](V total, auto tile, const auto* z, const auto*) {
+    const auto term = [=](int k) { return f(z[k], Team::column(tile, k)); };
+    return combine(total, tile.fold(identity, combine, term));
+  });
 }
 
 template <class T, class Team>
-FUSEL_HD T row_top(Team& team) {
-  return team.reduce(-infinity<T>(), Larger{}, [](T z, T, int) { return z; });
+FUSEL_HD T row_exp_sum(Team& team, T top) {
+  return row_reduce(team, T{0}, Add{}, [=](T z, int) { return fast_exp(z - top); });
+}
+
+/// Probabilities are a mass below a top of 0. A negative one counts as NaN.
+template <class T, class Tile>
+FUSEL_HD Mass<T> with_probs(Mass<T> mass, Tile tile, const T* p) {
+  const auto checked = [=](int k) { return p[k] < 0 ? not_a_number<T>() : p[k]; };
+  return {0, mass.sum + tile.fold(T{0}, Add{}, checked)};
 }
 
 template <class T, class Team>
@@ -31,21 +46,21 @@ FUSEL_HD Survey<T> survey_row(Team& team, const RowLoss& args, const Task<T>& ta
   Survey<T> survey;
   if (args.objective.smoothing == 0 && !args.objective.metrics) return survey;
   const T label_logit = task.label < 0 ? 0 : args.student.get<T>(task.id, task.label);
-  const T top = row_top<T>(team);
+  const T top = row_reduce(team, -infinity<T>(), Larger{}, [](T z, int) { return z; });
   if (args.objective.smoothing > 0) {
-    const Pair<T> finite = team.reduce(Pair<T>{}, Add{}, [=](T z, T, int) {
+    const Pair<T> finite = row_reduce(team, Pair<T>{}, Add{}, [=](T z, int) {
       return z == -infinity<T>() ? Pair<T>{} : Pair<T>{1, z - top};
     });
     survey.finite_columns = finite.first;
     survey.mean_logit = top + finite.second / finite.first;
   }
   if (args.objective.metrics) {
-    const Pair<T> sums = team.reduce(Pair<T>{}, Add{}, [=](T z, T, int) {
+    const Pair<T> sums = row_reduce(team, Pair<T>{}, Add{}, [=](T z, int) {
       const auto e = Prob<T>::from_log(z - top);
       return Pair<T>{e.value, e.times(e.log)};
     });
     survey.entropy = std::log(sums.first) - sums.second / sums.first;
-    const T ahead = team.reduce(T{0}, Add{}, [=, label = task.label](T z, T, int column) {
+    const T ahead = row_reduce(team, T{0}, Add{}, [=, label = task.label](T z, int column) {
       return T((column < label && z >= label_logit) || (column > label && z > label_logit));
     });
     survey.correct = task.label >= 0 && ahead == 0;
@@ -64,10 +79,12 @@ FUSEL_HD void sparse_row(Team& team, const RowLoss& args, const Task<T>& task, S
 
   const T cooling = slots.k > 0 ? T(args.objective.inverse_temperature) : 1;
   const bool two_temperatures = cooling != 1 && args.objective.hard_weight != 0;
-  Bulk<T> bulk{row_top<T>(team), 0, 0};
-  const T top = finite_or_zero(bulk.top);
-  bulk.hard_sum = bulk.soft_sum = row_sum<T>(team, [=](T z) { return fast_exp(z - top, cooling); });
-  if (two_temperatures) bulk.hard_sum = row_sum<T>(team, [=](T z) { return fast_exp(z - top); });
+  const AddMass<T> add{cooling};
+  const Mass<T> mass = team.gather(
+      Mass<T>{}, add,
+      [=](Mass<T> total, auto tile, const T* z, const T*) { return add.with(total, tile, z); });
+  const T top = finite_or_zero(mass.top);
+  const Bulk<T> bulk{mass.top, mass.sum, two_temperatures ? row_exp_sum(team, top) : mass.sum};
 
   const Solution<T> solution =
       team.lead([&](auto group) { return slots.solve(group, args, task, bulk, survey); });
@@ -78,7 +95,9 @@ FUSEL_HD void sparse_row(Team& team, const RowLoss& args, const Task<T>& task, S
   const T of_exp = solution.of_soft + (two_temperatures ? 0 : solution.of_hard);
   const Extras<T> extras{two_temperatures ? solution.of_hard : 0, top, solution.uniform,
                          inverse_cap<T>(args.student)};
-  team.write(to, [=](T z, T) { return of_exp * fast_exp(z - top, cooling); }, extras);
+  team.write(
+      to, [](T, T) { return T{0}; }, [=](T z, T) { return of_exp * fast_exp(z - top, cooling); },
+      extras);
   team.group().sync();
   slots.each(team.group(), slots.k + 1, [&](int i) {
     const T gradient = extras.through_cap(slots.gradient[i], slots.logit[i]);
@@ -100,55 +119,51 @@ FUSEL_HD void dense_row(Team& team, const RowLoss& args, const Task<T>& task) {
   const Survey<T> survey = survey_row(team, args, task);
 
   const T cooling = T(objective.inverse_temperature);
-  const Pair<T> top = team.reduce(Pair<T>{-infinity<T>(), -infinity<T>()}, Larger{},
-                                  [](T z, T t, int) { return Pair<T>{z, t}; });
-  const auto exp_z = [=](T z) { return fast_exp(z - top.first, cooling); };
-  const Pair<T> sums = has_probs
-                           ? team.reduce(Pair<T>{}, Add{},
-                                         [=](T z, T t, int) {
-                                           return Pair<T>{exp_z(z), t < 0 ? not_a_number<T>() : t};
-                                         })
-                           : team.reduce(Pair<T>{}, Add{}, [=](T z, T t, int) {
-                               return Pair<T>{exp_z(z), fast_exp(t - top.second, cooling)};
-                             });
+  const AddMass<T> add{cooling};
+  using Masses = Pair<Mass<T>>;
+  const Masses masses =
+      team.gather(Masses{}, add, [=](Masses total, auto tile, const T* z, const T* t) {
+        total.first = add.with(total.first, tile, z);
+        total.second =
+            has_probs ? with_probs(total.second, tile, t) : add.with(total.second, tile, t);
+        return total;
+      });
+  const Pair<T> top{masses.first.top, masses.second.top}, sums{masses.first.sum, masses.second.sum};
   const Pair<T> log_sums{std::log(sums.first), std::log(sums.second)};
 
   Hard<T> hard;
   Extras<T> extras{.top = top.first, .inverse_cap = inverse_cap<T>(args.student)};
   const T hard_factor = task.factor * T(objective.hard_weight);
   if (has_hard) {
-    const T sum =
-        cooling == 1 ? sums.first : row_sum<T>(team, [=](T z) { return fast_exp(z - top.first); });
+    const T sum = cooling == 1 ? sums.first : row_exp_sum(team, top.first);
     hard = Hard<T>(objective, top.first, std::log(sum), label_z, survey);
     extras.uniform = hard_factor * hard.uniform;
     if (cooling != 1) extras.of_exp = hard_factor * hard.of_q / sum;
   }
 
   const T unit = takes_any_mass(objective.divergence) ? 1 : 1 / sums.second;  // of Probs
+  // A NaN anywhere in the row shows, and so does a side with no finite logit.
+  const T poison = 0 * (log_sums.first + (has_probs ? sums.second + unit : log_sums.second));
   const auto finish = [&](auto divergence, auto p_of) {
     const auto q_of = [=](T z) {
       return Prob<T>::from_log((z - top.first) * cooling - log_sums.first);
     };
-    const Pair<T> total = team.reduce(Pair<T>{}, Add{}, [=](T z, T t, int) {
-      const Term<T> term = divergence(p_of(t), q_of(z));
-      return Pair<T>{term.value, term.slope};
-    });
-    const T poison = 0 * (sums.first + sums.second + unit);  // a NaN anywhere in the row shows
+    const auto term = [=](T z, T t) { return divergence(p_of(t), q_of(z)); };
+    const Pair<T> total = team.keep_slopes(term);
     if (team.reports()) report(args, task, hard.loss, total.first + poison, survey);
     if (!args.gradient) return;
 
     const T of_slope = task.factor * T(objective.soft_weight) * cooling;
     const T of_q = (cooling == 1 ? hard_factor * hard.of_q : 0) - of_slope * total.second;
-    const auto gradient = [=](T z, T t) {
-      const Prob<T> q = q_of(z);
-      return of_slope * divergence(p_of(t), q).slope + of_q * q.value;
-    };
+    const auto slope = [=](T z, T t) { return term(z, t).slope; };
+    const auto gradient = [=](T z, T slope) { return of_slope * slope + of_q * q_of(z).value; };
     const Span to = args.gradient[task.id];
-    team.write(to, gradient, extras);
+    team.write(to, slope, gradient, extras);
     if (!has_hard) return;
     team.group().sync();
     if (team.group().lane() != 0) return;
-    const T at_label = extras(gradient(label_z, label_t) - hard_factor * hard.of_label, label_z);
+    const T spread = gradient(label_z, slope(label_z, label_t));
+    const T at_label = extras(spread - hard_factor * hard.of_label, label_z);
     if (team.patch(to, task.label, at_label) && args.label_gradient) {
       args.label_gradient.set(task.id.batch, at_label);
     }

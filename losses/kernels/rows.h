@@ -63,7 +63,13 @@ struct Source {
   }
 
   template <class T>
-  FUSEL_HD_CALLED T get(RowId id, Index column) const {
+  FUSEL_HD T get(RowId id, Index column) const {
+    return unfinished() ? finished<T>(id, column) : rows[id].get<T>(column);
+  }
+
+ private:
+  template <class T>
+  FUSEL_HD_CALLED T finished(RowId id, Index column) const {
     return load(Tile<T, 1>{0, column, 1}, rows[id])[0];
   }
 };

@@ -16,7 +16,7 @@ struct Task {
   FUSEL_HD Task(const RowLoss& args, RowId id)
       : id(id),
         label(static_cast<int>(args.labels[id.batch])),
-        weight(static_cast<const T*>(args.weights.data)[id.batch]),
+        weight(args.weight<T>(id)),
         factor(weight * T(args.factor)) {
     if (args.upstream)
       factor *= static_cast<T*>(args.upstream.data)[id.batch * args.upstream.stride];

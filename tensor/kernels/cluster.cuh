@@ -10,7 +10,7 @@ struct Clusters {
   Index count;
   int blocks;  // in each; more than one needs Hopper
   int threads;
-  Index shared_bytes;
+  Index shared_bytes = 0;
 };
 
 /// The most dynamic shared memory that a kernel may ask for, beside `static_bytes` of its own.
@@ -18,7 +18,15 @@ inline Index shared_room(Device device, Index static_bytes) {
   return static_cast<Index>(runtime::card(device).shared_bytes) - static_bytes;
 }
 
-template <Index StaticBytes, class... Args>
+/// Every kernel that launch_clusters() runs must call this before it touches device memory. On
+/// Hopper a kernel may then start while the one before it ends, which hides its launch.
+__device__ inline void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+template <Index StaticBytes = 0, class... Args>
 void launch_clusters(Stream stream, void (*kernel)(Args...), Clusters shape, const Args&... args) {
   const auto allow = [&](cudaFuncAttribute attribute, Index value) {
     runtime::check(cudaFuncSetAttribute(kernel, attribute, static_cast<int>(value)), "launch");
@@ -29,15 +37,18 @@ void launch_clusters(Stream stream, void (*kernel)(Args...), Clusters shape, con
   }
   if (shape.blocks > 8) allow(cudaFuncAttributeNonPortableClusterSizeAllowed, 1);
 
-  cudaLaunchAttribute cluster{};
-  cluster.id = cudaLaunchAttributeClusterDimension;
-  cluster.val.clusterDim = {static_cast<unsigned>(shape.blocks), 1, 1};
+  cudaLaunchAttribute hopper[2]{};
+  hopper[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  hopper[0].val.programmaticStreamSerializationAllowed = 1;
+  hopper[1].id = cudaLaunchAttributeClusterDimension;
+  hopper[1].val.clusterDim = {static_cast<unsigned>(shape.blocks), 1, 1};
+  const unsigned attributes = shape.blocks > 1 ? 2 : runtime::hopper_kernels(stream.device());
   const cudaLaunchConfig_t config{.gridDim = static_cast<unsigned>(shape.count * shape.blocks),
                                   .blockDim = static_cast<unsigned>(shape.threads),
                                   .dynamicSmemBytes = static_cast<std::size_t>(shape.shared_bytes),
                                   .stream = runtime::handle(stream),
-                                  .attrs = &cluster,
-                                  .numAttrs = shape.blocks > 1};
+                                  .attrs = hopper,
+                                  .numAttrs = attributes};
   runtime::check(cudaLaunchKernelEx(&config, kernel, args...), "launch");
 }
 

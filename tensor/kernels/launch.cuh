@@ -1,6 +1,6 @@
 #pragma once
 
-#include <fusel/tensor/detail/cuda.h>
+#include <fusel/tensor/kernels/cluster.cuh>
 #include <fusel/tensor/kernels/group.cuh>
 #include <fusel/tensor/kernels/launch.h>
 
@@ -16,6 +16,7 @@ inline constexpr int tile_threads = 256, most_row_threads = 512;
 template <class T, class Kernel>
 __global__ void __launch_bounds__(tile_threads)
     run_tiles(const __grid_constant__ Kernel kernel, Grid grid, Index tiles_in_row) {
+  await_earlier_kernels();
   constexpr int width = card_width<Kernel>;
   const Index i = Index{blockIdx.x} * tile_threads + threadIdx.x;
   if (i >= grid.rows * tiles_in_row) return;
@@ -27,6 +28,7 @@ __global__ void __launch_bounds__(tile_threads)
 template <class T, class Kernel>
 __global__ void __launch_bounds__(most_row_threads)
     run_rows(const __grid_constant__ Kernel kernel, Grid grid) {
+  await_earlier_kernels();
   for (Index row = blockIdx.x; row < grid.rows; row += gridDim.x) {
     kernel.row(Row<T, card_width<Kernel>, Block>{row, grid.cols, {}});
   }
@@ -38,17 +40,16 @@ void launch_on_card(Stream stream, Grid grid, const Kernel& kernel) {
   const Index tiles_in_row = ceil_div(grid.cols, card_width<Kernel>);
   with_compute_type<Kernel>(grid.compute, [&]<class T>(T) {
     if constexpr (requires(Tile<T, 1> tile) { kernel.tile(tile); }) {
-      const auto blocks = static_cast<unsigned>(ceil_div(grid.rows * tiles_in_row, tile_threads));
-      run_tiles<T>
-          <<<blocks, tile_threads, 0, runtime::handle(stream)>>>(kernel, grid, tiles_in_row);
+      const Index blocks = ceil_div(grid.rows * tiles_in_row, tile_threads);
+      launch_clusters(stream, run_tiles<T, Kernel>, {blocks, 1, tile_threads}, kernel, grid,
+                      tiles_in_row);
     } else {
-      const auto blocks = static_cast<unsigned>(std::min<Index>(grid.rows, 1 << 30));
-      const auto threads = static_cast<unsigned>(
-          std::clamp<Index>(round_up(tiles_in_row, 32), 32, most_row_threads));
-      run_rows<T><<<blocks, threads, 0, runtime::handle(stream)>>>(kernel, grid);
+      const auto threads =
+          static_cast<int>(std::clamp<Index>(round_up(tiles_in_row, 32), 32, most_row_threads));
+      launch_clusters(stream, run_rows<T, Kernel>,
+                      {std::min<Index>(grid.rows, 1 << 30), 1, threads}, kernel, grid);
     }
   });
-  runtime::check(cudaGetLastError(), "launch");
 }
 
 }  // namespace fusel::kernels
