@@ -8,12 +8,18 @@ find_package(Eigen3 REQUIRED NO_MODULE)
 find_package(fmt REQUIRED)
 find_package(nlohmann_json REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
+set(fusel_fmt fmt::fmt)
+if(FUSEL_PYTHON)
+  set(fusel_fmt fmt::fmt-header-only)  # a wheel cannot ask for a system package
+endif()
 
 # A module's own headers are its public interface. Those in detail/ and kernels/ are private.
 set(include_dir ${PROJECT_BINARY_DIR}/include)
 file(MAKE_DIRECTORY ${include_dir}/fusel)
 file(CREATE_LINK ${PROJECT_SOURCE_DIR}/fusel.h ${include_dir}/fusel/fusel.h SYMBOLIC)
-foreach(module tensor autograd ops losses nn data)
+set(modules tensor autograd ops losses nn data)
+set(sources)
+foreach(module ${modules})
   file(CREATE_LINK ${PROJECT_SOURCE_DIR}/${module} ${include_dir}/fusel/${module} SYMBOLIC)
   file(GLOB_RECURSE found CONFIGURE_DEPENDS ${module}/*.cpp ${module}/*.cu)
   list(APPEND sources ${found})
@@ -35,10 +41,12 @@ target_include_directories(fusel PUBLIC $<BUILD_INTERFACE:${include_dir}>)
 target_compile_definitions(fusel PRIVATE ${fusel_definitions})
 # Without the first two flags GCC vectorises no loop that has a comparison or a square root.
 target_compile_options(fusel PRIVATE -fno-trapping-math -fno-math-errno -ffp-contract=fast
-                                     $<$<BOOL:${FUSEL_MARCH}>:-march=${FUSEL_MARCH}>)
-target_link_libraries(fusel PRIVATE Eigen3::Eigen fmt::fmt nlohmann_json::nlohmann_json
-                                    OpenMP::OpenMP_CXX)
-set_target_properties(fusel PROPERTIES POSITION_INDEPENDENT_CODE ON)
+                                     $<$<BOOL:${FUSEL_MARCH}>:-march=${FUSEL_MARCH}>
+                                     $<$<CONFIG:>:-O3>)  # in a project that names no build type
+target_link_libraries(fusel PRIVATE ${fusel_fmt} OpenMP::OpenMP_CXX $<BUILD_INTERFACE:Eigen3::Eigen>
+                                    $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
+set_target_properties(fusel PROPERTIES POSITION_INDEPENDENT_CODE ON VERSION ${PROJECT_VERSION}
+                                       SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
 fusel_warnings(fusel)
 
 if(FUSEL_CUDA)
@@ -53,4 +61,10 @@ endif()
 if(FUSEL_TESTS)
   enable_testing()
   add_subdirectory(tests)
+endif()
+if(FUSEL_PYTHON)
+  add_subdirectory(python)
+endif()
+if(FUSEL_INSTALL)
+  include(cmake/install.cmake)
 endif()

@@ -49,11 +49,24 @@ void add_chain(const char* name, bool recorded) {
   })->Unit(benchmark::kMicrosecond);
 }
 
+/// The host's time for a loss and its backward, as call_overhead.py takes it through PyTorch.
+void add_tiny_loss(Device device) {
+  benchmark::RegisterBenchmark("tiny loss", [=](benchmark::State& state) {
+    const Tensor z = randn({4, 64}, DType::f32, device).requires_grad_();
+    const Tensor labels = arange(4, DType::i64, device);
+    while (state.KeepRunning()) {
+      cross_entropy(z, labels).value.backward();
+      z.set_grad({});
+    }
+  })->Unit(benchmark::kMicrosecond);
+}
+
 }  // namespace
 
 void register_overheads(Device device) {
   add_chain("tape/forward_and_backward", true);
   add_chain("tape/kernels_alone", false);
+  add_tiny_loss(device);
   CachingAllocator* cache = &allocator(device);
   add_allocator(
       "allocator/fusel", [=](std::size_t bytes) { return cache->allocate(bytes); },

@@ -18,7 +18,7 @@ from torch import Tensor
 
 Loss = Callable[[], Tensor]
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
-PACKAGES = ("torch", "triton", "liger-kernel", "cut-cross-entropy", "specforge")
+PACKAGES = ("fusel", "torch", "triton", "liger-kernel", "cut-cross-entropy", "specforge")
 FACTORS = [0.8**i / 7 for i in range(7)]
 
 
@@ -97,12 +97,21 @@ class Workload:
 
             def plain() -> Tensor:
                 return top_k_loss(self.student_logits(), top.indices, top.values, tail)
+
+            def ours(fusel: Any, student: Any) -> Any:
+                return fusel.distill(student, fusel.TopK(top.indices, top.values, tail)).value
         elif kind == "B":
             teacher = self.head(self.result.size("teacher_hidden"))
 
             def plain() -> Tensor:
                 logits = self.student_logits()
                 return two_heads_loss(logits, F.linear(*teacher), self.labels, parts[6])
+
+            def ours(fusel: Any, student: Any) -> Any:
+                halves = {"soft_weight": 0.5, "hard_weight": 0.5, "labels": self.labels}
+                return fusel.distill(
+                    student, fusel.Head(*teacher), divergence=parts[6], **halves
+                ).value
 
             if "jsd" in parts:
                 others["Liger"] = lambda: self.liger_jsd(teacher)
@@ -112,6 +121,17 @@ class Workload:
             def plain() -> Tensor:
                 return self.seven(lambda z: soft_target_loss(z, target, self.counted))
 
+            def ours(fusel: Any, student: Any) -> Any:
+                def loss(z: Tensor, factor: float = 1) -> Any:
+                    options = {"divergence": "cross_entropy", "weights": self.counted}
+                    return fusel.distill(
+                        z, fusel.Probs(target), soft_weight=factor, **options
+                    ).value
+
+                if "factor_outside" in parts:
+                    return self.seven(loss)
+                return torch.stack(list(map(loss, self.leaves, FACTORS))).sum()
+
             others["SpecForge"] = lambda: self.specforge(target)
         else:
             if kind == "E":
@@ -120,10 +140,14 @@ class Workload:
             def plain() -> Tensor:
                 return F.cross_entropy(self.student_logits().float(), self.labels)
 
+            def ours(fusel: Any, student: Any) -> Any:
+                return fusel.cross_entropy(student, self.labels).value
+
             others["Liger"] = self.liger_cross_entropy
             if kind == "E":
                 others["CCE"] = lambda: self.cce("high")
                 others["CCE exact"] = lambda: self.cce(None)
+        yield "fusel.torch", lambda: self.through_fusel(ours)
         yield "eager", lambda: plain
         if self.device.type == "cuda":
             yield "compiled", lambda: torch.compile(plain, dynamic=False)
@@ -131,6 +155,11 @@ class Workload:
 
     def seven(self, loss: Callable[[Tensor], Tensor]) -> Tensor:
         return torch.stack([f * loss(z) for f, z in zip(FACTORS, self.leaves, strict=True)]).sum()
+
+    def through_fusel(self, loss: Callable[[Any, Any], Tensor]) -> Loss:
+        fusel = importlib.import_module("fusel.torch")
+        student = fusel.Head(*self.leaves) if self.result.size("hidden") else self.leaves[0]
+        return lambda: loss(fusel, student)
 
     def liger_jsd(self, teacher: list[Tensor]) -> Loss:
         from liger_kernel.chunked_loss import LigerFusedLinearJSDLoss
@@ -259,7 +288,7 @@ def main() -> None:
         if "ratio" not in ours:
             print(result.name, "ran out of memory in fusel-bench", file=sys.stderr)
             continue
-        ways = {"fusel": {"ms": ours["fused_ms"], "mib": ours["fused_mib"]}}
+        ways = {"fusel, C++": {"ms": ours["fused_ms"], "mib": ours["fused_mib"]}}
         ways |= run_peers(result, device, args.repeats)
         rows.append({"name": result.name, "floor_ms": ours["floor_ms"], "ways": ways})
     print(context["device_name"], *(f"{name} {v}" for name, v in versions().items()), sep=", ")

@@ -4,6 +4,7 @@ if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYP
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
 endif()
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)  # cuBLAS is seldom on the loader's path
 
 if(NOT DEFINED FUSEL_CUDA)
   include(CheckLanguage)
@@ -21,6 +22,8 @@ option(FUSEL_CUDA "Build the CUDA kernels" ${have_nvcc})
 option(FUSEL_EXAMPLES "Build the programs in examples/" ${PROJECT_IS_TOP_LEVEL})
 option(FUSEL_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(FUSEL_BENCHMARKS "Build the benchmarks" ${PROJECT_IS_TOP_LEVEL})
+option(FUSEL_INSTALL "Install the library and the programs" ${PROJECT_IS_TOP_LEVEL})
+option(FUSEL_PYTHON "Build the Python module; pip turns this on" OFF)
 option(FUSEL_WERROR "Treat compiler warnings as errors" OFF)
 option(FUSEL_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 

@@ -19,8 +19,8 @@ file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/builtin_text.cpp
      "extern const char* const builtin_text = R\"fusel_text(${builtin_text})fusel_text\";\n")
 
 add_program(fusel-minimal minimal.cpp)
+add_program(fusel-tour tour.cpp)
 add_program(fusel-compare compare/corpus.cpp compare/main.cpp compare/report.cpp
             compare/training.cpp ${CMAKE_CURRENT_BINARY_DIR}/builtin_text.cpp)
 add_program(fusel-distill distill/batches.cpp distill/caching.cpp distill/evaluate.cpp
             distill/main.cpp distill/run_folder.cpp distill/train.cpp)
-install(TARGETS fusel-compare fusel-distill)

@@ -15,6 +15,7 @@ gtest_discover_tests(fusel-tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO
 
 if(TARGET fusel-compare)
   add_test(NAME Minimal.Runs COMMAND fusel-minimal)
+  add_test(NAME Tour.Runs COMMAND fusel-tour)
   add_test(NAME Compare.CommandLine
            COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/compare_test.sh $<TARGET_FILE:fusel-compare>)
 endif()

@@ -3,6 +3,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import torch
 
 ROOT = Path(__file__).parents[2]
 BIN = Path(os.environ.get("FUSEL_BIN", ROOT / "build/release/bin"))
@@ -25,3 +26,12 @@ def distill(command, *more, **options):
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        assert os.environ.get("FUSEL_REQUIRE_GPU") != "1", "there is no card"
+        pytest.skip("there is no card")
+    torch.manual_seed(0)
+    return request.param

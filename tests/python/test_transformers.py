@@ -108,12 +108,16 @@ def test_real_models(folder):
     compare(folder)
 
 
+def word_tokenizer():
+    tokenizer = Tokenizer(models.WordLevel({f"é{i}": i for i in range(97)}, "é0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(" ", "removed")
+    return tokenizer
+
+
 def test_from_text_to_a_student_that_transformers_scores_alike():
     torch.manual_seed(0)
     save_tiny("gpt2", "teacher")
-    tokenizer = Tokenizer(models.WordLevel({f"é{i}": i for i in range(97)}, "é0"))
-    tokenizer.pre_tokenizer = pre_tokenizers.Split(" ", "removed")
-    tokenizer.save("teacher/tokenizer.json")
+    word_tokenizer().save("teacher/tokenizer.json")
     ids = torch.randint(97, (1000,))
     with open("text", "w", encoding="utf-8-sig") as file:
         file.write(" ".join(f"é{i}" for i in ids.tolist()))
@@ -147,3 +151,18 @@ def test_from_text_to_a_student_that_transformers_scores_alike():
         "top1_agreement": (p.argmax(-1) == q.argmax(-1)).double().mean().item(),
     }
     assert scores == pytest.approx(expected, rel=1e-4)
+
+
+def test_the_pytorch_example_brings_a_student_closer():
+    torch.manual_seed(0)
+    save_tiny("gpt2", "teacher")
+    hf.LlamaForCausalLM(hf.LlamaConfig(**LLAMA)).save_pretrained("new")
+    hf.PreTrainedTokenizerFast(tokenizer_object=word_tokenizer()).save_pretrained("teacher")
+    with open("text", "w", encoding="utf-8") as file:
+        file.write(" ".join(f"é{i % 11}" for i in range(500)))
+    flags = "text --teacher teacher --student new --steps 30 --seq-len 16 --lr 0.01"
+    run(sys.executable, ROOT / "examples/distill_transformers.py", *flags.split())
+
+    tokens = torch.arange(16)[None] % 11
+    before, after = (load(name)(tokens, labels=tokens).loss for name in ("new", "student"))
+    assert after < before / 2

@@ -1,0 +1,1 @@
+"""Fused losses for distilling language models. `fusel.torch` has them for PyTorch."""
