@@ -12,6 +12,7 @@ from matplotlib.ticker import LogLocator, NullFormatter
 from results import Result, read_json, read_lines, read_results
 
 STYLES = {"dense": "#d55e00", "fused": "#0072b2", "floor": "#777777"}
+HEAD_LOSSES = {"B": "JSD between two heads", "E": "Cross-entropy", "F": "Top-k KL"}
 
 
 def log_axes(axes: Axes, x_label: str, y_label: str) -> None:
@@ -90,6 +91,33 @@ def sweep(results: list[Result], title: str) -> Figure | None:
     return figure
 
 
+def against_peers(report: dict[str, Any]) -> Figure | None:
+    """Time against memory, for the first workload of each kind that has a head."""
+    firsts: dict[str, dict[str, Any]] = {}
+    for row in report["workloads"]:
+        if row["name"][0] in HEAD_LOSSES:
+            firsts.setdefault(row["name"][0], row)
+    if not firsts:
+        return None
+    figure = Figure(figsize=(3.7 * len(firsts), 3.9), layout="constrained")
+    figure.suptitle(f"Forward and backward, {report['device_name']}")
+    grid = figure.subplots(1, len(firsts), squeeze=False)[0]
+    for axes, (kind, row) in zip(grid, firsts.items(), strict=True):
+        sizes = " ".join(row["name"].split("/")[1:5])
+        axes.set_title(f"{HEAD_LOSSES[kind]}\n{sizes}", fontsize=9)
+        axes.axhline(row["floor_ms"], ls=":", color=STYLES["floor"], label="products alone")
+        for name, way in row["ways"].items():
+            if "mib" not in way or name == "fusel, C++":
+                continue
+            point = way["mib"], way["ms"]
+            axes.plot(*point, "o", color=STYLES["fused" if "fusel" in name else "dense"])
+            axes.annotate(name, point, xytext=(0, 6), textcoords="offset points", ha="center")
+        log_axes(axes, "peak MiB", "ms")
+        axes.margins(0.2)
+    grid[0].legend(loc="upper left")
+    return figure
+
+
 def loss_curves(comparison: dict[str, Any]) -> Figure:
     figure = Figure(figsize=(7, 4.2), layout="constrained")
     axes = figure.subplots()
@@ -127,12 +155,13 @@ def training(paths: list[Path]) -> Figure:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--bench", type=Path, help="from fusel-bench --benchmark_out")
+    parser.add_argument("--peers", type=Path, help="from peers.py --json")
     parser.add_argument("--compare", type=Path, help="from fusel-compare --json")
     parser.add_argument("--log", type=Path, nargs="+", help="from fusel-distill train")
     parser.add_argument("--out", type=Path, default=Path(), help="the folder to write to")
     args = parser.parse_args()
-    if not (args.bench or args.compare or args.log):
-        parser.error("give --bench, --compare or --log")
+    if not (args.bench or args.peers or args.compare or args.log):
+        parser.error("give --bench, --peers, --compare or --log")
 
     matplotlib.rcParams["text.parse_math"] = False  # a $ in a file's name is just a $
     figures: dict[str, Figure | None] = {}
@@ -140,6 +169,8 @@ def main() -> None:
         context, results = read_results(args.bench)
         figures["rows"] = by_rows(results, context["device_name"])
         figures["sweep"] = sweep(results, context["device_name"])
+    if args.peers:
+        figures["peers"] = against_peers(read_json(args.peers, "workloads"))
     if args.compare:
         figures["losses"] = loss_curves(read_json(args.compare, "methods"))
     if args.log:

@@ -3,6 +3,7 @@
 #include <fusel/autograd/record.h>
 #include <fusel/losses/losses.h>
 #include <fusel/tensor/detail/fail.h>
+#include <fusel/tensor/detail/impl.h>
 #include <fusel/tensor/factories.h>
 #include <fusel/tensor/kernels/fault.h>
 
@@ -51,7 +52,10 @@ struct Reader {
   template <class T>
   T get(const char* name, const char* kind = "a number") const {
     const nb::object value = settings.attr(name);
-    if (T result{}; nb::try_cast(value, result)) return result;
+    // A tensor would pass for a number, and one that is meant to be learnt would stay as it is.
+    const bool learnt = !PyFloat_Check(value.ptr()) && std::is_same_v<T, double> &&
+                        nb::getattr(value, "requires_grad", nb::none()).is(Py_True);
+    if (T result{}; !learnt && nb::try_cast(value, result)) return result;
     fail("{}: {} must be {}, but is {}", op, name, kind, nb::repr(value).c_str());
   }
 
@@ -157,6 +161,7 @@ class History {
       const auto array = std::make_shared<Array>(nb::cast<Array>(capsules[i]));
       x[i] = view_of(array, call.op, input_names[i]);
       arrays_[i] = array;
+      storages_[i] = impl(x[i]).storage;
     }
     {
       const OnStream scope(x[values].device(), PyLong_AsVoidPtr(stream.ptr()));
@@ -190,6 +195,20 @@ class History {
     return numbers;
   }
 
+  /// Points a held input at the same values in other memory, unless their strides differ.
+  bool follow(int i, const Array& moved) {
+    const std::shared_ptr<Array> old = arrays_.at(i).lock();
+    if (!old) return true;
+    if (!std::equal(old->stride_ptr(), old->stride_ptr() + old->ndim(), moved.stride_ptr(),
+                    moved.stride_ptr() + moved.ndim()))
+      return false;
+    if (const std::shared_ptr<Storage> storage = storages_[i].lock()) {
+      *old = moved;
+      storage->data = static_cast<std::byte*>(const_cast<void*>(moved.data()));
+    }
+    return true;
+  }
+
  private:
   /// x, with its gradient going to `slot`. As a leaf, x would live as long as the history.
   static Tensor tapped(const Tensor& x, Tensor& slot) {
@@ -209,6 +228,7 @@ class History {
   Loss loss_;
   std::array<Tensor, 3> grads_;
   std::array<std::weak_ptr<Array>, inputs> arrays_;
+  std::array<std::weak_ptr<Storage>, inputs> storages_;
 };
 
 }  // namespace
@@ -230,5 +250,6 @@ NB_MODULE(_core, module) {
       .def(nb::init())
       .def("forward", &History::forward)
       .def("backward", &History::backward)
-      .def("held", &History::held);
+      .def("held", &History::held)
+      .def("follow", &History::follow);
 }

@@ -7,34 +7,36 @@
 
 #include <nanobind/stl/vector.h>
 
+#include <set>
 #include <unordered_map>
 
 namespace fusel::python {
 namespace {
 
-/// By address, under the GIL. Never destroyed, as Python is gone by then.
-std::unordered_map<const void*, nb::object>& storages() {
-  static auto& all = *new std::unordered_map<const void*, nb::object>;
-  return all;
-}
+/// Under the GIL. Never destroyed, as Python is gone by then.
+struct Lender {
+  nb::callable allocate;
+  std::unordered_map<const void*, nb::object> storages;  // by address
+  std::set<int> cards;                                   // that take from it; -1 is the CPU
+};
+Lender& lender = *new Lender;
 
 /// PyTorch allocates on its current stream, which is also ours.
 class TorchMemory : public Upstream {
  public:
-  TorchMemory(Device device, nb::callable allocate)
-      : device_(device), allocate_(std::move(allocate)) {}
+  explicit TorchMemory(Device device) : device_(device) {}
 
   void* allocate(std::size_t bytes, void* /*stream*/) override {
     const nb::gil_scoped_acquire gil;
-    const nb::object storage = allocate_(bytes, device_.index());
+    const nb::object storage = lender.allocate(bytes, device_.index());
     if (storage.is_none()) return nullptr;
     void* data = PyLong_AsVoidPtr(storage.attr("data_ptr")().ptr());
-    storages()[data] = storage;
+    lender.storages[data] = storage;
     return data;
   }
   void release(void* data, std::size_t /*bytes*/) noexcept override {
     const nb::gil_scoped_acquire gil;
-    storages().extract(data);  // dropped only once the map is whole again
+    lender.storages.extract(data);  // dropped only once the map is whole again
   }
   std::unique_ptr<Fence> fence(void* /*stream*/) override {
     fail("record_stream: PyTorch's memory follows PyTorch's streams");
@@ -43,8 +45,16 @@ class TorchMemory : public Upstream {
 
  private:
   Device device_;
-  nb::callable allocate_;
 };
+
+/// Not done at import, which would start CUDA before the user has chosen cards or forked.
+Device borrowing(Device device) {
+  if (lender.cards.insert(device.index()).second) {
+    allocator(device).set_caching(false);
+    allocator(device).set_upstream(std::make_shared<TorchMemory>(device));
+  }
+  return device;
+}
 
 std::optional<DType> dtype_of(nb::dlpack::dtype given) {
   using Code = nb::dlpack::dtype_code;
@@ -62,13 +72,7 @@ std::optional<DType> dtype_of(nb::dlpack::dtype given) {
 
 }  // namespace
 
-void take_memory_from(const nb::callable& allocate) {
-  for (int card = -1; card < cuda_device_count(); ++card) {
-    const Device device = card < 0 ? Device::cpu() : Device::cuda(card);
-    allocator(device).set_caching(false);
-    allocator(device).set_upstream(std::make_shared<TorchMemory>(device, allocate));
-  }
-}
+void take_memory_from(const nb::callable& allocate) { lender.allocate = allocate; }
 
 Tensor view_of(const std::shared_ptr<Array>& array, const char* op, const char* name) {
   const std::optional<DType> dtype = dtype_of(array->dtype());
@@ -81,16 +85,19 @@ Tensor view_of(const std::shared_ptr<Array>& array, const char* op, const char* 
   if (!card && array->device_type() != nb::device::cpu::value) {
     fail("{}: {} is neither on the CPU nor on a CUDA card", op, name);
   }
+  if (array->data() == nullptr && array->size() > 0) {
+    fail("{}: {} has no memory of its own; if it is a DTensor, pass its full_tensor()", op, name);
+  }
   return from_blob(const_cast<void*>(array->data()), entries(array->shape_ptr()), *dtype,
-                   {card ? Device::cuda(array->device_id()) : Device::cpu(),
+                   {borrowing(card ? Device::cuda(array->device_id()) : Device::cpu()),
                     entries(array->stride_ptr()), array});
 }
 
 nb::object describe(const Tensor& x) {
   if (!x.defined()) return nb::none();
   if (!x.is_contiguous()) fail("describe: shape {} has strides {}", x.shape(), x.strides());
-  const auto own = storages().find(impl(x).storage->data);
-  return nb::make_tuple(own != storages().end() ? own->second : nb::none(),
+  const auto own = lender.storages.find(impl(x).storage->data);
+  return nb::make_tuple(own != lender.storages.end() ? own->second : nb::none(),
                         to_string(x.dtype()).c_str(), impl(x).offset,
                         std::vector(x.shape().begin(), x.shape().end()));
 }

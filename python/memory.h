@@ -12,11 +12,12 @@ namespace nb = nanobind;
 
 using Array = nb::ndarray<nb::ro>;
 
-/// From now on all memory comes from allocate(bytes, card), which gives a PyTorch storage or None.
-/// It takes the GIL under an allocator's lock, so tensors are made and dropped without the GIL.
+/// allocate(bytes, card) gives a PyTorch storage, or None. It takes the GIL under an allocator's
+/// lock, so tensors are made and dropped without the GIL.
 void take_memory_from(const nb::callable& allocate);
 
-/// A view of what came through DLPack. `name` is for errors.
+/// A view of what came through DLPack. From then on, that device's memory is PyTorch's. `name` is
+/// for errors.
 Tensor view_of(const std::shared_ptr<Array>& array, const char* op, const char* name);
 
 /// (storage, dtype, offset, shape) of a contiguous tensor, or None for an undefined one. The

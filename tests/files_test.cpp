@@ -30,7 +30,7 @@ TEST_F(Files, SafetensorsRoundTrip) {
                            {"strided", transpose(randn({3, 2}, DType::bf16, Device::best()), 0, 1)},
                            {"a \"quoted\"\n名", randn({}, DType::f64)},
                            {"none", zeros({0, 4}, DType::i32)}},
-                          {{"note", "\\ \"text\""}}};
+                          {{"note", R"(\ "text")"}}};
   save_safetensors(folder / "x", saved);
   const Safetensors loaded = load_safetensors(folder / "x");
   EXPECT_EQ(loaded.metadata, saved.metadata);

@@ -21,14 +21,14 @@ class Student(torch.nn.Module):
 
     def forward(self, tokens, teacher, labels, divisor):
         head = Head(self.embed(tokens), self.output.weight, self.output.bias)
-        return distill(head, teacher, labels=labels, hard_weight=0.5, divisor=divisor).value
+        return distill(head, teacher, labels=labels, hard_weight=0.5, divisor=divisor)
 
 
-def train(rank):
+def train(rank, static=False):
     """With a rank, on that row of each batch; with None, on both."""
     torch.manual_seed(0)
     student = Student()
-    model = student if rank is None else DistributedDataParallel(student)
+    model = student if rank is None else DistributedDataParallel(student, static_graph=static)
     own = slice(None) if rank is None else rank
     grads = []
     for counted in COUNTED:
@@ -41,7 +41,7 @@ def train(rank):
             dist.all_reduce(count)
             divisor = count.clamp(min=1) / dist.get_world_size()
         model.zero_grad()
-        model(tokens[own], teacher, labels, divisor).backward()
+        model(tokens[own], teacher, labels, divisor).value.backward()
         grads.append(torch.cat([p.grad.flatten() for p in model.parameters()]))
     return torch.stack(grads)
 
@@ -49,7 +49,7 @@ def train(rank):
 def join(rank, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", f"file://{folder}/group", rank=rank, world_size=2)
-    torch.save(train(rank), folder / f"{rank}.pt")
+    torch.save(torch.stack([train(rank), train(rank, static=True)]), folder / f"{rank}.pt")
     dist.destroy_process_group()
 
 

@@ -126,6 +126,7 @@ def test_errors_name_the_cause(device):
             lambda: distill(z, z, temperature=0)
         ),
         "temperature must be a number, but is 'hot'": lambda: distill(z, z, temperature="hot"),
+        "beta must be a number, but is tensor": lambda: distill(z, z, beta=z.mean()),
         "one of cross_entropy, forward_kl, reverse_kl, jsd, but is 'kl'": (
             lambda: distill(z, z, divergence="kl")
         ),

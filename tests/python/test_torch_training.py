@@ -115,6 +115,22 @@ def test_inputs_are_held_and_watched_only_if_backward_reads_them(device, tokens)
         value.backward()
 
 
+@pytest.mark.parametrize("method", ["fused", "dense"])
+def test_a_weight_that_is_freed_and_gathered_again_as_fsdp_does(device, tokens, method):
+    head = draw("head", device)
+    wide = in_f64(head)
+    hard_rows(wide, tokens).sum().backward()
+    value = cross_entropy(head, tokens, reduction="none", method=method).value.sum()
+    memory = head.weight.untyped_storage()
+    size, first = memory.nbytes(), memory.data_ptr()
+    head.weight.data.fill_(torch.nan)
+    memory.resize_(1000 * size)
+    head.weight.data.copy_(wide.weight)
+    assert memory.data_ptr() != first
+    value.backward()
+    assert error(head.hidden.grad, wide.hidden.grad) < 1e-10
+
+
 @pytest.mark.parametrize("reduction", ["sum", "none"])
 def test_overwrite_logits(device, tokens, reduction):
     def loss(z, teacher=None):
@@ -132,11 +148,17 @@ def test_overwrite_logits(device, tokens, reduction):
     for z in (x * 1, in_f64(x)):
         with pytest.raises(Error, match="turn overwrite_logits off"):
             (loss(z) + z.square().sum()).backward()
+    for z in (x * 1, in_f64(x)):
+        loss(z).backward(retain_graph=True)
+        with pytest.raises(Error, match="turn overwrite_logits off"):
+            z.sum().backward()
+    z.detach().copy_(x)
+    z.sum().backward()
     with pytest.raises(RuntimeError, match="inplace operation"):
         loss(x.tanh()).backward()
 
     z = x * 1
-    loss(z[:], None) + loss(z, z.detach())
+    loss(z[:]), loss(z, z.detach()), checkpoint(loss, z, use_reentrant=False)
     assert torch.equal(z, x)
 
 

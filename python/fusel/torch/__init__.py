@@ -81,6 +81,11 @@ class Loss:
     entropy: Tensor | None = None  #: with `metrics`: the sum of the student's entropies
 
 
+# DDP and FSDP look through a module's output for the tensors that have a history.
+for _kind in (Head, Loss):
+    torch.utils._pytree.register_dataclass(_kind)
+
+
 def cross_entropy(
     student: Tensor | Head,
     labels: Tensor,

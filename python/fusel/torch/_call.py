@@ -1,5 +1,6 @@
 """A call of a loss in flat form, and its run in the C++ library."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -84,6 +85,11 @@ def is_retained() -> bool:
     return bool(torch._C._autograd._get_current_graph_task_keep_graph())
 
 
+def refuse_create_graph() -> None:
+    if torch.is_grad_enabled():
+        raise Error("backward: a loss has no gradient of its gradient; turn create_graph off")
+
+
 class Run:
     """One loss, between its forward and its backward."""
 
@@ -94,8 +100,13 @@ class Run:
 
     def forward(self, tensors: Tensors, settings: Settings) -> list[Tensor | None]:
         """The fields of Loss."""
-        capsules = tuple(None if x is None else to_dlpack(x) for x in tensors)
+        capsules = tuple(None if x is None else to_dlpack(x.resolve_neg()) for x in tensors)
         return self._invoke(self.history.forward, capsules, settings)
+
+    def follow(self, inputs: Iterable[tuple[int, Tensor]]) -> bool:
+        """Takes numbered inputs from where they are now: FSDP and the compiler move them."""
+        moved = [self.history.follow(i, to_dlpack(x.resolve_neg())) for i, x in inputs]
+        return all(moved)
 
     def backward(self, upstream: Tensor) -> list[Tensor | None]:
         """The gradients of values, weight and bias."""

@@ -1,7 +1,7 @@
 """A loss as a pair of operators, which torch.compile keeps in one graph with the model.
 
 An operator passes on nothing but tensors. So the forward one gives out a ticket, a tensor whose
-storage carries the run. If the compiler copies the ticket or moves an input, backward runs anew.
+storage carries the run. If that is copied, or an input laid out anew, backward runs it again.
 """
 
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._call import Run, Settings, Tensors, is_retained
+from ._call import Run, Settings, Tensors, is_retained, refuse_create_graph
 
 SCHEMA_TYPES = {
     Tensor: "Tensor",
@@ -33,18 +33,13 @@ def parse(arguments: tuple[Any, ...]) -> tuple[Tensors, Settings]:
     return Tensors(*arguments[:TENSORS]), settings
 
 
-def addresses(run: Run, tensors: Tensors) -> list[tuple[int, tuple[int, ...]]]:
-    held = (tensors[i] for i in run.history.held())
-    return [(x.data_ptr(), x.stride()) for x in held if x is not None]
-
-
 def forward(*arguments: Any) -> list[Tensor]:
     tensors, settings = parse(arguments)
     run = Run(tensors, settings)
     # Copied, as the compiler expects each to start its own memory.
     results = [x.clone() for x in run.forward(tensors, settings) if x is not None]
     ticket = torch.empty(1, dtype=torch.uint8, device=run.device)
-    ticket.untyped_storage().fusel = run, addresses(run, tensors)
+    ticket.untyped_storage().fusel = run
     return [ticket, *results]
 
 
@@ -60,8 +55,8 @@ def forward_shapes(*arguments: Any) -> list[Tensor]:
 def backward(upstream: Tensor, ticket: Tensor, *arguments: Any) -> list[Tensor]:
     tensors, settings = parse(arguments)
     carried = vars(ticket.untyped_storage())
-    run, places = (carried.get if is_retained() else carried.pop)("fusel", (None, None))
-    if run is None or places != addresses(run, tensors):
+    run = (carried.get if is_retained() else carried.pop)("fusel", None)
+    if run is None or not run.follow((i, x) for i, x in enumerate(tensors) if x is not None):
         run = Run(tensors, settings)
         run.forward(tensors, settings)
     return [grad for grad in run.backward(upstream) if grad is not None]
@@ -79,6 +74,7 @@ def remember(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
 
 
 def differentiate(ctx: Any, upstreams: list[Tensor]) -> tuple[Tensor | None, ...]:
+    refuse_create_graph()
     found = iter(torch.ops.fusel.loss_backward(upstreams[1], *ctx.saved_tensors, *ctx.settings))
     grads = [next(found) if wanted else None for wanted in ctx.settings.wanted]
     return *grads, *[None] * (len(FIELDS) - len(grads))
