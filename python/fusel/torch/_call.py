@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.dlpack import to_dlpack
 
 from fusel import _core
 from fusel._core import Error as Error
@@ -80,6 +79,11 @@ def allocate(size: int, card: int) -> torch.UntypedStorage | None:
 _core.take_memory_from(allocate)
 
 
+def capsule(x: Tensor) -> object:
+    """DLPack without the waits between streams that `__dlpack__` adds."""
+    return torch._C._to_dlpack(x.resolve_neg())
+
+
 def is_retained() -> bool:
     """Whether the backward pass in progress has retain_graph."""
     return bool(torch._C._autograd._get_current_graph_task_keep_graph())
@@ -100,17 +104,17 @@ class Run:
 
     def forward(self, tensors: Tensors, settings: Settings) -> list[Tensor | None]:
         """The fields of Loss."""
-        capsules = tuple(None if x is None else to_dlpack(x.resolve_neg()) for x in tensors)
+        capsules = tuple(None if x is None else capsule(x) for x in tensors)
         return self._invoke(self.history.forward, capsules, settings)
 
     def follow(self, inputs: Iterable[tuple[int, Tensor]]) -> bool:
         """Takes numbered inputs from where they are now: FSDP and the compiler move them."""
-        moved = [self.history.follow(i, to_dlpack(x.resolve_neg())) for i, x in inputs]
+        moved = [self.history.follow(i, capsule(x)) for i, x in inputs]
         return all(moved)
 
     def backward(self, upstream: Tensor) -> list[Tensor | None]:
         """The gradients of values, weight and bias."""
-        return self._invoke(self.history.backward, to_dlpack(upstream), is_retained())
+        return self._invoke(self.history.backward, capsule(upstream), is_retained())
 
     def _invoke(self, function: Any, *arguments: object) -> list[Tensor | None]:
         card = self.device.type == "cuda"
@@ -124,7 +128,7 @@ class Run:
     def _adopt(self, storage: Any, dtype: str, offset: int, shape: list[int]) -> Tensor:
         if storage is not None:
             empty = torch.empty(0, dtype=DTYPES[dtype], device=self.device)
-            return empty.set_(storage, offset, shape)
+            return empty.set_(storage, offset, shape, ())  # no strides: contiguous
         if 0 in shape or self.overwritten is None:
             return torch.empty(shape, dtype=DTYPES[dtype], device=self.device)
         return self.overwritten.detach()

@@ -39,7 +39,7 @@ def forward(*arguments: Any) -> list[Tensor]:
     # Copied, as the compiler expects each to start its own memory.
     results = [x.clone() for x in run.forward(tensors, settings) if x is not None]
     ticket = torch.empty(1, dtype=torch.uint8, device=run.device)
-    ticket.untyped_storage().fusel = run
+    vars(ticket.untyped_storage())["fusel"] = run
     return [ticket, *results]
 
 

@@ -69,5 +69,6 @@ def loss(tensors: Tensors, settings: Settings) -> list[Tensor | None]:
     results = run.forward(tensors, settings)
     if any(settings.wanted):
         own = guard_overwritten(tensors.values) if settings.overwrite_logits else []
-        results[0] = FuselLoss.apply((run, tensors, results, own), *tensors[:3])
+        attach: Any = FuselLoss.apply
+        results[0] = attach((run, tensors, results, own), *tensors[:3])
     return results
