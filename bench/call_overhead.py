@@ -24,8 +24,15 @@ def main() -> None:
     labels = torch.arange(4, device=device)
 
     def report(name: str, loss: Callable[[], torch.Tensor]) -> None:
-        both = microseconds(lambda: torch.autograd.grad(loss(), z))
-        print(f"{name}: forward {microseconds(loss):.0f} µs, with backward {both:.0f} µs")
+        def both() -> object:
+            return torch.autograd.grad(loss(), z)
+
+        print(
+            f"{name}: forward {microseconds(loss):.0f} µs, both {microseconds(both):.0f} µs", end=""
+        )
+        # PyTorch hands a card's backward to another thread, whose waking costs more than the work.
+        with torch.autograd.set_multithreading_enabled(False):
+            print(f", both on one thread {microseconds(both):.0f} µs")
 
     report("fusel.torch", lambda: cross_entropy(z, labels).value)
     report("F.cross_entropy", lambda: torch.nn.functional.cross_entropy(z, labels))

@@ -101,6 +101,16 @@ TEST_P(LossAtSize, EqualEntriesAreRoundedOnce) {
   EXPECT_TRUE(accurate({z, {}, {.labels = labels, .divisor = 127.4}, floats({0.251}, {})}));
 }
 
+TEST_P(LossAtSize, GradientsOfOneRowAreRoundedOnce) {
+  for (int seed = 0; seed < 200 && !HasFailure(); ++seed) {
+    manual_seed(seed);
+    const auto drawn = [&](const Shape& shape) { return leaf(normal(shape, 1, DType::bf16)); };
+    const Head head{drawn({1, 1}), leaf(floats({0.5, -1}, {2, 1}, DType::bf16)), drawn({2})};
+    const Call call{head, {}, {.labels = ids({0})}, floats({0.97}, {})};
+    EXPECT_TRUE(accurate(call)) << "seed " << seed;
+  }
+}
+
 TEST_P(LossAtSize, Bf16WeightGradientOverAnyNumberOfChunks) {
   const std::int64_t rows = 1024, vocab = 8200, hidden = 128;
   const Head head{normal({rows, hidden}, 1, DType::bf16),

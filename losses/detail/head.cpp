@@ -55,8 +55,9 @@ HeadChunks::HeadChunks(Side head, Index vocab, Index chunk_rows, Holds holds)
     gradient_ = workspace(chunk_rows, vocab, dtype, device, kernels::Exponentials::tile_columns);
     row_factors_ = empty({chunk_rows}, wide, device);
   }
-  if (holds != Holds::logits) return;
-  logits_ = workspace(chunk_rows, vocab, wide, device);
+  if (holds == Holds::exponentials || holds == Holds::nothing) return;
+  gradient_ = logits_ = workspace(chunk_rows, vocab, wide, device);
+  if (holds == Holds::logits_and_wide_gradient) return;
   const Shape strides{logits_.stride(0) * size_of(wide) / size_of(dtype), 1};
   gradient_ = from_blob(logits_.data_ptr(), logits_.shape(), dtype, {device, strides});
 }
@@ -132,22 +133,31 @@ HeadGradients::HeadGradients(const HeadChunks& head, Wanted wanted, Plan plan)
 }
 
 void HeadGradients::add(Chunk chunk) {
+  const DType dtype = head_.weight_.dtype();
+  const Tensor g = top(head_.gradient_, chunk.count), rounded = g.to(dtype);
+  add_products(rounded, chunk.first == 0, false);
+  if (g.dtype() != dtype) add_products(rounded.copy_(g.add_(rounded, -1)), false, true);
+  if (hidden_.defined()) move_rows(chunk, chunk_hidden_, hidden_, false, head_.row_factors_);
+}
+
+void HeadGradients::add_products(const Tensor& whole, bool first_chunk, bool remainder) {
+  const Index rows = whole.size(0);
   in_aligned_parts(head_.weight_, [&](Index first, Index count) {
     const auto part = [&](const Tensor& x) { return narrow(x, 0, first, count); };
-    const Tensor g = narrow(top(head_.gradient_, chunk.count), 1, first, count);
+    const Tensor g = narrow(whole, 1, first, count);
     if (hidden_.defined()) {
-      multiply_into(top(chunk_hidden_, chunk.count), g, part(head_.weight_), factor_,
-                    first > 0 ? 1 : 0);
+      multiply_into(top(chunk_hidden_, rows), g, part(head_.weight_), factor_,
+                    first > 0 || remainder ? 1 : 0);
     }
     if (bias_.defined()) {
-      multiply_into(unsqueeze(part(bias_), 0), narrow(ones_, 1, 0, chunk.count), g, factor_, 1);
+      multiply_into(unsqueeze(part(bias_), 0), narrow(ones_, 1, 0, rows), g, factor_, 1);
     }
-    if (weight_.defined()) {
-      multiply_into(part(weight_), transpose(g, 0, 1), top(head_.hidden_, chunk.count), factor_,
-                    chunk.first > 0 ? 1 : 0);
+    // A sum in 16 bits would lose more by another rounding than the remainder holds.
+    if (weight_.defined() && (!remainder || weight_.dtype() != g.dtype())) {
+      multiply_into(part(weight_), transpose(g, 0, 1), top(head_.hidden_, rows), factor_,
+                    first_chunk ? 0 : 1);
     }
   });
-  if (hidden_.defined()) move_rows(chunk, chunk_hidden_, hidden_, false, head_.row_factors_);
 }
 
 }  // namespace fusel::losses

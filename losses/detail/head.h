@@ -12,6 +12,8 @@ class HeadChunks {
     /// In at least f32: rounding them to 16 bits would ruin the gradient of a student that is close
     /// to its teacher.
     logits,
+    /// The same, and their gradient is not rounded either.
+    logits_and_wide_gradient,
     /// For exponential_loss(), and `nothing` if that needs no gradient.
     exponentials,
     nothing,
@@ -21,7 +23,7 @@ class HeadChunks {
 
   /// Computes a chunk's logits, which stand until the next call.
   kernels::Source logits(kernels::Chunk chunk);
-  /// Where the gradient of the logits goes: over them, in the head's dtype.
+  /// Where the gradient of the logits goes: over them, as a rule in the head's dtype.
   kernels::Rows gradient_rows() { return rows_of(gradient_, true); }
 
   /// In place of logits() and row_loss(), for a problem that fits_exponentials().
@@ -56,6 +58,10 @@ class HeadGradients {
   std::array<Tensor, 3> totals() const { return {hidden_, weight_, bias_}; }
 
  private:
+  /// `whole` is in the head's dtype. A remainder is what an earlier one of this chunk lost to
+  /// rounding.
+  void add_products(const Tensor& whole, bool first_chunk, bool remainder);
+
   const HeadChunks& head_;
   double factor_;
   Tensor hidden_, weight_, bias_;

@@ -160,9 +160,16 @@ Plan make_plan(const Problem& p, const LossOptions& o) {
     require_rows(p, weights, "weights", weights.shape());
     weights = packed(weights);
   }
-  Plan plan{empty({p.rows}, DType::i64, p.device), empty({p.rows}, p.compute, p.device),
-            empty({}, p.compute, p.device), empty({}, DType::i64, p.device),
-            empty({}, p.compute, p.device)};
+  // Two allocations and not five, as each costs microseconds where the memory is PyTorch's.
+  const Tensor rows = empty({2 * p.rows + 1}, DType::i64, p.device),
+               sums = empty({2}, DType::i64, p.device);
+  const auto part = [](const Tensor& whole, Index first, const Shape& shape, DType dtype) {
+    return TensorImpl::make(
+        {impl(whole).storage, shape, contiguous_strides(shape), first * 8 / size_of(dtype), dtype});
+  };
+  Plan plan{part(rows, 0, {p.rows}, DType::i64), part(rows, p.rows, {p.rows}, p.compute),
+            part(rows, 2 * p.rows, {}, p.compute), part(sums, 0, {}, DType::i64),
+            part(sums, 1, {}, p.compute)};
   const Index length = p.batch.empty() ? 1 : p.batch[p.batch.size() - 1];
   const kernels::PlanRows kernel{
       .labels = span(labels),

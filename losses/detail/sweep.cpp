@@ -11,6 +11,7 @@ namespace {
 using kernels::ceil_div;
 using kernels::Chunk;
 using kernels::RowLoss;
+using Holds = HeadChunks::Holds;
 
 /// The rows with the counted ones first, so that no product is spent on the others. Finding them is
 /// a loss's one wait for the device.
@@ -37,6 +38,15 @@ struct Order {
   Index counted = 0;
   double heaviest = 0, total = 0;
 };
+
+/// The roundings of a few rows' gradients do not average out, and they would leave most of the
+/// Hopper product's tile idle.
+Holds what_to_hold(const Problem& p, Index counted, bool learns) {
+  if (counted < 32) return Holds::logits_and_wide_gradient;
+  if (!fits_exponentials(p) || std::min(counted, p.chunk_rows.value_or(counted)) < 128)
+    return Holds::logits;
+  return learns ? Holds::exponentials : Holds::nothing;
+}
 
 /// Each chunk reads and writes the whole weight gradient, so on a card fewer than about 1024 rows
 /// leave that product bound by memory. Exponentials take half the room of logits, and so get twice
@@ -68,20 +78,14 @@ void sweep_chunks(const Problem& p, const SweepOptions& options, RowLoss args, S
   args.chunk = order.chunk(order.counted, p.rows - order.counted);
   kernels::row_loss(p.device, args);
 
-  // A few rows would leave most of a tile idle, and their roundings would not average out.
-  const bool exponentials =
-      fits_exponentials(p) && std::min(order.counted, p.chunk_rows.value_or(p.rows)) >= 128;
   const bool learns = options.wanted != Wanted{};
+  const Holds holds = what_to_hold(p, order.counted, learns);
+  const bool exponentials = holds == Holds::exponentials || holds == Holds::nothing;
   const Index chunk_rows = rows_in_chunk(p, order.counted, exponentials);
-  using Holds = HeadChunks::Holds;
   std::optional<HeadChunks> student, teacher;
   std::optional<HeadGradients> gradients;
   if (p.teacher.is_head()) teacher.emplace(p.teacher, p.vocab, chunk_rows);
-  if (p.student.is_head())
-    student.emplace(p.student, p.vocab, chunk_rows,
-                    !exponentials ? Holds::logits
-                    : learns      ? Holds::exponentials
-                                  : Holds::nothing);
+  if (p.student.is_head()) student.emplace(p.student, p.vocab, chunk_rows, holds);
   if (student && learns) {
     const double unit = gradient_unit(p, order);
     gradients.emplace(*student, options.wanted,

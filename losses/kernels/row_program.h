@@ -65,6 +65,7 @@ FUSEL_HD Survey<T> survey_row(Team& team, const RowLoss& args, const Task<T>& ta
     });
     survey.correct = task.label >= 0 && ahead == 0;
   }
+  team.group().sync();  // before anything is hidden
   return survey;
 }
 
