@@ -146,7 +146,7 @@ class Workload:
             others["Liger"] = self.liger_cross_entropy
             if kind == "E":
                 others["CCE"] = lambda: self.cce("high")
-                others["CCE exact"] = lambda: self.cce(None)
+                others["CCE unfiltered"] = lambda: self.cce(None)
         yield "fusel.torch", lambda: self.through_fusel(ours)
         yield "eager", lambda: plain
         if self.device.type == "cuda":
@@ -250,18 +250,18 @@ def run_peers(result: Result, device: torch.device, repeats: int) -> dict[str, d
     return found
 
 
-def cell(figures: dict[str, Any] | None, floor_ms: float) -> str:
+def cell(figures: dict[str, Any] | None) -> str:
     if figures is None or "failure" in figures:
         return "" if figures is None else str(figures["failure"])
     memory = f" ({figures['mib']:.0f})" if "mib" in figures else ""
-    return f"{figures['ms'] / floor_ms:.2f}{memory}"
+    return f"{figures['ms']:.3g}{memory}"
 
 
 def table(rows: list[dict[str, Any]]) -> str:
     names = list(dict.fromkeys(name for row in rows for name in row["ways"]))
-    lines = [["× floor (MiB)", "floor, ms", *names], ["---"] * (len(names) + 2)]
+    lines = [["ms (MiB)", "floor", *names], ["---"] * (len(names) + 2)]
     for row in rows:
-        cells = [cell(row["ways"].get(name), row["floor_ms"]) for name in names]
+        cells = [cell(row["ways"].get(name)) for name in names]
         lines.append([row["name"], f"{row['floor_ms']:.3g}", *cells])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 

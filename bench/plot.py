@@ -55,7 +55,7 @@ def by_rows(results: list[Result], title: str) -> Figure | None:
                         label=way,
                     )
             log_axes(axes, "rows", label)
-    grid[0, 0].legend()
+    grid[1, 0].legend(*grid[0, 0].get_legend_handles_labels(), loc="upper left")
     return figure
 
 
@@ -111,8 +111,10 @@ def against_peers(report: dict[str, Any]) -> Figure | None:
                 continue
             point = way["mib"], way["ms"]
             axes.plot(*point, "o", color=STYLES["fused" if "fusel" in name else "dense"])
-            axes.annotate(name, point, xytext=(0, 6), textcoords="offset points", ha="center")
+            drop = -13 if name in ("CCE unfiltered", "fusel.torch") else 6  # clear of neighbours
+            axes.annotate(name, point, xytext=(0, drop), textcoords="offset points", ha="center")
         log_axes(axes, "peak MiB", "ms")
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
         axes.margins(0.2)
     grid[0].legend(loc="upper left")
     return figure
