@@ -2,11 +2,10 @@
 // The loss of one row and its gradient, written once for every device. A Team holds the row: z is
 // the student's logit in a column and t the teacher's logit or probability. It offers
 //
-//   gather(identity, combine, f)   threads total = f(total, tile, z, t) through each thread's
-//   tiles,
-//                                  and combines the threads' totals
-//   keep_slopes(f)                 sums f(z, t), a Term, over the row, and keeps the slopes if it
-//   can write(to, slope, f, extras)    stores extras(f(z, slope(z, t)), z) for every column
+//   gather(identity, combine, f)   folds total = f(total, tile, z, t) over the row's tiles
+//   column(tile, k)                the column of a tile's k-th value
+//   keep_slopes(f)                 sums the Terms f(z, t), and keeps their slopes if it can
+//   write(to, slope, f, extras)    stores extras(f(z, slope(z, t)), z) for every column
 //   hide(ids, count)               makes z read as -inf in those columns from now on
 //   patch(to, column, value)       stores one value over write()'s, if the column is this group's
 //   lead(f)                        runs f(group) on a few threads, and gives its result to all
