@@ -162,6 +162,15 @@ def test_overwrite_logits(device, tokens, reduction):
     assert torch.equal(z, x)
 
 
+def test_a_finished_loss_lets_go_of_overwritten_logits(device, tokens):
+    z = draw("logits", device) * 1
+    memory = weakref.ref(z.untyped_storage())
+    loss = cross_entropy(z, tokens, overwrite_logits=True)
+    del z
+    loss.value.backward()
+    assert memory() is None
+
+
 def test_threads(device):
     student, teacher = draw("head", device), draw("bucket", device)
 

@@ -114,7 +114,11 @@ class Run:
 
     def backward(self, upstream: Tensor) -> list[Tensor | None]:
         """The gradients of values, weight and bias."""
-        return self._invoke(self.history.backward, capsule(upstream), is_retained())
+        retained = is_retained()
+        grads = self._invoke(self.history.backward, capsule(upstream), retained)
+        if not retained:
+            self.overwritten = None  # a loss that is kept must not keep its logits
+        return grads
 
     def _invoke(self, function: Any, *arguments: object) -> list[Tensor | None]:
         card = self.device.type == "cuda"

@@ -56,8 +56,9 @@ class FuselLoss(torch.autograd.Function):
         refuse_create_graph()
         # If a hook gives back a copy with other strides, the run still has the original.
         ctx.run.follow(zip(ctx.saved, ctx.saved_tensors, strict=True))
+        guarded = ctx.run.overwritten is not None
         grads = ctx.run.backward(upstream)
-        if ctx.run.overwritten is not None:
+        if guarded:
             ctx.own.append(grads[0].data_ptr())
         return None, *grads
 
