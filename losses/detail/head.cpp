@@ -116,7 +116,7 @@ HeadGradients::HeadGradients(const HeadChunks& head, Wanted wanted, Plan plan)
   const DType wide = compute_dtype(side.weight.dtype());
   if (wanted[0]) {
     hidden_ = gradient_for(side.values, false);
-    if (plan.counted < extent(hidden_, 0, hidden_.dim() - 1)) hidden_.zero_();
+    move_rows(plan.skipped, {}, hidden_, false);
     chunk_hidden_ = workspace(chunk_rows, hidden_.size(-1), wide, device);
   }
   if (wanted[1]) {

@@ -47,6 +47,7 @@ class HeadGradients {
  public:
   struct Plan {
     Index counted;
+    kernels::Chunk skipped;
     double factor;   // for all three gradients
     bool exact_sum;  // never sum the weight's gradient in 16 bits
   };

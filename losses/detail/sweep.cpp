@@ -1,9 +1,11 @@
 #include <fusel/autograd/grad_mode.h>
 #include <fusel/losses/detail/head.h>
 #include <fusel/losses/detail/sweep.h>
+#include <fusel/losses/kernels/bookkeeping.h>
 #include <fusel/ops/detail/raw.h>
 #include <fusel/ops/views.h>
 #include <fusel/tensor/factories.h>
+#include <fusel/tensor/kernels/launch.h>
 
 namespace fusel::losses {
 namespace {
@@ -16,25 +18,25 @@ using Holds = HeadChunks::Holds;
 /// The rows with the counted ones first, so that no product is spent on the others. Finding them is
 /// a loss's one wait for the device.
 struct Order {
-  explicit Order(const Problem& p) {
-    const std::vector<double> weights = p.plan.weights.to_vector<double>();
-    std::vector<Index> rows, skipped;
-    for (Index r = 0; r < p.rows; ++r) {
-      (weights[r] != 0 ? rows : skipped).push_back(r);
-      heaviest = std::max(heaviest, weights[r]);
-      total += weights[r];
-    }
-    counted = std::ssize(rows);
-    if (skipped.empty()) return;
-    rows.insert(rows.end(), skipped.begin(), skipped.end());
-    list = from_vector(rows).to(p.device);
+  explicit Order(const Problem& p) : list(empty({p.rows}, DType::i64, p.device)) {
+    using kernels::PackRows;
+    const Tensor summary = empty({PackRows::size}, DType::f64, p.device);
+    launch(p.device, {1, p.rows, p.compute},
+           PackRows{span(p.plan.weights), static_cast<Index*>(list.data_ptr()),
+                    static_cast<double*>(summary.data_ptr())});
+    const std::vector<double> found = summary.to_vector<double>();
+    counted = static_cast<Index>(found[PackRows::counted]);
+    heaviest = found[PackRows::heaviest];
+    total = found[PackRows::total];
   }
 
   Chunk chunk(Index first, Index count) const {
-    return {static_cast<const Index*>(span(list).data), first, count};
+    return {counted < list.numel() ? static_cast<const Index*>(list.data_ptr()) : nullptr, first,
+            count};
   }
+  Chunk skipped() const { return chunk(counted, list.numel() - counted); }
 
-  Tensor list;  // undefined if every row counts
+  Tensor list;
   Index counted = 0;
   double heaviest = 0, total = 0;
 };
@@ -75,7 +77,7 @@ double gradient_unit(const Problem& p, const Order& order) {
 
 void sweep_chunks(const Problem& p, const SweepOptions& options, RowLoss args, Swept& swept) {
   const Order order(p);
-  args.chunk = order.chunk(order.counted, p.rows - order.counted);
+  args.chunk = order.skipped();
   kernels::row_loss(p.device, args);
 
   const bool learns = options.wanted != Wanted{};
@@ -90,6 +92,7 @@ void sweep_chunks(const Problem& p, const SweepOptions& options, RowLoss args, S
     const double unit = gradient_unit(p, order);
     gradients.emplace(*student, options.wanted,
                       HeadGradients::Plan{.counted = order.counted,
+                                          .skipped = order.skipped(),
                                           .factor = unit * p.student.scale,
                                           .exact_sum = options.upstream.defined()});
     args.factor = 1 / unit;

@@ -21,27 +21,27 @@ struct PlanRows {
 
   template <class R, class T = typename R::Value>
   FUSEL_HD void row(R row) const {
-    const Index ahead = shifted_length > 0 ? 1 : 0;
+    constexpr int at_once = 8;  // a lane's loads are in flight together
+    const int lanes = row.group.lanes(), rows = static_cast<int>(row.cols);
+    const auto length = static_cast<int>(shifted_length);
     Pair<double> sums{};
-    for (Index i = row.group.lane(); i < row.cols; i += row.group.lanes()) {
-      Index label = -1;
-      T weight = 0;
-      if (ahead == 0 || (i + 1) % shifted_length != 0) {
-        if (labels) label = labels.get<Index>(i + ahead);
-        weight = labels && label == ignore_index ? 0 : weights ? weights.get<T>(i + ahead) : 1;
+    for (int first = row.group.lane(); first < rows; first += at_once * lanes) {
+      const int count = smaller(at_once, (rows - first + lanes - 1) / lanes);
+      std::array<Index, at_once> label{};
+      std::array<T, at_once> weight{};
+      if (labels) label = Tile<Index, at_once>{0, 0, count}.load(labels.at(first, lanes));
+      if (weights) weight = Tile<T, at_once>{0, 0, count}.load(weights.at(first, lanes));
+      FUSEL_UNROLLED
+      for (int k = 0; k < at_once; ++k) {
+        if (k >= count) continue;
+        // With a shift each row takes from the next, and a sequence's last takes nothing.
+        const int from = first + k * lanes;
+        const bool wraps = length > 0 && from % length == 0;
+        const int to = wraps ? from + length - 1 : from - (length > 0 ? 1 : 0);
+        const bool skipped = wraps || (labels && label[k] == ignore_index);
+        const T own = settle<T>(to, labels ? label[k] : -1, skipped ? 0 : weights ? weight[k] : 1);
+        sums = sums + Pair<double>{own != 0 ? 1.0 : 0.0, own};
       }
-      if (!(weight >= 0 && weight < infinity<T>())) {
-        weight_fault.raise(weight);
-        weight = not_a_number<T>();
-      }
-      if (labels && weight != 0 && (label < 0 || label >= vocab)) {
-        fault.raise(static_cast<double>(label), vocab);
-        weight = not_a_number<T>();
-        label = 0;
-      }
-      row_labels[i] = weight == 0 ? -1 : label;
-      static_cast<T*>(row_weights.data)[i] = weight;
-      sums = sums + Pair<double>{weight != 0 ? 1.0 : 0.0, weight};
     }
     sums = row.group.all(sums, Add{});
     if (!row.is_leader()) return;
@@ -49,6 +49,64 @@ struct PlanRows {
     weight_sum.set(0, sums.second);
     const double denominator = !mean ? 1 : divisor > 0 ? divisor : sums.second;
     scale.set(0, denominator == 0 ? 0 : 1 / denominator);
+  }
+
+  /// Checks and stores one row's label and weight, and returns the weight.
+  template <class T>
+  FUSEL_HD T settle(int row, Index label, T weight) const {
+    if (!(weight >= 0 && weight < infinity<T>())) {
+      weight_fault.raise(weight);
+      weight = not_a_number<T>();
+    }
+    if (labels && weight != 0 && (label < 0 || label >= vocab)) {
+      fault.raise(static_cast<double>(label), vocab);
+      weight = not_a_number<T>();
+      label = 0;
+    }
+    row_labels[row] = weight == 0 ? -1 : label;
+    return static_cast<T*>(row_weights.data)[row] = weight;
+  }
+};
+
+/// Lists the counted rows in order, and the skipped ones backwards from the end. One group takes
+/// the whole batch, as a single row.
+struct PackRows {
+  enum Summary : std::uint8_t { counted, heaviest, total, size };
+
+  Span row_weights;
+  Index* order;
+  double* summary;
+
+  template <class R, class T = typename R::Value>
+  FUSEL_HD void row(R row) const {
+    constexpr int width = 8;
+    Index placed = 0;
+    T most = 0;
+    double sum = 0;
+    for (Index start = 0; start < row.cols; start += row.group.lanes() * width) {
+      const Index first = start + row.group.lane() * width;
+      const auto count =
+          static_cast<int>(smaller<Index>(width, larger<Index>(row.cols - first, 0)));
+      const Tile<T, width> tile{0, first, count};
+      std::array<T, width> weight{};
+      if (count > 0) weight = tile.load(row_weights);
+      const int own = tile.fold(0, Add{}, [&](int k) { return weight[k] != 0 ? 1 : 0; });
+      Index ahead = placed + row.group.before(own);
+      placed += row.group.all(own, Add{});
+      FUSEL_UNROLLED
+      for (int k = 0; k < width; ++k) {
+        if (k >= count) continue;
+        order[weight[k] != 0 ? ahead++ : row.cols - 1 - (first + k - ahead)] = first + k;
+        most = larger(most, weight[k]);
+        sum += weight[k];
+      }
+    }
+    most = row.group.all(most, Larger{});
+    sum = row.group.all(sum, Add{});
+    if (!row.is_leader()) return;
+    summary[counted] = static_cast<double>(placed);
+    summary[heaviest] = most;
+    summary[total] = sum;
   }
 };
 
@@ -66,7 +124,8 @@ struct Totals {
   }
 };
 
-/// Copies rows between the batch and a chunk, each times its own factor if there are any.
+/// Copies rows between the batch and a chunk, each times its own factor if there are any. With
+/// nothing to copy from, it writes zeros.
 struct MoveRows {
   Chunk chunk;
   Rows from, to;
@@ -75,6 +134,7 @@ struct MoveRows {
   template <class T, int Width>
   FUSEL_HD void tile(Tile<T, Width> tile) const {
     const RowId id = chunk[tile.row];
+    if (!from) return tile.map(to[id], [] { return T{0}; });
     const T factor = factors != nullptr ? factors[tile.row] : 1;
     tile.map(to[id], [=](T x) { return x * factor; }, from[id]);
   }

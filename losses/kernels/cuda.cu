@@ -5,6 +5,7 @@ namespace fusel::kernels {
 
 template void launch_on_card(Stream, Grid, const CleanSlots&);
 template void launch_on_card(Stream, Grid, const MoveRows&);
+template void launch_on_card(Stream, Grid, const PackRows&);
 template void launch_on_card(Stream, Grid, const PlanRows&);
 template void launch_on_card(Stream, Grid, const Rescale&);
 template void launch_on_card(Stream, Grid, const Totals&);

@@ -54,7 +54,7 @@ struct ReverseKl {
 
 template <class T>
 struct JensenShannon {
-  T beta, rest;  // β and 1 - β
+  T beta, rest;  // β and 1 - β, neither 0 nor subnormal
 
   FUSEL_HD Term<T> operator()(Prob<T> p, Prob<T> q) const {
     // The mixture is formed relative to the larger of p and q, so it cannot underflow. Past a gap
@@ -62,7 +62,7 @@ struct JensenShannon {
     const bool p_leads = p.log > q.log;
     const T gap = smaller(T{1000}, std::abs(p.log - q.log));
     const T ratio = fast_exp(-gap), lead = fast_exp(p_leads ? p.log : q.log);
-    const T log_mixture = fast_log(p_leads ? beta + rest * ratio : rest + beta * ratio);
+    const T log_mixture = fast_log_of_normal(p_leads ? beta + rest * ratio : rest + beta * ratio);
     const T of_lead = -lead * log_mixture, of_other = ratio * (of_lead - lead * gap);
     const T slope = rest * (p_leads ? of_other : of_lead);
     return {beta * (p_leads ? of_lead : of_other) + slope, slope};
@@ -80,7 +80,8 @@ FUSEL_HD void with_divergence(Divergence divergence, double beta, F f) {
     case Divergence::cross_entropy: return f(CrossEntropy{});
     case Divergence::forward_kl: return f(ForwardKl{});
     case Divergence::reverse_kl: return f(ReverseKl{});
-    case Divergence::jsd: return f(JensenShannon<T>{T(beta), T(1 - beta)});
+    case Divergence::jsd:
+      return f(JensenShannon<T>{larger(T(beta), std::numeric_limits<T>::min()), T(1 - beta)});
   }
 }
 

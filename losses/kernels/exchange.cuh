@@ -1,17 +1,19 @@
 #pragma once
 
 #include <fusel/losses/kernels/hopper.cuh>
+#include <fusel/tensor/kernels/cluster.cuh>
 #include <fusel/tensor/kernels/group.cuh>
 
 #include <array>
 
 namespace fusel::kernels {
 
-inline constexpr int most_block_threads = 256, most_cluster_blocks = 16;
+inline constexpr int most_block_threads = 512, most_cluster_blocks = 16;
 
-/// Reduces values of up to `Bytes` over a block, or over a cluster of `blocks`. Each warp posts its
-/// value to every block, whose barrier counts the bytes in: a barrier of the whole cluster would
-/// cost a fence on device memory. Two mailboxes take turns, as a warp may be one reduction ahead.
+/// Reduces values of up to `Bytes` over a block, or over a cluster of `blocks`, into each block's
+/// first warp. That warp posts its block's value to every block, whose barrier counts the bytes in:
+/// a barrier of the whole cluster would cost a fence on device memory. Two mailboxes take turns, as
+/// a block may be one reduction ahead.
 template <int Bytes>
 class Exchange {
  public:
@@ -33,34 +35,36 @@ class Exchange {
 #endif
   }
 
+  /// The block must meet at a barrier before the next call.
   template <class V, class Combine>
-  __device__ V all(V own, V identity, Combine combine, int blocks, int rank) {
+  __device__ V total(V own, V identity, Combine combine, [[maybe_unused]] int blocks) {
     static_assert(sizeof(V) <= Bytes);
-    const V of_warp = over_warp(own, combine);
-    const unsigned turn = count_++;
-    V* values = reinterpret_cast<V*>(mailboxes().values[turn % 2]);
-    const int warps = blockDim.x / 32, place = rank * warps + threadIdx.x / 32;
-    if (blocks == 1) {
-      if (Warp::lane() == 0) values[place] = of_warp;
-      __syncthreads();
-    } else {
+    const auto over = [&](const V* values, int count) {
+      return over_warp(Warp::lane() < count ? values[Warp::lane()] : identity, combine);
+    };
+    V* of_warps = reinterpret_cast<V*>(mailboxes().of_warps);
+    own = over_warp(own, combine);
+    if (Warp::lane() == 0) of_warps[threadIdx.x / 32] = own;
+    __syncthreads();
+    if (threadIdx.x >= 32) return own;
+    own = over(of_warps, blockDim.x / 32);
 #if __CUDA_ARCH__ >= 900
-      const hopper::Barrier arrived = barrier(turn % 2);
-      if (threadIdx.x == 0) arrived.arrive_expecting(blocks * warps * sizeof(V));
-      if (Warp::lane() < blocks) {
-        const auto words = bit_cast<std::array<std::uint32_t, sizeof(V) / 4>>(of_warp);
+    if (blocks == 1) return own;
+    const unsigned turn = count_++;
+    V* of_blocks = reinterpret_cast<V*>(mailboxes().of_blocks[turn % 2]);
+    const hopper::Barrier arrived = barrier(turn % 2);
+    if (threadIdx.x == 0) arrived.arrive_expecting(blocks * sizeof(V));
+    if (Warp::lane() < blocks) {
+      const auto words = bit_cast<std::array<std::uint32_t, sizeof(V) / 4>>(own);
+      const hopper::Address place = hopper::address_of(of_blocks + block_in_cluster());
 #pragma unroll
-        for (unsigned i = 0; i < sizeof(V) / 4; ++i) {
-          arrived.send(Warp::lane(), hopper::address_of(values + place) + 4 * i, words[i]);
-        }
-      }
-      arrived.wait(turn / 2 % 2);
-#endif
+      for (unsigned i = 0; i < sizeof(V) / 4; ++i)
+        arrived.send(Warp::lane(), place + 4 * i, words[i]);
     }
-    V total = Warp::lane() < blocks * warps ? values[Warp::lane()] : identity;
-#pragma unroll 1
-    for (int i = Warp::lane() + 32; i < blocks * warps; i += 32) total = combine(total, values[i]);
-    return over_warp(total, combine);
+    arrived.wait(turn / 2 % 2);
+    own = over(of_blocks, blocks);
+#endif
+    return own;
   }
 
  private:
@@ -74,7 +78,8 @@ class Exchange {
   }
 
   struct alignas(16) Mailboxes {
-    std::byte values[2][most_cluster_blocks * most_block_threads / 32 * Bytes];
+    std::byte of_warps[most_block_threads / 32 * Bytes];
+    std::byte of_blocks[2][most_cluster_blocks * Bytes];
     std::uint64_t barriers[2];
   };
 

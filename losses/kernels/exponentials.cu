@@ -26,7 +26,7 @@ __global__ void __launch_bounds__(threads)
   for (Index tile = threadIdx.x; tile < tiles; tile += threads) first_entry[tile] = -1;
 
   const Slots<float> slots = shared_slots(loss);
-  slots.load(Block{}, loss, task, [](int) { return 0.F; });
+  slots.load(Block{}, loss, task.id, [](int, int) { return 0.F; });
   slots.each(Block{}, slots.k + 1, [&](int i) {
     scratch.next_entry[row * scratch.slots + i] = atomicExch(
         first_entry + slots.id[i] / tile_columns, ExponentialScratch::entry(i, slots.id[i]));
@@ -66,8 +66,8 @@ __global__ void __launch_bounds__(threads)
   const int tiles = args.tiles();
   const Task<float> task(loss, loss.chunk[row]);
   const Slots<float> slots = shared_slots(loss);
-  slots.load(Block{}, loss, task,
-             [&](int i) { return scratch.captured[row * scratch.slots + i] * args.scale; });
+  slots.load(Block{}, loss, task.id,
+             [&](int i, int) { return scratch.captured[row * scratch.slots + i] * args.scale; });
 
   const ExponentialScratch::Partial* partials = scratch.partials + row * tiles;
   float offset = -infinity<float>(), sum = 0;

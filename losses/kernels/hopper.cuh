@@ -78,11 +78,14 @@ __device__ inline void load_box_for_both(Address to, const CUtensorMap& from, in
       : "memory");
 }
 
-/// Copies a run of device memory. Both addresses and the size are multiples of 16.
+/// Copies a run of device memory for the last time, so L2 may evict it first. Both addresses and
+/// the size are multiples of 16.
 __device__ inline void load_run(Address to, const void* from, int bytes, Barrier landed) {
   asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-          "r"(to),
+      "{ .reg .b64 policy;\n"
+      "createpolicy.fractional.L2::evict_first.b64 policy;\n"
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1], %2, [%3], policy; }" ::"r"(to),
       "l"(from), "r"(bytes), "r"(landed.at)
       : "memory");
 }

@@ -11,7 +11,8 @@ namespace {
 template <class T>
 class CpuTeam {
  public:
-  CpuTeam(const RowLoss& args, RowId id) : row_{id.batch, args.vocab, {}} {
+  CpuTeam(const RowLoss& args, RowId id)
+      : row_{id.batch, args.vocab, {}}, gradient_(args.gradient ? args.gradient[id] : Span{}) {
     thread_local std::vector<T> student, teacher;
     t_ = z_ = fetch(args.student, id, student);
     if (args.dense_target()) t_ = fetch(args.teacher, id, teacher);
@@ -22,21 +23,26 @@ class CpuTeam {
   static void await() {}
 
   template <class F>
-  static auto lead(F f) {
-    return f(group());
+  static auto prepare(F f) {
+    return f();
   }
 
   static int column(Tile<T, cpu_width> tile, int k) { return static_cast<int>(tile.first) + k; }
 
   template <class V, class Combine, class F>
-  [[gnu::flatten, gnu::noinline]] V gather(V total, Combine /*combine*/, F f) const {
+  static auto conclude(V own, V /*identity*/, Combine /*combine*/, F f) {
+    return f(group(), own);
+  }
+
+  template <class V, class F>
+  [[gnu::flatten, gnu::noinline]] V fold(V total, F f) const {
     row_.each_tile([&](auto tile) { total = f(total, tile, z_ + tile.first, t_ + tile.first); });
     return total;
   }
 
   template <class F>
   Pair<T> keep_slopes(F f) const {
-    return gather(Pair<T>{}, Add{}, [=](Pair<T> total, auto tile, const T* z, T* t) {
+    return fold(Pair<T>{}, [=](Pair<T> total, auto tile, const T* z, T* t) {
       const T value = tile.fold(T{0}, Add{}, [=](int k) {
         const Term<T> term = f(z[k], t[k]);
         t[k] = term.slope;
@@ -47,13 +53,13 @@ class CpuTeam {
   }
 
   template <class Slope, class F>
-  [[gnu::flatten, gnu::noinline]] void write(Span to, Slope /*kept*/, F f, Extras<T> extras) const {
+  [[gnu::flatten, gnu::noinline]] void write(Slope /*kept*/, F f, Extras<T> extras) const {
     row_.each_tile([&](const auto& tile) {
       const T *z = z_ + tile.first, *t = t_ + tile.first;
       std::array<T, cpu_width> gradient;
       tile.each([&](int k) { gradient[k] = f(z[k], t[k]); });
       if (extras.any()) tile.each([&](int k) { gradient[k] = extras(gradient[k], z[k]); });
-      tile.store(to, gradient);
+      tile.store(gradient_, gradient);
     });
   }
 
@@ -63,10 +69,8 @@ class CpuTeam {
     }
   }
 
-  static bool patch(Span to, int column, T value) {
-    to.set(column, value);
-    return true;
-  }
+  static bool owns(int /*column*/) { return true; }
+  void patch(int column, T value) const { gradient_.set(column, value); }
 
  private:
   [[gnu::flatten]] T* fetch(const Source& source, RowId id, std::vector<T>& buffer) const {
@@ -78,18 +82,19 @@ class CpuTeam {
   }
 
   Row<T, cpu_width, OneThread> row_;
+  Span gradient_;
   T *z_, *t_;
 };
 
 template <class T>
 void run_row(const RowLoss& args, RowId id) {
-  const Task<T> task(args, id);
-  if (task.weight == 0) return skip_row<cpu_width>(OneThread{}, args, task, true, 0, args.vocab);
+  if (args.weight<T>(id) == 0)
+    return skip_row<T, cpu_width>(OneThread{}, args, id, true, 0, args.vocab);
   CpuTeam<T> team(args, id);
-  if (args.dense_target()) return dense_row(team, args, task);
+  if (args.dense_target()) return dense_row<T>(team, args, id);
   thread_local std::vector<std::byte> memory;
   memory.resize(Slots<T>::bytes(args.stored.k));
-  sparse_row(team, args, task, Slots<T>(memory.data(), args.stored.k));
+  sparse_row(team, args, id, Slots<T>(memory.data(), args.stored.k));
 }
 
 }  // namespace

@@ -59,20 +59,20 @@ struct Slots {
     return group.all(total, combine);
   }
 
-  /// Reads the teacher's slots and merges repeated ids. `logit_of(i)` gives the student's for
-  /// id[i].
+  /// Reads the teacher's slots and merges repeated ids. `logit_of(i, id)` gives the student's.
   template <class Group, class F>
-  FUSEL_HD void load(Group group, const RowLoss& args, const Task<T>& task, F logit_of) const {
+  FUSEL_HD void load(Group group, const RowLoss& args, RowId row, F logit_of) const {
     for (int i = group.lane(); i <= k; i += group.lanes()) {
-      const int label = args.objective.hard_weight != 0 ? task.label : -1;
-      const auto slot =
-          i < k ? args.stored.slot(task.id, i) : Stored::Slot{label, -infinity<double>()};
+      const auto label =
+          static_cast<int>(args.objective.hard_weight != 0 ? args.labels[row.batch] : -1);
+      const auto slot = i < k ? args.stored.slot(row, i) : Stored::Slot{label, -infinity<double>()};
       stored_id[i] = slot.id;
       stored[i] = slot.logprob;
     }
     group.sync();
     for (int i = group.lane(); i <= k; i += group.lanes()) {
       const int own = stored_id[i];
+      const T z = own >= 0 ? logit_of(i, own) : 0;  // on its way during the search
       int namesakes = 0;
       for (int j = 0; j < k; ++j) namesakes += stored_id[j] == own;
       id[i] = own;
@@ -82,7 +82,7 @@ struct Slots {
         if (j < i) id[i] = -1;
         logprob[i] = log_add_exp(logprob[i], T(stored[j]));
       }
-      logit[i] = id[i] >= 0 ? logit_of(i) : -infinity<T>();
+      logit[i] = id[i] >= 0 ? z : -infinity<T>();
       gradient[i] = 0;
     }
     group.sync();

@@ -69,6 +69,14 @@ struct Extras {
   }
 };
 
+/// How a row's gradient is spread over its columns: each gets extras(of_q * q + of_slope * slope),
+/// and the label of_label less. For a sparse loss q is not normalised, and slots are patched.
+template <class T>
+struct Spreading {
+  T of_q = 0, of_slope = 0, of_label = 0;
+  Extras<T> extras;
+};
+
 template <class T>
 FUSEL_HD T inverse_cap(const Source& student) {
   return student.softcap > 0 ? 1 / T(student.softcap) : 0;

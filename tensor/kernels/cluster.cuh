@@ -26,6 +26,23 @@ __device__ inline void await_earlier_kernels() {
 #endif
 }
 
+/// This block's cluster, and its place there. Before Hopper each block is alone in one.
+__device__ inline int cluster_number() {
+#if __CUDA_ARCH__ >= 900
+  return __clusterIdx().x;
+#else
+  return blockIdx.x;
+#endif
+}
+
+__device__ inline int block_in_cluster() {
+#if __CUDA_ARCH__ >= 900
+  return __clusterRelativeBlockRank();
+#else
+  return 0;
+#endif
+}
+
 template <Index StaticBytes = 0, class... Args>
 void launch_clusters(Stream stream, void (*kernel)(Args...), Clusters shape, const Args&... args) {
   const auto allow = [&](cudaFuncAttribute attribute, Index value) {

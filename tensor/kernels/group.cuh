@@ -45,6 +45,21 @@ struct Block {
     for (unsigned warp = 1; warp < blockDim.x / 32; ++warp) value = combine(value, of_warp[warp]);
     return value;
   }
+
+  __device__ static int before(int count) {
+    __shared__ int of_warp[32];
+    int through = count;
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) {
+      const int lower = __shfl_up_sync(~0U, through, distance);
+      if (Warp::lane() >= distance) through += lower;
+    }
+    __syncthreads();  // the last call may still be reading
+    if (Warp::lane() == 31) of_warp[threadIdx.x / 32] = through;
+    __syncthreads();
+    for (unsigned warp = 0; warp < threadIdx.x / 32; ++warp) through += of_warp[warp];
+    return through - count;
+  }
 };
 
 }  // namespace fusel::kernels

@@ -84,6 +84,18 @@ FUSEL_HD float fast_log(float x) {
 #endif
 }
 
+/// For an x that is not subnormal, which saves a card three instructions of five.
+template <class T>
+FUSEL_HD T fast_log_of_normal(T x) {
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(T) == 4) {
+    asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x * 0.693147181F;
+  }
+#endif
+  return fast_log(x);
+}
+
 FUSEL_HD_CALLED double fast_tanh(double x) { return std::tanh(x); }
 
 FUSEL_HD float fast_tanh(float x) {

@@ -24,6 +24,13 @@
 #define FUSEL_LANES _Pragma("GCC ivdep")
 #endif
 
+// Marks a loop over a small array that a card should keep in registers.
+#ifdef __CUDA_ARCH__
+#define FUSEL_UNROLLED _Pragma("unroll")
+#else
+#define FUSEL_UNROLLED
+#endif
+
 namespace fusel::kernels {
 
 using Index = std::int64_t;
