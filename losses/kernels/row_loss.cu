@@ -9,8 +9,9 @@
 namespace fusel::kernels {
 namespace {
 
+/// 80 registers are the most that let three blocks share a multiprocessor.
 template <class T, bool Dense>
-__global__ void __launch_bounds__(most_block_threads, sizeof(T) == 4 ? 2 : 1)
+__global__ void __maxnreg__(sizeof(T) == 4 ? 80 : 128)
     row_loss_kernel(const __grid_constant__ RowLoss args, const __grid_constant__ Spread spread) {
   CardTeam<T, Dense> team(args, spread);
   await_earlier_kernels();
@@ -31,8 +32,11 @@ __global__ void __launch_bounds__(most_block_threads, sizeof(T) == 4 ? 2 : 1)
   }
 }
 
+// The sizes are the best that were measured on an H100. Three blocks of eight warps share a
+// multiprocessor, so that one's arithmetic hides another's waits.
+constexpr Index block_bytes = 68 << 10, warp_bytes = block_bytes / 8;  // of slices
+constexpr Index ahead_bytes = 10 << 20;  // asked of L2 early; twice as much is evicted unread
 constexpr Index static_bytes = 4 << 10;  // more than the kernel and the system take
-constexpr Index warp_bytes = 8 << 10;    // of a slice, for each warp
 
 /// Whether the row program reads a row only once, so that nothing is gained by holding it.
 bool takes_one_pass(const RowLoss& args) {
@@ -41,10 +45,7 @@ bool takes_one_pass(const RowLoss& args) {
          (o.hard_weight == 0 || o.inverse_temperature == 1);
 }
 
-/// The sizes are the best that were measured on an H100.
 Spread spread_for(const RowLoss& args, Device device, Index room, int unit) {
-  // Three blocks share a multiprocessor, so that one's arithmetic hides another's waits.
-  constexpr Index block_bytes = 68 << 10, ahead_bytes = 8 << 20;
   const bool hopper = runtime::hopper_kernels(device);
   const int multiprocessors = runtime::card(device).multiprocessors;
   const int student = size_of(args.student.rows.base.dtype);
@@ -57,7 +58,7 @@ Spread spread_for(const RowLoss& args, Device device, Index room, int unit) {
   const int most = !hopper ? 1 : multiprocessors >= 128 ? most_cluster_blocks : 8;
   int blocks = 1;
   while (blocks < most && slice_of(blocks) * column_bytes > block_bytes)
-    blocks += blocks < 8 ? 1 : 8;
+    blocks += blocks < 8 ? 1 : 8;  // sizes in between fill the card badly
   const Index rows_each = ceil_div(args.chunk.count, multiprocessors);
   const bool passes_by = blocks > 1 && rows_each >= 4 && takes_one_pass(args);
   const bool resident = !passes_by && slice_of(blocks) * column_bytes <= room;

@@ -108,6 +108,7 @@ class Slice {
 
   /// Sets the student's logits at these ids to -inf.
   __device__ void conceal(const int* ids, int count) const {
+#pragma unroll 1
     for (int i = threadIdx.x; i < count; i += blockDim.x) {
       if (ids[i] < max(first, 0) || ids[i] >= end) continue;
       Span{shared_memory(0), student_.row.dtype}.set(ids[i] - first, none);
@@ -143,7 +144,7 @@ class Slice {
     std::byte* to = column_0(side) + side.low * size;
     const auto* from = static_cast<const std::byte*>(side.row.data) + side.low * size;
     if (!spread.by_engine) {
-#pragma unroll 4
+#pragma unroll 1
       for (int i = Warp::lane() * 16; i < bytes; i += 32 * 16)
         __pipeline_memcpy_async(to + i, from + i, 16);
       __pipeline_commit();
@@ -171,19 +172,24 @@ class Slice {
   Side student_, teacher_;
 };
 
-/// A warp asks L2 for its block's slice of a later row, so that device memory works on while blocks
-/// compute.
+/// Asks L2 for this block's slices of a later row, and for that row's top k, so that device memory
+/// works on while blocks compute. Each of a warp's first four lanes asks for one.
 template <class T>
 __device__ void look_ahead([[maybe_unused]] const RowLoss& args,
                            [[maybe_unused]] const Spread& spread) {
 #if __CUDA_ARCH__ >= 900
   const int row = cluster_number() + spread.ahead, first = block_in_cluster() * spread.slice;
-  if (spread.ahead == 0 || Warp::lane() > args.dense_target() || row >= args.chunk.count) return;
+  if (spread.ahead == 0 || row >= args.chunk.count) return;
   const RowId id = args.chunk[row];
-  const Span slice = (Warp::lane() == 0 ? args.student : args.teacher).rows[id].at(first);
-  const int bytes = min(spread.slice, args.vocab - first) * size_of(slice.dtype) - 16;
-  if (bytes < 16 || slice.stride != 1 || args.weight<T>(id) == 0) return;
-  hopper::prefetch(round_up(reinterpret_cast<Index>(slice.data), 16), bytes / 16 * 16);
+  const bool slots = Warp::lane() >= 2;
+  const Rows& rows = slots ? (Warp::lane() == 2 ? args.stored.ids : args.stored.logprobs)
+                           : (Warp::lane() == 0 ? args.student : args.teacher).rows;
+  if (Warp::lane() >= (first == 0 ? 4 : 2) || !rows || args.weight<T>(id) == 0) return;
+  const Span run = rows[id].at(first);
+  const int count = slots ? args.stored.k : min(spread.slice, args.vocab - first);
+  const auto start = reinterpret_cast<Index>(run.data), aligned = round_up(start, 16);
+  const int bytes = (count * size_of(run.dtype) - static_cast<int>(aligned - start)) / 16 * 16;
+  if (bytes > 0 && run.stride == 1) hopper::prefetch(aligned, bytes);
 #endif
 }
 

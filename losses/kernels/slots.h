@@ -48,6 +48,7 @@ struct Slots {
   /// Calls f(i) for this lane's share of the slots in use among the first `count`.
   template <class Group, class F>
   FUSEL_HD void each(Group group, int count, F f) const {
+    FUSEL_ROLLED
     for (int i = group.lane(); i < count; i += group.lanes()) {
       if (id[i] >= 0) f(i);
     }
@@ -62,6 +63,7 @@ struct Slots {
   /// Reads the teacher's slots and merges repeated ids. `logit_of(i, id)` gives the student's.
   template <class Group, class F>
   FUSEL_HD void load(Group group, const RowLoss& args, RowId row, F logit_of) const {
+    FUSEL_ROLLED
     for (int i = group.lane(); i <= k; i += group.lanes()) {
       const auto label =
           static_cast<int>(args.objective.hard_weight != 0 ? args.labels[row.batch] : -1);
@@ -70,6 +72,7 @@ struct Slots {
       stored[i] = slot.logprob;
     }
     group.sync();
+    FUSEL_ROLLED
     for (int i = group.lane(); i <= k; i += group.lanes()) {
       const int own = stored_id[i];
       const T z = own >= 0 ? logit_of(i, own) : 0;  // on its way during the search
@@ -77,6 +80,7 @@ struct Slots {
       for (int j = 0; j < k; ++j) namesakes += stored_id[j] == own;
       id[i] = own;
       logprob[i] = T(stored[i]);
+      FUSEL_ROLLED
       for (int j = 0; own >= 0 && namesakes > (i < k ? 1 : 0) && j < k; ++j) {
         if (j == i || stored_id[j] != own) continue;
         if (j < i) id[i] = -1;
@@ -131,6 +135,7 @@ struct Slots {
                                 bool has_tail) const {
     if (args.objective.tail == Tail::drop) return {-infinity<T>(), 0};
     double sum = 0;
+    FUSEL_ROLLED
     for (int i = group.lane(); i < k; i += group.lanes()) sum += std::exp(stored[i] - top);
     sum = group.all(sum, Add{});
     const T log_mass = top + std::log(T(sum));

@@ -54,12 +54,15 @@ void launch_clusters(Stream stream, void (*kernel)(Args...), Clusters shape, con
   }
   if (shape.blocks > 8) allow(cudaFuncAttributeNonPortableClusterSizeAllowed, 1);
 
-  cudaLaunchAttribute hopper[2]{};
+  cudaLaunchAttribute hopper[3]{};
   hopper[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
   hopper[0].val.programmaticStreamSerializationAllowed = 1;
   hopper[1].id = cudaLaunchAttributeClusterDimension;
   hopper[1].val.clusterDim = {static_cast<unsigned>(shape.blocks), 1, 1};
-  const unsigned attributes = shape.blocks > 1 ? 2 : runtime::hopper_kernels(stream.device());
+  // Blocks of one cluster may share a multiprocessor, which leaves fewer places empty.
+  hopper[2].id = cudaLaunchAttributeClusterSchedulingPolicyPreference;
+  hopper[2].val.clusterSchedulingPolicyPreference = cudaClusterSchedulingPolicyLoadBalancing;
+  const unsigned attributes = shape.blocks > 1 ? 3 : runtime::hopper_kernels(stream.device());
   const cudaLaunchConfig_t config{.gridDim = static_cast<unsigned>(shape.count * shape.blocks),
                                   .blockDim = static_cast<unsigned>(shape.threads),
                                   .dynamicSmemBytes = static_cast<std::size_t>(shape.shared_bytes),

@@ -24,11 +24,14 @@
 #define FUSEL_LANES _Pragma("GCC ivdep")
 #endif
 
-// Marks a loop over a small array that a card should keep in registers.
+// On a card, unroll a loop over an array that should stay in registers, and leave one rolled whose
+// few turns would take less time than fetching more code.
 #ifdef __CUDA_ARCH__
 #define FUSEL_UNROLLED _Pragma("unroll")
+#define FUSEL_ROLLED _Pragma("unroll 1")
 #else
 #define FUSEL_UNROLLED
+#define FUSEL_ROLLED
 #endif
 
 namespace fusel::kernels {
