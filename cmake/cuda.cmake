@@ -16,4 +16,4 @@ set_target_properties(fusel_kernels PROPERTIES
   CUDA_ARCHITECTURES "${FUSEL_CUDA_ARCHITECTURES}" POSITION_INDEPENDENT_CODE ON)
 
 target_sources(fusel PRIVATE $<TARGET_OBJECTS:fusel_kernels>)
-target_link_libraries(fusel PRIVATE CUDA::cudart_static CUDA::cublas)
+target_link_libraries(fusel PRIVATE CUDA::cudart_static CUDA::cublas CUDA::cublasLt)

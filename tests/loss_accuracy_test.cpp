@@ -124,6 +124,46 @@ TEST_P(LossAtSize, Bf16WeightGradientOverAnyNumberOfChunks) {
   }
 }
 
+// On Hopper a weight gradient this large is summed by another of cuBLAS's routes.
+TEST_P(LossAtSize, LargeWeightGradientInBf16AndInF32) {
+  if (device.is_cpu()) GTEST_SKIP() << "takes minutes";
+  const std::int64_t rows = 1280, vocab = 32003, hidden = 640;
+  const Head head{normal({rows, hidden}, 1, DType::bf16),
+                  leaf(normal({vocab, hidden}, 0.1, DType::bf16))};
+  const Head exact{head.hidden.to(DType::f64), leaf(head.weight.detach().to(DType::f64))};
+  const Tensor labels = labels_for({rows}, vocab);
+  cross_entropy(exact, labels, {.method = Method::dense}).value.backward();
+  const std::vector<double> wanted = values(exact.weight.grad());
+  for (const std::int64_t chunk_rows : {512, 128}) {
+    head.weight.set_grad({});
+    cross_entropy(head, labels, {.chunk_rows = chunk_rows}).value.backward();
+    EXPECT_LT(relative_error(head.weight.grad(), wanted), promised(DType::bf16).gradient);
+  }
+}
+
+// A card plans and packs 4096 rows at a time.
+TEST_P(LossAtSize, ThousandsOfRowsWithSomeSkipped) {
+  const Shape batch{7, 1301};
+  const Head head{leaf(normal(batch.appending(8), 1)), leaf(normal({40, 8}, 1))};
+  const auto chance = [&] { return rand(batch, DType::f32, device); };
+  EXPECT_TRUE(accurate({head,
+                        {},
+                        {.labels = where(chance() < 0.3, -100, labels_for(batch, 40)),
+                         .shift = true,
+                         .weights = chance() * (chance() < 0.8)}}));
+}
+
+// With this many, a card asks for rows ahead, and streams them when it has no gradient to write.
+TEST_P(LossAtSize, HundredsOfLongRows) {
+  const std::int64_t rows = 410, vocab = 18001;
+  const Tensor student = leaf(normal({rows, vocab}, 3));
+  const TopK teacher = top_k_of(normal({rows, vocab}, 3), 9);
+  const Tensor weights = rand({rows}, DType::f32, device) < 0.8;
+  for (const Reduction reduction : {Reduction::mean, Reduction::none}) {
+    EXPECT_TRUE(accurate({student, teacher, {.weights = weights, .reduction = reduction}}));
+  }
+}
+
 TEST_P(LossAtSize, SameBitsOnEveryRun) {
   const Head head{leaf(normal({300, 64}, 1, DType::bf16)),
                   leaf(normal({40000, 64}, 0.4, DType::bf16))};
