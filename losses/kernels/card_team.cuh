@@ -201,8 +201,7 @@ class CardTeam {
     constexpr int words = 4 * sizeof(E) / sizeof(Word);
 #pragma unroll
     for (int k = 0; k < Width; k += 4) {
-      Word run[words];
-      narrow<4>(reinterpret_cast<E*>(run), pack.data() + k);
+      const auto run = bit_cast<std::array<Word, words>>(narrowed<4, E>(pack.data() + k));
 #pragma unroll
       for (int i = 0; i < words; ++i)
         __stcs(reinterpret_cast<Word*>(to + offset_of(k)) + i, run[i]);

@@ -26,7 +26,9 @@ __global__ void __launch_bounds__(threads)
   for (Index tile = threadIdx.x; tile < tiles; tile += threads) first_entry[tile] = -1;
 
   const Slots<float> slots = shared_slots(loss);
-  slots.load(Block{}, loss, task.id, [](int, int) { return 0.F; });
+  // No logits exist yet. A repeated id's is never captured, but it is read.
+  slots.load(Block{}, loss, task.id,
+             [&](int i, int) { return scratch.captured[row * scratch.slots + i] = 0; });
   slots.each(Block{}, slots.k + 1, [&](int i) {
     scratch.next_entry[row * scratch.slots + i] = atomicExch(
         first_entry + slots.id[i] / tile_columns, ExponentialScratch::entry(i, slots.id[i]));

@@ -78,7 +78,7 @@ __device__ inline void load_box_for_both(Address to, const CUtensorMap& from, in
       : "memory");
 }
 
-/// Copies a run of device memory for the last time, so L2 may evict it first. Both addresses and
+/// Copies a run of device memory, as the first thing for L2 to evict. Both addresses and
 /// the size are multiples of 16.
 __device__ inline void load_run(Address to, const void* from, int bytes, Barrier landed) {
   asm volatile(

@@ -1,6 +1,6 @@
 #pragma once
 // The fused loss of a chunk of rows, with its gradient, in one launch. The mathematics is in
-// row_program.h; row_loss.cpp and row_loss.cu hold a row for it, each in its device's way.
+// row_program.h; row_loss.cpp and card_team.cuh hold a row for it, each in its device's way.
 
 #include <fusel/losses/kernels/rows.h>
 #include <fusel/losses/losses.h>

@@ -6,9 +6,9 @@
 //   column(tile, k)          the column of a tile's k-th value
 //   keep_slopes(f)           sums this thread's Terms f(z, t), and keeps their slopes if it can
 //   prepare(f)               runs f() on a few threads; all may read the result after await()
-//   conclude(own, identity, combine, f)   combines all threads' `own`, runs f(group, total) on a
-//   few
-//                            threads, and gives its result to all
+//   conclude(own, identity, combine, f)
+//                            combines all threads' `own`, runs f(group, total) on a few threads,
+//                            and gives its result to all
 //   write(slope, f, extras)  stores the gradient extras(f(z, slope(z, t)), z) for every column
 //   owns(column)             whether this group writes that column
 //   patch(column, value)     stores one value over write()'s

@@ -38,19 +38,26 @@ __device__ __forceinline__ void widen(T* values, const E* from) {
   }
 }
 
+/// A Vector with the bytes of N values as E.
 template <int N, class E, class T>
-__device__ __forceinline__ void narrow(E* to, const T* values) {
+__device__ __forceinline__ auto narrowed(const T* values) {
   if constexpr (sizeof(E) == 2 && N % 2 == 0) {
     Vector<std::uint32_t, N / 2> pairs;  // one instruction converts two
 #pragma unroll
     for (int k = 0; k < N; k += 2) pairs.lanes[k / 2] = E::pair(values[k], values[k + 1]);
-    *reinterpret_cast<decltype(pairs)*>(to) = pairs;
+    return pairs;
   } else {
     Vector<E, N> vector;
 #pragma unroll
     for (int k = 0; k < N; ++k) vector.lanes[k] = convert<E>(values[k]);
-    *reinterpret_cast<Vector<E, N>*>(to) = vector;
+    return vector;
   }
+}
+
+template <int N, class E, class T>
+__device__ __forceinline__ void narrow(E* to, const T* values) {
+  auto vector = narrowed<N, E>(values);
+  *reinterpret_cast<decltype(vector)*>(to) = vector;
 }
 
 /// If `run` is a whole aligned vector of f32 or narrower floats, calls f with its address.
