@@ -230,8 +230,8 @@ class CardTeam {
       // arithmetic.
       if (sizeof(T) == 4 && student == plain && (!Dense || keeps)) {
         each_pack_of(plain, plain, Dense, first, f);
-      } else if (sizeof(T) == 4 && !Dense && student == DType::bf16) {
-        each_pack_of(DType::bf16, plain, false, first, f);
+      } else if (sizeof(T) == 4 && student == DType::bf16 && (!Dense || teacher == student)) {
+        each_pack_of(DType::bf16, DType::bf16, false, first, f);
       } else {
         each_pack_of(student, teacher, keeps, first, f);
       }
