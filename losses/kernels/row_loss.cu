@@ -67,14 +67,14 @@ Spread spread_for(const RowLoss& args, Device device, Index room, int unit) {
   const Index share = std::clamp<Index>(room / rows_each - static_bytes, warp_bytes, block_bytes);
   const auto slice =
       static_cast<int>(resident ? slice_of(blocks) : share / column_bytes / unit * unit);
-  const Index held = (resident ? columns : slice) * column_bytes;
+  const Index row_bytes = columns * column_bytes;
   return {.blocks = resident ? blocks : 1,
           .slice = slice,
           .resident = resident,
           .by_engine = hopper,
           .teacher_offset = slice * student,
           .slots_offset = slice * column_bytes,
-          .ahead = hopper && resident ? static_cast<int>(ceil_div(ahead_bytes, held)) : 0};
+          .ahead = hopper && resident ? static_cast<int>(ceil_div(ahead_bytes, row_bytes)) : 0};
 }
 
 template <class T, bool Dense>
