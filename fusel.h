@@ -8,6 +8,7 @@
 #include <fusel/data/cache.h>
 #include <fusel/data/import.h>
 #include <fusel/data/tokens.h>
+#include <fusel/io/safetensors.h>
 #include <fusel/losses/losses.h>
 #include <fusel/losses/top_k.h>
 #include <fusel/nn/decoder.h>
@@ -32,7 +33,6 @@
 #include <fusel/tensor/factories.h>
 #include <fusel/tensor/memory.h>
 #include <fusel/tensor/random.h>
-#include <fusel/tensor/safetensors.h>
 #include <fusel/tensor/shape.h>
 #include <fusel/tensor/stream.h>
 #include <fusel/tensor/tensor.h>

@@ -30,7 +30,7 @@ def main() -> None:
         print(
             f"{name}: forward {microseconds(loss):.0f} µs, both {microseconds(both):.0f} µs", end=""
         )
-        # PyTorch hands a card's backward to another thread, whose waking costs more than the work.
+        # PyTorch hands a GPU's backward to another thread, whose waking costs more than the work.
         with torch.autograd.set_multithreading_enabled(False):
             print(f", both on one thread {microseconds(both):.0f} µs")
 

@@ -116,7 +116,7 @@ int main(int argc, char** argv) try {
   bench::Settings settings;
   std::string device, group;
   Workload custom{0, DType::f32, 1024, 32000, 512, 1024, 64};
-  app.add_option("--device", device, "Default: cuda if there is a card")
+  app.add_option("--device", device, "Default: cuda if there is a GPU")
       ->check(CLI::IsMember({"cpu", "cuda"}));
   app.add_option("--group", group, "Only these of the standard workloads")
       ->check(CLI::IsMember({"target", "sweep", "more"}));

@@ -192,15 +192,15 @@ class Workload:
 
 
 def measure(workload: Workload, loss: Loss, repeats: int) -> dict[str, float]:
-    """The median time, and on a card the peak above the inputs. The host queues ahead."""
-    card = workload.device.type == "cuda"
+    """The median time, and on a GPU the peak above the inputs. The host queues ahead."""
+    gpu = workload.device.type == "cuda"
     # Liger and SpecForge write over their logits, which are put back outside the timing.
     originals = (
         [] if workload.result.size("hidden") else [z.detach().clone() for z in workload.leaves]
     )
 
     def mark() -> Any:
-        if not card:
+        if not gpu:
             return time.perf_counter()
         event = torch.cuda.Event(enable_timing=True)
         event.record()
@@ -215,7 +215,7 @@ def measure(workload: Workload, loss: Loss, repeats: int) -> dict[str, float]:
     marks, figures = [], {}
     for _ in range(repeats + 2):
         restore()
-        if card:
+        if gpu:
             torch.cuda.reset_peak_memory_stats()
             before = torch.cuda.memory_allocated()
         start = mark()
@@ -224,12 +224,12 @@ def measure(workload: Workload, loss: Loss, repeats: int) -> dict[str, float]:
             value.backward()
         marks.append((start, mark()))
         del value
-        if card:
+        if gpu:
             figures["mib"] = (torch.cuda.max_memory_allocated() - before) / 2**20
     restore()
-    if card:
+    if gpu:
         torch.cuda.synchronize()
-    times = [a.elapsed_time(b) if card else 1000 * (b - a) for a, b in marks[2:]]
+    times = [a.elapsed_time(b) if gpu else 1000 * (b - a) for a, b in marks[2:]]
     return {"ms": statistics.median(times), **figures}
 
 

@@ -67,7 +67,7 @@ def in_pytorch(
     args: argparse.Namespace, folder: Path, batch: list[Tensor], compiled: bool
 ) -> dict[str, float]:
     """With f32 weights under autocast, which matches fusel's master weights."""
-    card = args.device == "cuda"
+    gpu = args.device == "cuda"
     model = (
         transformers.AutoModelForCausalLM.from_pretrained(folder / "student")
         .to(args.device)
@@ -83,7 +83,7 @@ def in_pytorch(
     forward = torch.compile(loss_of) if compiled else loss_of
     times, losses = [], []
     for _ in range(WARM_UPS + args.steps):
-        if card:
+        if gpu:
             torch.cuda.reset_peak_memory_stats()
         start = time.perf_counter()
         loss = forward(*(x[:, :-1].to(args.device) for x in batch))
@@ -93,7 +93,7 @@ def in_pytorch(
         optimizer.zero_grad()
         losses.append(loss.item())  # waits for the whole step
         times.append(1000 * (time.perf_counter() - start))
-    memory = {"mib": torch.cuda.max_memory_allocated() / 2**20} if card else {}
+    memory = {"mib": torch.cuda.max_memory_allocated() / 2**20} if gpu else {}
     return {"ms": statistics.median(times[WARM_UPS:]), **memory, "first_loss": losses[0]}
 
 

@@ -35,7 +35,7 @@ Workloads targets() {
   return all;
 }
 
-Workloads on_card() {
+Workloads on_gpu() {
   Workloads all = targets();
   const Workload a = all[0], b = all[2], c = all[4], d = all[7], e = all[8], f = all[11];
   const auto add = [&](Workload w, const auto& change) {
@@ -111,7 +111,7 @@ std::string Workload::name() const {
   return text;
 }
 
-Workloads standard_workloads(Device device) { return device.is_cuda() ? on_card() : on_cpu(); }
+Workloads standard_workloads(Device device) { return device.is_cuda() ? on_gpu() : on_cpu(); }
 
 Loss Call::operator()() const {
   if (teacher) return distill(student, *teacher, options);

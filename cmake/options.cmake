@@ -19,7 +19,7 @@ if(NOT DEFINED FUSEL_CUDA AND CMAKE_CUDA_COMPILER)
   endif()
 endif()
 option(FUSEL_CUDA "Build the CUDA kernels" ${have_nvcc})
-option(FUSEL_EXAMPLES "Build the programs in examples/" ${PROJECT_IS_TOP_LEVEL})
+option(FUSEL_EXAMPLES "Build the programs in tools/ and examples/" ${PROJECT_IS_TOP_LEVEL})
 option(FUSEL_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(FUSEL_BENCHMARKS "Build the benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(FUSEL_INSTALL "Install the library and the programs" ${PROJECT_IS_TOP_LEVEL})
@@ -27,8 +27,8 @@ option(FUSEL_PYTHON "Build the Python module; pip turns this on" OFF)
 option(FUSEL_WERROR "Treat compiler warnings as errors" OFF)
 option(FUSEL_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 
-# 80 runs on every later card too, through its PTX. 90a has Hopper's own instructions.
-set(FUSEL_CUDA_ARCHITECTURES "80;90a-real" CACHE STRING "The cards to compile kernels for")
+# 80 runs on every later GPU too, through its PTX. 90a has Hopper's own instructions.
+set(FUSEL_CUDA_ARCHITECTURES "80;90a-real" CACHE STRING "The GPUs to compile kernels for")
 string(REGEX MATCH 90a hopper "${FUSEL_CUDA_ARCHITECTURES}")
 set(fusel_definitions FUSEL_CUDA=$<BOOL:${FUSEL_CUDA}> FUSEL_HOPPER=$<BOOL:${hopper}>)
 
@@ -50,4 +50,15 @@ endif()
 
 function(fusel_warnings target)
   target_compile_options(${target} PRIVATE -Wall -Wextra $<$<BOOL:${FUSEL_WERROR}>:-Werror>)
+endfunction()
+
+function(add_program name)
+  find_package(CLI11 REQUIRED)
+  add_executable(${name} ${ARGN})
+  target_compile_definitions(${name} PRIVATE FUSEL_VERSION="${PROJECT_VERSION}")
+  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/tools)
+  target_link_libraries(${name} PRIVATE fusel::fusel CLI11::CLI11 fmt::fmt
+                                        nlohmann_json::nlohmann_json)
+  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+  fusel_warnings(${name})
 endfunction()

@@ -1,6 +1,6 @@
 #include <fusel/data/cache.h>
+#include <fusel/io/detail/file.h>
 #include <fusel/tensor/detail/check.h>
-#include <fusel/tensor/detail/file.h>
 #include <fusel/tensor/detail/impl.h>
 #include <fusel/tensor/factories.h>
 

@@ -2,7 +2,7 @@
 // A teacher's top-k over many sequences, as a folder of safetensors shards. docs/formats.md has the
 // layout.
 
-#include <fusel/tensor/safetensors.h>
+#include <fusel/io/safetensors.h>
 
 namespace fusel::data {
 

@@ -1,6 +1,6 @@
 #include <fusel/data/import.h>
-#include <fusel/tensor/detail/file.h>
-#include <fusel/tensor/detail/json.h>
+#include <fusel/io/detail/file.h>
+#include <fusel/io/detail/json.h>
 #include <fusel/tensor/factories.h>
 
 #include <charconv>

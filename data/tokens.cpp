@@ -1,5 +1,5 @@
 #include <fusel/data/tokens.h>
-#include <fusel/tensor/detail/file.h>
+#include <fusel/io/detail/file.h>
 
 #include <cstring>
 

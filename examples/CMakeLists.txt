@@ -1,13 +1,3 @@
-find_package(CLI11 REQUIRED)
-
-function(add_program name)
-  add_executable(${name} ${ARGN})
-  target_link_libraries(${name} PRIVATE fusel::fusel CLI11::CLI11 fmt::fmt
-                                        nlohmann_json::nlohmann_json)
-  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
-  fusel_warnings(${name})
-endfunction()
-
 # The built-in text is the project's own docs and library, as they were at configure time.
 file(GLOB_RECURSE texts ../docs/*.md ../autograd/* ../losses/* ../nn/* ../ops/* ../tensor/*)
 set(builtin_text "")
@@ -22,5 +12,3 @@ add_program(fusel-minimal minimal.cpp)
 add_program(fusel-tour tour.cpp)
 add_program(fusel-compare compare/corpus.cpp compare/main.cpp compare/report.cpp
             compare/training.cpp ${CMAKE_CURRENT_BINARY_DIR}/builtin_text.cpp)
-add_program(fusel-distill distill/batches.cpp distill/caching.cpp distill/evaluate.cpp
-            distill/main.cpp distill/run_folder.cpp distill/train.cpp)

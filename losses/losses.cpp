@@ -7,7 +7,7 @@ namespace {
 Loss evaluate(const char* op, const Student& student, const Teacher* teacher,
               const LossOptions& options) {
   const auto method = options.method == Method::dense ? losses::dense_loss : losses::fused_loss;
-  return method(losses::pose(op, student, teacher, options));
+  return method(losses::make_problem(op, student, teacher, options));
 }
 
 template <class T>

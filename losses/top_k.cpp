@@ -13,10 +13,10 @@ namespace fusel {
 
 TopK top_k(const Head& teacher, std::int64_t k, const TopKOptions& options) {
   const NoGrad no_grad;
-  const losses::Problem p = losses::pose("top_k", teacher, nullptr,
-                                         {.temperature = options.temperature,
-                                          .vocab_size = options.vocab_size,
-                                          .chunk_rows = options.chunk_rows});
+  const losses::Problem p = losses::make_problem("top_k", teacher, nullptr,
+                                                 {.temperature = options.temperature,
+                                                  .vocab_size = options.vocab_size,
+                                                  .chunk_rows = options.chunk_rows});
   const std::int64_t most = std::min(p.vocab, max_top_k);
   if (k < 1 || k > most) fail("top_k: k is {}, but must be in [1, {}]", k, most);
   const Tensor hidden = reshape(teacher.hidden, {p.rows, teacher.hidden.size(-1)});

@@ -1,3 +1,4 @@
+#include <fusel/io/detail/file.h>
 #include <fusel/nn/decoder.h>
 #include <fusel/nn/detail/config.h>
 #include <fusel/ops/arithmetic.h>
@@ -8,7 +9,6 @@
 #include <fusel/ops/unary.h>
 #include <fusel/ops/views.h>
 #include <fusel/tensor/detail/check.h>
-#include <fusel/tensor/detail/file.h>
 #include <fusel/tensor/detail/impl.h>
 #include <fusel/tensor/factories.h>
 #include <fusel/tensor/random.h>

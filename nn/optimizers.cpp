@@ -5,8 +5,8 @@
 #include <fusel/ops/arithmetic.h>
 #include <fusel/ops/detail/raw.h>
 #include <fusel/ops/unary.h>
+#include <fusel/tensor/backend/launch.h>
 #include <fusel/tensor/factories.h>
-#include <fusel/tensor/kernels/launch.h>
 
 #include <unordered_set>
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <fusel/tensor/safetensors.h>
+#include <fusel/io/safetensors.h>
 
 namespace fusel::nn {
 

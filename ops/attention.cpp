@@ -3,8 +3,8 @@
 #include <fusel/ops/detail/raw.h>
 #include <fusel/ops/kernels/attention.h>
 #include <fusel/ops/views.h>
+#include <fusel/tensor/backend/launch.h>
 #include <fusel/tensor/factories.h>
-#include <fusel/tensor/kernels/launch.h>
 
 namespace fusel {
 namespace {
@@ -28,7 +28,7 @@ struct Block {
   Tensor scores(const Tensor& a, const Tensor& b, double factor) const {
     Tensor s = empty({a.size(0), queries(a).size(1), keys(b).size(1)}, compute_dtype(a.dtype()),
                      a.device());
-    multiply_into(s, queries(a), flipped(keys(b)), factor);
+    gemm_into(s, queries(a), flipped(keys(b)), factor);
     return s;
   }
 
@@ -49,13 +49,13 @@ Grads attend_backward(const Backward& pass, Block block) {
   const Tensor dq = pass.needs_grad(0) ? empty_like(q) : Tensor{}, dk = sums(1), dv = sums(2);
   for (; block.first < k.size(1); block.first += block_positions) {
     const Tensor p = block.probabilities(q, k);
-    if (dv.defined()) multiply_into(block.keys(dv), flipped(p), block.queries(g), 1, 1);
+    if (dv.defined()) gemm_into(block.keys(dv), flipped(p), block.queries(g), 1, 1);
     const Tensor dp = block.scores(g, v, 1), &ds = p;  // in place
     launch(
         p.device(), lane_grid(p, 2),
         kernels::SoftmaxBackward{kernels::Form::softmax, lanes(dp, 2), lanes(p, 2), lanes(ds, 2)});
-    if (dq.defined()) multiply_into(block.queries(dq), ds, block.keys(k), block.scale);
-    if (dk.defined()) multiply_into(block.keys(dk), flipped(ds), block.queries(q), block.scale, 1);
+    if (dq.defined()) gemm_into(block.queries(dq), ds, block.keys(k), block.scale);
+    if (dk.defined()) gemm_into(block.keys(dk), flipped(ds), block.queries(q), block.scale, 1);
   }
   return {dq, dk, dv};
 }
@@ -65,7 +65,7 @@ Tensor attend(const Tensor& q, const Tensor& k, const Tensor& v, Block start) {
   {
     const NoGrad no_grad;
     for (Block block = start; block.first < k.size(1); block.first += block_positions) {
-      multiply_into(block.queries(y), block.probabilities(q, k), block.keys(v));
+      gemm_into(block.queries(y), block.probabilities(q, k), block.keys(v));
     }
   }
   return record("causal_attention", y, {.inputs = {q, k, v}, .saved = {q, k, v}},

@@ -1,8 +1,8 @@
 #pragma once
 // Indices are i64 or i32, in [0, size). A bad one touches no memory: on the CPU the op throws, and
-// on a card it reads as NaN and the next call that waits for the card throws. Each op saves them.
+// on a GPU it reads as NaN and the next call that waits for the GPU throws. Each op saves them.
 //
-// On a card, values that land on one element are added in no fixed order, so the last bits of
+// On a GPU, values that land on one element are added in no fixed order, so the last bits of
 // scatter_add, and of the gradients of gather and embedding, can differ between runs.
 
 #include <fusel/tensor/tensor.h>

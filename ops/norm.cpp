@@ -2,8 +2,8 @@
 #include <fusel/ops/detail/raw.h>
 #include <fusel/ops/kernels/norm.h>
 #include <fusel/ops/norm.h>
+#include <fusel/tensor/backend/launch.h>
 #include <fusel/tensor/factories.h>
-#include <fusel/tensor/kernels/launch.h>
 
 namespace fusel {
 namespace {

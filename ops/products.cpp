@@ -29,7 +29,7 @@ kernels::Matrix matrix(const Tensor& x) {
 Tensor product(const char* op, const Tensor& a, const Tensor& b, const Tensor& bias, DType dtype) {
   const Tensor y = empty(a.shape().with(a.dim() - 1, b.size(-1)), dtype, a.device());
   if (bias.defined()) map_into(y, Fn::copy, {bias});
-  multiply_into(y, a, b, 1, bias.defined() ? 1 : 0);
+  gemm_into(y, a, b, 1, bias.defined() ? 1 : 0);
 
   const Recording recording{.inputs = {a, b, bias},
                             .saved = {needs_grad(b) ? a : Tensor{}, needs_grad(a) ? b : Tensor{}}};
@@ -57,7 +57,7 @@ Tensor times_matrix(const char* op, const Tensor& x, const Tensor& m, const Tens
 
 }  // namespace
 
-void multiply_into(const Tensor& out, const Tensor& a, const Tensor& b, double alpha, double beta) {
+void gemm_into(const Tensor& out, const Tensor& a, const Tensor& b, double alpha, double beta) {
   if (out.numel() == 0) return;
   if (a.size(-1) == 0) {
     return beta == 0 ? map_into(out, Fn::copy, {0}) : map_into(out, Fn::mul, {out, beta});

@@ -6,8 +6,8 @@
 #include <fusel/ops/kernels/topk.h>
 #include <fusel/ops/reduce.h>
 #include <fusel/ops/views.h>
+#include <fusel/tensor/backend/launch.h>
 #include <fusel/tensor/factories.h>
-#include <fusel/tensor/kernels/launch.h>
 
 namespace fusel {
 namespace {

@@ -3,8 +3,8 @@
 #include <fusel/ops/kernels/softmax.h>
 #include <fusel/ops/softmax.h>
 #include <fusel/ops/views.h>
+#include <fusel/tensor/backend/launch.h>
 #include <fusel/tensor/factories.h>
-#include <fusel/tensor/kernels/launch.h>
 
 namespace fusel {
 namespace {

@@ -2,10 +2,10 @@
 
 #include <fusel/autograd/record.h>
 #include <fusel/losses/losses.h>
+#include <fusel/tensor/backend/fault.h>
 #include <fusel/tensor/detail/fail.h>
 #include <fusel/tensor/detail/impl.h>
 #include <fusel/tensor/factories.h>
-#include <fusel/tensor/kernels/fault.h>
 
 #include "memory.h"
 
@@ -244,7 +244,7 @@ NB_MODULE(_core, module) {
   module.attr("input_names") = std::vector<std::string>(input_names.begin(), input_names.end());
   module.def("take_memory_from", take_memory_from);
   module.def(
-      "synchronize", [](int card) { synchronize(Device::cuda(card)); },
+      "synchronize", [](int gpu) { synchronize(Device::cuda(gpu)); },
       nb::call_guard<nb::gil_scoped_release>());
   nb::class_<History>(module, "History")
       .def(nb::init())

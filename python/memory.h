@@ -12,7 +12,7 @@ namespace nb = nanobind;
 
 using Array = nb::ndarray<nb::ro>;
 
-/// allocate(bytes, card) gives a PyTorch storage, or None. It takes the GIL under an allocator's
+/// allocate(bytes, GPU) gives a PyTorch storage, or None. It takes the GIL under an allocator's
 /// lock, so tensors are made and dropped without the GIL.
 void take_memory_from(const nb::callable& allocate);
 

@@ -4,6 +4,8 @@
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 preset=${FUSEL_PRESET:-release}
 build_dir=$root/build/$preset
+# shellcheck disable=SC2034  # The scripts that source this file use it.
+mapfile -t modules < <(sed -n 's/^\([a-z]*\):.*/\1/p' "$root/cmake/modules.txt")
 if ! command -v nvcc >/dev/null && [[ -x /usr/local/cuda/bin/nvcc ]]; then
   PATH=$PATH:/usr/local/cuda/bin
 fi

@@ -37,7 +37,7 @@ struct MemoryStats {
   std::size_t reserved_bytes = 0;  ///< held from upstream, live or cached
   std::size_t peak_reserved_bytes = 0;
   std::int64_t allocations = 0;           ///< so far
-  std::int64_t upstream_allocations = 0;  ///< so far: the calls of cudaMalloc, on a card
+  std::int64_t upstream_allocations = 0;  ///< so far: the calls of cudaMalloc, on a GPU
 };
 
 /// Best fit within a stream, with splitting and merging. Requests up to 1 MiB share 2 MiB segments,

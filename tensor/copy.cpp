@@ -1,9 +1,9 @@
 // Copies between dtypes, layouts and devices, and writes in place.
 
+#include <fusel/tensor/backend/runtime.h>
 #include <fusel/tensor/detail/check.h>
 #include <fusel/tensor/detail/impl.h>
 #include <fusel/tensor/detail/map.h>
-#include <fusel/tensor/detail/runtime.h>
 #include <fusel/tensor/factories.h>
 
 namespace fusel {

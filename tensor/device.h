@@ -5,21 +5,21 @@
 
 namespace fusel {
 
-/// The CPU, or one CUDA card.
+/// The CPU, or one CUDA GPU.
 class Device {
  public:
   Device() = default;
   static Device cpu() { return {}; }
-  /// Throws, saying why, if there is no such card.
+  /// Throws, saying why, if there is no such GPU.
   static Device cuda(int index = 0);
-  /// The first card if there is one, else the CPU.
+  /// The first GPU if there is one, else the CPU.
   static Device best();
 
   bool is_cpu() const { return index_ < 0; }
   bool is_cuda() const { return index_ >= 0; }
-  /// The card's number; -1 for the CPU.
+  /// The GPU's number; -1 for the CPU.
   int index() const { return index_; }
-  /// The card's model, or "CPU".
+  /// The GPU's model, or "CPU".
   std::string name() const;
 
   friend bool operator==(Device, Device) = default;
@@ -29,10 +29,10 @@ class Device {
   int index_ = -1;
 };
 
-/// 0 in a build without CUDA, and on a machine without a driver or a card.
+/// 0 in a build without CUDA, and on a machine without a driver or a GPU.
 int cuda_device_count();
 
-/// Whether kernels written for compute capability 9.0 run on such a card. They do unless this or
+/// Whether kernels written for compute capability 9.0 run on such a GPU. They do unless this or
 /// the environment variable FUSEL_PORTABLE_KERNELS=1 forces the general path.
 void set_portable_kernels(bool portable);
 bool portable_kernels();

@@ -1,8 +1,8 @@
+#include <fusel/tensor/backend/launch.h>
 #include <fusel/tensor/detail/fail.h>
 #include <fusel/tensor/detail/impl.h>
 #include <fusel/tensor/factories.h>
 #include <fusel/tensor/kernels/generate.h>
-#include <fusel/tensor/kernels/launch.h>
 
 #include <cstring>
 

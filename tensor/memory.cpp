@@ -1,5 +1,5 @@
+#include <fusel/tensor/backend/runtime.h>
 #include <fusel/tensor/detail/environment.h>
-#include <fusel/tensor/detail/runtime.h>
 #include <fusel/tensor/memory.h>
 #include <fusel/tensor/stream.h>
 
@@ -61,12 +61,12 @@ CachingAllocator& allocator(Device device) {
     static auto* const host = make_allocator(device);
     return *host;
   }
-  static const auto* const cards = [] {
+  static const auto* const gpus = [] {
     auto* all = new std::vector<CachingAllocator*>(cuda_device_count());
     for (int i = 0; i < cuda_device_count(); ++i) (*all)[i] = make_allocator(Device::cuda(i));
     return all;
   }();
-  return *(*cards)[device.index()];
+  return *(*gpus)[device.index()];
 }
 
 }  // namespace fusel

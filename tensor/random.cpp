@@ -1,7 +1,7 @@
+#include <fusel/tensor/backend/launch.h>
 #include <fusel/tensor/detail/check.h>
 #include <fusel/tensor/factories.h>
 #include <fusel/tensor/kernels/generate.h>
-#include <fusel/tensor/kernels/launch.h>
 #include <fusel/tensor/random.h>
 
 #include <atomic>

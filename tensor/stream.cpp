@@ -1,6 +1,6 @@
+#include <fusel/tensor/backend/fault.h>
+#include <fusel/tensor/backend/runtime.h>
 #include <fusel/tensor/detail/fail.h>
-#include <fusel/tensor/detail/runtime.h>
-#include <fusel/tensor/kernels/fault.h>
 #include <fusel/tensor/stream.h>
 
 #include <array>
@@ -71,7 +71,7 @@ void Event::synchronize() const {
 }
 
 double elapsed_ms(const Event& start, const Event& end) {
-  if (!start.handle_ != !end.handle_) fail("elapsed_ms: one event is the CPU's and one a card's");
+  if (!start.handle_ != !end.handle_) fail("elapsed_ms: one event is the CPU's and one a GPU's");
   if (!end.handle_) {
     return std::chrono::duration<double, std::milli>(end.time_ - start.time_).count();
   }

@@ -141,7 +141,7 @@ TEST_P(LossAtSize, LargeWeightGradientInBf16AndInF32) {
   }
 }
 
-// A card plans and packs 4096 rows at a time.
+// A GPU plans and packs 4096 rows at a time.
 TEST_P(LossAtSize, ThousandsOfRowsWithSomeSkipped) {
   const Shape batch{7, 1301};
   const Head head{leaf(normal(batch.appending(8), 1)), leaf(normal({40, 8}, 1))};
@@ -153,7 +153,7 @@ TEST_P(LossAtSize, ThousandsOfRowsWithSomeSkipped) {
                          .weights = chance() * (chance() < 0.8)}}));
 }
 
-// With this many, a card asks for rows ahead, and streams them when it has no gradient to write.
+// With this many, a GPU asks for rows ahead, and streams them when it has no gradient to write.
 TEST_P(LossAtSize, HundredsOfLongRows) {
   const std::int64_t rows = 410, vocab = 18001;
   const Tensor student = leaf(normal({rows, vocab}, 3));

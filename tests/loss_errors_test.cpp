@@ -80,7 +80,7 @@ TEST_P(LossError, DevicesThatDiffer) {
   EXPECT_TRUE(throws([&] { distill(Head{z, randn({5, 5})}, z); }, {"weight", "cpu", "cuda:0"}));
 }
 
-TEST_P(LossError, BadLabelOnACardGivesNan) {
+TEST_P(LossError, BadLabelOnAGpuGivesNan) {
   if (device.is_cpu()) GTEST_SKIP() << "the CPU throws at once";
   const Loss loss = cross_entropy(normal({2, 5}), ids({1, 99}));
   EXPECT_TRUE(throws([&] { loss.value.item<double>(); }, {"labels", "99"}));

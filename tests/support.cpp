@@ -11,8 +11,8 @@ void OnDevice::SetUp() {
   manual_seed(0);
   if (GetParam() == Where::cpu) return;
   if (cuda_device_count() == 0) {
-    if (environment_number("FUSEL_REQUIRE_GPU", 0) != 0) FAIL() << "there is no card";
-    GTEST_SKIP() << "there is no card";
+    if (environment_number("FUSEL_REQUIRE_GPU", 0) != 0) FAIL() << "there is no GPU";
+    GTEST_SKIP() << "there is no GPU";
   }
   device = Device::cuda();
   set_portable_kernels(GetParam() == Where::portable);

@@ -20,10 +20,10 @@ inline constexpr double inf = std::numeric_limits<double>::infinity();
 inline constexpr double not_a_number = std::numeric_limits<double>::quiet_NaN();
 inline const std::vector<DType> float_dtypes{DType::f64, DType::f32, DType::bf16, DType::f16};
 
-/// `portable` is a card with its general kernels forced.
+/// `portable` is a GPU with its general kernels forced.
 enum class Where : std::uint8_t { cpu, cuda, portable };
 
-/// A suite that runs on each device. Without a card its GPU tests skip, or fail if the environment
+/// A suite that runs on each device. Without a GPU its GPU tests skip, or fail if the environment
 /// has FUSEL_REQUIRE_GPU=1.
 class OnDevice : public testing::TestWithParam<Where> {
  protected:

@@ -1,6 +1,6 @@
 // fusel-compare: distils one student five ways, and checks that the ways which must agree do.
 
-#include "../flags.h"
+#include "flags.h"
 #include "report.h"
 
 #include <CLI/CLI.hpp>
@@ -45,10 +45,10 @@ void describe(CLI::App& app, Arguments& args) {
   size("--steps", s.steps, 1, 10'000'000, "Of each student (default 150)");
   size("--teacher-steps", s.teacher_steps, 1, 10'000'000,
        "Default: up to 5 times --steps, and about 2 passes over the text");
-  size("--batch", s.batch, 1, 1 << 20, "Rows a step (default 512 on the CPU, 8192 on a card)");
-  size("--vocab", args.vocab, 2, 1 << 24, "The most words to keep (default 4096; 65536 on a card)");
+  size("--batch", s.batch, 1, 1 << 20, "Rows a step (default 512 on the CPU, 8192 on a GPU)");
+  size("--vocab", args.vocab, 2, 1 << 24, "The most words to keep (default 4096; 65536 on a GPU)");
   size("--context", s.context, 1, 1024, "Words that a prediction sees (default 3)");
-  size("--width", s.width, 1, 1 << 16, "Of the student (default 32; 128 on a card)");
+  size("--width", s.width, 1, 1 << 16, "Of the student (default 32; 128 on a GPU)");
   size("--teacher-width", s.teacher_width, 1, 1 << 16, "Default: 4 times --width");
   size("--chunk-rows", s.objective.chunk_rows, 1, 1 << 20, "Default: the library chooses");
 
@@ -82,16 +82,16 @@ void require_writable(const Arguments& args, const std::string& path) {
 bool run(Arguments args) {
   compare::Settings& s = args.settings;
   s.device = device_named(args.device);
-  const bool card = s.device.is_cuda();
-  default_to(args.vocab, card ? 65536 : 4096);
+  const bool gpu = s.device.is_cuda();
+  default_to(args.vocab, gpu ? 65536 : 4096);
   const std::string source = args.text.value_or("the built-in text");
   const compare::Corpus corpus = compare::make_corpus(
       args.text ? compare::read_text(source) : builtin_text, source, args.vocab, s.context);
   if (args.json) require_writable(args, *args.json);
 
   default_to(s.steps, 150);
-  default_to(s.batch, card ? 8192 : 512);
-  default_to(s.width, card ? 128 : 32);
+  default_to(s.batch, gpu ? 8192 : 512);
+  default_to(s.width, gpu ? 128 : 32);
   default_to(s.teacher_width, 4 * s.width);
   // A teacher that goes over a small text many times learns it by heart, and has nothing to teach.
   default_to(s.teacher_steps, std::min(5 * s.steps, 2 * std::ssize(corpus.train) / s.batch + 30));

@@ -4,7 +4,7 @@
 #include <fusel/autograd/grad_mode.h>
 #include <fusel/losses/detail/problem.h>
 #include <fusel/losses/kernels/bookkeeping.h>
-#include <fusel/losses/kernels/divergences.h>
+#include <fusel/losses/kernels/math/divergences.h>
 #include <fusel/ops/arithmetic.h>
 #include <fusel/ops/copies.h>
 #include <fusel/ops/indexing.h>
@@ -13,9 +13,9 @@
 #include <fusel/ops/softmax.h>
 #include <fusel/ops/unary.h>
 #include <fusel/ops/views.h>
+#include <fusel/tensor/backend/launch.h>
 #include <fusel/tensor/detail/map.h>
 #include <fusel/tensor/factories.h>
-#include <fusel/tensor/kernels/launch.h>
 
 namespace fusel::losses {
 namespace {
@@ -108,12 +108,12 @@ class Definition {
 
   Tensor soft_term(const Tensor& z) {
     const kernels::Objective& o = p_.objective;
-    const Tensor cooled = scaled(z, o.inverse_temperature);
+    const Tensor cooled = scaled(z, o.inv_temperature);
     if (p_.target == Target::top_k) return top_k_term(cooled);
     const Tensor log_q = log_softmax(cooled, 1);
     Tensor log_p = values(p_.teacher);
     if (p_.target == Target::logits) {
-      log_p = log_softmax(scaled(log_p, o.inverse_temperature), 1);
+      log_p = log_softmax(scaled(log_p, o.inv_temperature), 1);
     } else {
       log_p = log(kernels::takes_any_mass(o.divergence) ? log_p : log_p / abs(sum(log_p, 1, true)));
     }
@@ -128,17 +128,17 @@ class Definition {
 
   /// The stored log-probabilities spread over the vocabulary, and their logsumexp in f64.
   std::pair<Tensor, Tensor> spread_teacher() {
-    const kernels::Stored stored = stored_of(p_);
-    const Shape slots{p_.rows, stored.k}, columns{p_.rows, p_.vocab + 1};  // one for empty slots
+    const kernels::TopKView top_k = top_k_view(p_);
+    const Shape slots{p_.rows, top_k.k}, columns{p_.rows, p_.vocab + 1};  // one for empty slots
     const Tensor ids = empty(slots, DType::i64, p_.device),
                  given = empty(slots, DType::f64, p_.device);
-    launch(p_.device, {p_.rows, stored.k, p_.compute},
-           kernels::CleanSlots{stored, span(p_.plan.weights), static_cast<Index*>(ids.data_ptr()),
+    launch(p_.device, {p_.rows, top_k.k, p_.compute},
+           kernels::CleanSlots{top_k, span(p_.plan.weights), static_cast<Index*>(ids.data_ptr()),
                                static_cast<double*>(given.data_ptr())});
     if (p_.device.is_cpu()) synchronize(p_.device);
 
     // Repeated ids add up in whichever of their slots wins a scatter.
-    const Tensor numbers = expand(arange(stored.k, DType::i32, p_.device), slots);
+    const Tensor numbers = expand(arange(top_k.k, DType::i32, p_.device), slots);
     const Tensor winners =
         gather(scatter(zeros(columns, DType::i32, p_.device), 1, ids, numbers), 1, ids);
     const Tensor sums = gather(scatter_add(zeros_like(given), 1, winners, exp(given)), 1, winners);

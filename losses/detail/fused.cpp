@@ -7,8 +7,8 @@
 #include <fusel/losses/kernels/bookkeeping.h>
 #include <fusel/ops/detail/raw.h>
 #include <fusel/ops/views.h>
+#include <fusel/tensor/backend/launch.h>
 #include <fusel/tensor/factories.h>
-#include <fusel/tensor/kernels/launch.h>
 
 namespace fusel::losses {
 namespace {

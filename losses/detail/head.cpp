@@ -1,10 +1,10 @@
 #include <fusel/losses/detail/head.h>
 #include <fusel/losses/kernels/bookkeeping.h>
-#include <fusel/losses/kernels/exponentials.h>
+#include <fusel/losses/kernels/exp_epilogue.h>
 #include <fusel/ops/detail/raw.h>
 #include <fusel/ops/views.h>
+#include <fusel/tensor/backend/launch.h>
 #include <fusel/tensor/factories.h>
-#include <fusel/tensor/kernels/launch.h>
 
 namespace fusel::losses {
 namespace {
@@ -19,7 +19,7 @@ Tensor workspace(Index rows, Index cols, DType dtype, Device device, Index unit 
 }
 
 /// Calls f(first, count) over the vocabulary. One that is not a multiple of 8 would send cuBLAS to
-/// kernels several times as slow, so on a card its last few ids go apart.
+/// kernels several times as slow, so on a GPU its last few ids go apart.
 template <class F>
 void in_aligned_parts(const Tensor& weight, F f) {
   const Index vocab = weight.size(0);
@@ -52,7 +52,7 @@ HeadChunks::HeadChunks(Side head, Index vocab, Index chunk_rows, Holds holds)
   if (weight_.stride(0) != 1 && weight_.stride(1) != 1) weight_ = copy_of(weight_);
   hidden_ = workspace(chunk_rows, weight_.size(1), dtype, device);
   if (holds == Holds::exponentials) {
-    gradient_ = workspace(chunk_rows, vocab, dtype, device, kernels::Exponentials::tile_columns);
+    gradient_ = workspace(chunk_rows, vocab, dtype, device, kernels::ExpEpilogue::tile_columns);
     row_factors_ = empty({chunk_rows}, wide, device);
   }
   if (holds == Holds::exponentials || holds == Holds::nothing) return;
@@ -65,8 +65,8 @@ HeadChunks::HeadChunks(Side head, Index vocab, Index chunk_rows, Holds holds)
 kernels::Source HeadChunks::logits(Chunk chunk) {
   move_rows(chunk, head_.values, hidden_, true);
   in_aligned_parts(weight_, [&](Index first, Index count) {
-    multiply_into(narrow(top(logits_, chunk.count), 1, first, count), top(hidden_, chunk.count),
-                  transpose(narrow(weight_, 0, first, count), 0, 1), head_.scale);
+    gemm_into(narrow(top(logits_, chunk.count), 1, first, count), top(hidden_, chunk.count),
+              transpose(narrow(weight_, 0, first, count), 0, 1), head_.scale);
   });
   const Tensor& bias = head_.bias;
   return {rows_of(logits_, true), bias.defined() ? span(bias).at(0, bias.stride(0)) : span(bias),
@@ -83,28 +83,28 @@ bool fits_exponentials(const Problem& p) {
                         reinterpret_cast<std::uintptr_t>(w.data_ptr()) % 16 == 0;
   const bool one_exponential =
       p.target == Target::none ||
-      (p.target == Target::top_k && (o.hard_weight == 0 || o.inverse_temperature == 1));
+      (p.target == Target::top_k && (o.hard_weight == 0 || o.inv_temperature == 1));
   return copyable && one_exponential && !head.bias.defined() && head.softcap == 0 &&
          head.scale > 0 && o.smoothing == 0 && !o.metrics;
 }
 
-void HeadChunks::exponential_loss(const kernels::RowLoss& args) {
-  using kernels::Exponentials;
+void HeadChunks::exp_epilogue_loss(const kernels::RowLoss& args) {
+  using kernels::ExpEpilogue;
   if constexpr (runtime::built_with_cuda) {
     move_rows(args.chunk, head_.values, hidden_, true);
     const Index rows = args.chunk.count;
-    const Storage scratch(Exponentials::scratch_bytes(rows, args.vocab, args.stored.k),
+    const Storage scratch(ExpEpilogue::scratch_bytes(rows, args.vocab, args.top_k.k),
                           weight_.device());
-    kernels::exponential_loss(current_stream(weight_.device()), args,
-                              {.rows = rows,
-                               .vocab = args.vocab,
-                               .width = weight_.size(1),
-                               .hidden = rows_of(hidden_, true),
-                               .weight = rows_of(weight_),
-                               .out = gradient_rows(),
-                               .row_factors = static_cast<float*>(span(row_factors_).data),
-                               .scale = static_cast<float>(head_.scale),
-                               .scratch = scratch.data});
+    kernels::exp_epilogue_loss(current_stream(weight_.device()), args,
+                               {.rows = rows,
+                                .vocab = args.vocab,
+                                .width = weight_.size(1),
+                                .hidden = rows_of(hidden_, true),
+                                .weight = rows_of(weight_),
+                                .out = gradient_rows(),
+                                .row_factors = static_cast<float*>(span(row_factors_).data),
+                                .scale = static_cast<float>(head_.scale),
+                                .scratch = scratch.data});
   }
 }
 
@@ -146,16 +146,16 @@ void HeadGradients::add_products(const Tensor& whole, bool first_chunk, bool rem
     const auto part = [&](const Tensor& x) { return narrow(x, 0, first, count); };
     const Tensor g = narrow(whole, 1, first, count);
     if (hidden_.defined()) {
-      multiply_into(top(chunk_hidden_, rows), g, part(head_.weight_), factor_,
-                    first > 0 || remainder ? 1 : 0);
+      gemm_into(top(chunk_hidden_, rows), g, part(head_.weight_), factor_,
+                first > 0 || remainder ? 1 : 0);
     }
     if (bias_.defined()) {
-      multiply_into(unsqueeze(part(bias_), 0), narrow(ones_, 1, 0, rows), g, factor_, 1);
+      gemm_into(unsqueeze(part(bias_), 0), narrow(ones_, 1, 0, rows), g, factor_, 1);
     }
     // A sum in 16 bits would lose more by another rounding than the remainder holds.
     if (weight_.defined() && (!remainder || weight_.dtype() != g.dtype())) {
-      multiply_into(part(weight_), transpose(g, 0, 1), top(head_.hidden_, rows), factor_,
-                    first_chunk ? 0 : 1);
+      gemm_into(part(weight_), transpose(g, 0, 1), top(head_.hidden_, rows), factor_,
+                first_chunk ? 0 : 1);
     }
   });
 }

@@ -14,7 +14,7 @@ class HeadChunks {
     logits,
     /// The same, and their gradient is not rounded either.
     logits_and_wide_gradient,
-    /// For exponential_loss(), and `nothing` if that needs no gradient.
+    /// For exp_epilogue_loss(), and `nothing` if that needs no gradient.
     exponentials,
     nothing,
   };
@@ -27,7 +27,7 @@ class HeadChunks {
   kernels::Rows gradient_rows() { return rows_of(gradient_, true); }
 
   /// In place of logits() and row_loss(), for a problem that fits_exponentials().
-  void exponential_loss(const kernels::RowLoss& args);
+  void exp_epilogue_loss(const kernels::RowLoss& args);
 
  private:
   friend class HeadGradients;

@@ -1,9 +1,9 @@
 #include <fusel/losses/detail/problem.h>
 #include <fusel/losses/kernels/bookkeeping.h>
-#include <fusel/losses/kernels/divergences.h>
+#include <fusel/losses/kernels/math/divergences.h>
 #include <fusel/ops/detail/raw.h>
+#include <fusel/tensor/backend/launch.h>
 #include <fusel/tensor/factories.h>
-#include <fusel/tensor/kernels/launch.h>
 
 namespace fusel::losses {
 namespace {
@@ -194,7 +194,8 @@ Plan make_plan(const Problem& p, const LossOptions& o) {
 
 }  // namespace
 
-Problem pose(const char* op, const Student& student, const Teacher* teacher, const LossOptions& o) {
+Problem make_problem(const char* op, const Student& student, const Teacher* teacher,
+                     const LossOptions& o) {
   check_options(op, o);
   Problem p{};
   p.op = op;
@@ -238,7 +239,7 @@ kernels::Rows rows_of(Tensor& x, bool of_chunk) {
           .of_chunk = of_chunk};
 }
 
-kernels::Stored stored_of(Problem& p) {
+kernels::TopKView top_k_view(Problem& p) {
   if (p.target != Target::top_k) return {};
   return {.ids = rows_of(p.ids),
           .logprobs = rows_of(p.teacher.values),

@@ -58,15 +58,15 @@ struct Problem {
 };
 
 /// `teacher` is null for cross_entropy(), whose labels and weights are then in `options`.
-Problem pose(const char* op, const Student& student, const Teacher* teacher,
-             const LossOptions& options);
+Problem make_problem(const char* op, const Student& student, const Teacher* teacher,
+                     const LossOptions& options);
 
 /// x's rows as a kernel finds them. If two strides cannot say where they are, x is replaced by a
 /// contiguous copy.
 kernels::Rows rows_of(Tensor& x, bool of_chunk = false);
 
 /// The top-k teacher as a kernel finds it; empty for any other.
-kernels::Stored stored_of(Problem& problem);
+kernels::TopKView top_k_view(Problem& problem);
 
 /// A head's first `vocab` logits for some rows of hidden states, through the public ops.
 Tensor dense_logits(const Side& head, const Tensor& hidden, Index vocab, DType dtype);

@@ -4,8 +4,8 @@
 #include <fusel/losses/kernels/bookkeeping.h>
 #include <fusel/ops/detail/raw.h>
 #include <fusel/ops/views.h>
+#include <fusel/tensor/backend/launch.h>
 #include <fusel/tensor/factories.h>
-#include <fusel/tensor/kernels/launch.h>
 
 namespace fusel::losses {
 namespace {
@@ -50,7 +50,7 @@ Holds what_to_hold(const Problem& p, Index counted, bool learns) {
   return learns ? Holds::exponentials : Holds::nothing;
 }
 
-/// Each chunk reads and writes the whole weight gradient, so on a card fewer than about 1024 rows
+/// Each chunk reads and writes the whole weight gradient, so on a GPU fewer than about 1024 rows
 /// leave that product bound by memory. Exponentials take half the room of logits, and so get twice
 /// the rows. Chunks are then evened out, in whole tiles of a product.
 Index rows_in_chunk(const Problem& p, Index counted, bool exponentials) {
@@ -69,7 +69,7 @@ double gradient_unit(const Problem& p, const Order& order) {
   if (p.student.values.dtype() != DType::bf16) return 1;
   const kernels::Objective& o = p.objective;
   const double hard = o.hard_weight * (1 - o.smoothing);
-  const double term = hard != 0 ? hard : o.soft_weight * o.inverse_temperature;
+  const double term = hard != 0 ? hard : o.soft_weight * o.inv_temperature;
   const double divisor = p.reduction == Reduction::mean ? p.divisor.value_or(order.total) : 1;
   const double unit = term * order.heaviest / divisor;
   return std::abs(unit) > 1e-20 && std::abs(unit) < 1e20 ? unit : 1;
@@ -102,7 +102,7 @@ void sweep_chunks(const Problem& p, const SweepOptions& options, RowLoss args, S
   for (Index first = 0; first < order.counted; first += chunk_rows) {
     args.chunk = order.chunk(first, std::min(chunk_rows, order.counted - first));
     if (student && exponentials) {
-      student->exponential_loss(args);
+      student->exp_epilogue_loss(args);
     } else {
       if (teacher) args.teacher = teacher->logits(args.chunk);
       if (student) args.student = student->logits(args.chunk);
@@ -126,7 +126,7 @@ Swept sweep(Problem p, const SweepOptions& options) {
   args.chunk = {nullptr, 0, p.rows};
   args.vocab = static_cast<int>(p.vocab);
   args.compute = p.compute;
-  args.stored = stored_of(p);
+  args.top_k = top_k_view(p);
   args.labels = static_cast<const Index*>(p.plan.labels.data_ptr());
   args.weights = span(p.plan.weights);
   args.report = span(swept.report);
@@ -134,7 +134,8 @@ Swept sweep(Problem p, const SweepOptions& options) {
   args.upstream = span(upstream).at(0, p.reduction == Reduction::none ? 1 : 0);
   args.mean_scale = span(p.plan.scale);
   args.factor = 1;
-  if (args.dense_target() && !p.teacher.is_head()) args.teacher.rows = rows_of(p.teacher.values);
+  if (args.has_full_teacher() && !p.teacher.is_head())
+    args.teacher.rows = rows_of(p.teacher.values);
 
   if (!p.student.is_head()) {
     Tensor& logits = p.student.values;

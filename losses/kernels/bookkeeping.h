@@ -169,7 +169,7 @@ struct Rescale {
 struct CleanSlots {
   static constexpr bool scattered = true;
 
-  Stored stored;
+  TopKView top_k;
   Span row_weights;
   Index* ids;
   double* logprobs;
@@ -178,10 +178,10 @@ struct CleanSlots {
   FUSEL_HD void tile(Tile<T, Width> tile) const {
     const bool counted = row_weights.get<T>(tile.row) != 0;
     for (Index i = tile.first; i < tile.first + tile.count; ++i) {
-      Stored::Slot slot{-1, -infinity<double>()};
-      if (counted) slot = stored.slot(RowId{tile.row, 0}, i);
-      ids[tile.row * stored.k + i] = slot.id < 0 ? stored.vocab : slot.id;
-      logprobs[tile.row * stored.k + i] = slot.logprob;
+      TopKView::Slot slot{-1, -infinity<double>()};
+      if (counted) slot = top_k.slot(RowId{tile.row, 0}, i);
+      ids[tile.row * top_k.k + i] = slot.id < 0 ? top_k.vocab : slot.id;
+      logprobs[tile.row * top_k.k + i] = slot.logprob;
     }
   }
 };

@@ -4,21 +4,21 @@
 
 #include <fusel/losses/kernels/rows.h>
 #include <fusel/losses/losses.h>
-#include <fusel/tensor/kernels/fault.h>
+#include <fusel/tensor/backend/fault.h>
 
 namespace fusel::kernels {
 
 struct Objective {
   Divergence divergence;
   Tail tail;
-  double beta, inverse_temperature, soft_weight, hard_weight, smoothing, z_loss;
+  double beta, inv_temperature, soft_weight, hard_weight, smoothing, z_loss;
   bool metrics;
 };
 
 enum class Target : std::uint8_t { none, logits, probs, top_k };
 
 /// A top-k teacher.
-struct Stored {
+struct TopKView {
   Rows ids{}, logprobs{}, tail_logprob{};
   int k = 0;
   Index vocab = 0;
@@ -53,7 +53,7 @@ struct RowLoss {
   DType compute;
 
   Source student, teacher;  // `teacher` for the targets logits and probs
-  Stored stored;
+  TopKView top_k;
 
   // One for each row of the batch.
   const Index* labels;  // -1 for none
@@ -73,10 +73,12 @@ struct RowLoss {
   FUSEL_HD T weight(RowId id) const {
     return static_cast<const T*>(weights.data)[id.batch];
   }
-  FUSEL_HD bool dense_target() const { return target == Target::logits || target == Target::probs; }
+  FUSEL_HD bool has_full_teacher() const {
+    return target == Target::logits || target == Target::probs;
+  }
 };
 
 void row_loss(Device device, const RowLoss& args);
-void row_loss_on_card(Stream stream, const RowLoss& args);
+void row_loss_on_gpu(Stream stream, const RowLoss& args);
 
 }  // namespace fusel::kernels

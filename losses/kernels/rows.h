@@ -1,7 +1,7 @@
 #pragma once
 // How the loss kernels find a row of each operand.
 
-#include <fusel/tensor/kernels/tile.h>
+#include <fusel/tensor/backend/tile.h>
 
 namespace fusel::kernels {
 

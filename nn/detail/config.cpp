@@ -1,5 +1,5 @@
+#include <fusel/io/detail/json.h>
 #include <fusel/nn/detail/config.h>
-#include <fusel/tensor/detail/json.h>
 
 #include <cmath>
 #include <numbers>

@@ -1,7 +1,7 @@
 #pragma once
 
+#include <fusel/io/safetensors.h>
 #include <fusel/tensor/detail/check.h>
-#include <fusel/tensor/safetensors.h>
 
 namespace fusel::nn {
 

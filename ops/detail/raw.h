@@ -16,8 +16,8 @@ Tensor sum_of_squares(const Tensor& x);
 
 /// out = alpha * a · b + beta * out, for matrices or batches of them. a and b share a dtype; out
 /// has that dtype or its compute dtype, and contiguous rows. With beta 0, out is not read.
-void multiply_into(const Tensor& out, const Tensor& a, const Tensor& b, double alpha = 1,
-                   double beta = 0);
+void gemm_into(const Tensor& out, const Tensor& a, const Tensor& b, double alpha = 1,
+               double beta = 0);
 
 /// The product of the sizes of dimensions [first, last).
 inline std::int64_t extent(const Tensor& x, int first, int last) {

@@ -2,7 +2,7 @@
 // one panel at a time, so no whole f32 copy exists, and c is rounded once.
 
 #include <fusel/ops/kernels/gemm.h>
-#include <fusel/tensor/kernels/launch.h>
+#include <fusel/tensor/backend/launch.h>
 
 #define EIGEN_DONT_PARALLELIZE
 #include <Eigen/Core>
@@ -78,7 +78,7 @@ void multiply_block(const Gemm& g, Region at) {
 
 void gemm(Device device, const Gemm& args) {
   if constexpr (runtime::built_with_cuda) {
-    if (device.is_cuda()) return gemm_on_card(current_stream(device), args);
+    if (device.is_cuda()) return gemm_on_gpu(current_stream(device), args);
   }
   // Blocks that fit the L2 cache, halved until the threads have even shares.
   Index down = ceil_div(args.m, 384), across = ceil_div(args.n, 384);

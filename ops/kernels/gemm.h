@@ -1,6 +1,6 @@
 #pragma once
 
-#include <fusel/tensor/kernels/span.h>
+#include <fusel/tensor/backend/span.h>
 #include <fusel/tensor/stream.h>
 
 namespace fusel::kernels {
@@ -20,6 +20,6 @@ struct Gemm {
 };
 
 void gemm(Device device, const Gemm& args);
-void gemm_on_card(Stream stream, const Gemm& args);
+void gemm_on_gpu(Stream stream, const Gemm& args);
 
 }  // namespace fusel::kernels

@@ -1,7 +1,7 @@
 #pragma once
 
-#include <fusel/tensor/kernels/fault.h>
-#include <fusel/tensor/kernels/layout.h>
+#include <fusel/tensor/backend/fault.h>
+#include <fusel/tensor/backend/layout.h>
 
 namespace fusel::kernels {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <fusel/tensor/kernels/tile.h>
+#include <fusel/tensor/backend/tile.h>
 
 namespace fusel::kernels {
 

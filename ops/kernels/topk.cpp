@@ -1,5 +1,5 @@
 #include <fusel/ops/kernels/topk.h>
-#include <fusel/tensor/kernels/launch.h>
+#include <fusel/tensor/backend/launch.h>
 
 #include <vector>
 
@@ -7,7 +7,7 @@ namespace fusel::kernels {
 
 void top_indices(Device device, Grid grid, const TopIndices& args) {
   if constexpr (runtime::built_with_cuda) {
-    if (device.is_cuda()) return top_indices_on_card(current_stream(device), grid, args);
+    if (device.is_cuda()) return top_indices_on_gpu(current_stream(device), grid, args);
   }
   const Index k = args.out.length;
   with_compute_type<TopIndices>(grid.compute, [&]<class T>(T) {

@@ -31,6 +31,6 @@ struct TopIndices {
 };
 
 void top_indices(Device device, Grid grid, const TopIndices& args);
-void top_indices_on_card(Stream stream, Grid grid, const TopIndices& args);
+void top_indices_on_gpu(Stream stream, Grid grid, const TopIndices& args);
 
 }  // namespace fusel::kernels

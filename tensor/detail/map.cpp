@@ -1,8 +1,8 @@
+#include <fusel/tensor/backend/launch.h>
 #include <fusel/tensor/detail/check.h>
 #include <fusel/tensor/detail/map.h>
 #include <fusel/tensor/factories.h>
 #include <fusel/tensor/kernels/elementwise.h>
-#include <fusel/tensor/kernels/launch.h>
 
 namespace fusel {
 

@@ -1,8 +1,8 @@
 #pragma once
 // Elementwise functions on tensors, unseen by autograd.
 
+#include <fusel/tensor/backend/layout.h>
 #include <fusel/tensor/kernels/functions.h>
-#include <fusel/tensor/kernels/layout.h>
 #include <fusel/tensor/tensor.h>
 
 #include <initializer_list>

@@ -1,7 +1,7 @@
 #pragma once
 
+#include <fusel/tensor/backend/layout.h>
 #include <fusel/tensor/kernels/functions.h>
-#include <fusel/tensor/kernels/layout.h>
 
 namespace fusel::kernels {
 

@@ -1,7 +1,7 @@
 #pragma once
 // Every elementwise function and its derivative.
 
-#include <fusel/tensor/kernels/math.h>
+#include <fusel/tensor/backend/math.h>
 
 #include <type_traits>
 

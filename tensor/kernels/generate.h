@@ -1,7 +1,7 @@
 #pragma once
 // Kernels that compute each element from its position.
 
-#include <fusel/tensor/kernels/tile.h>
+#include <fusel/tensor/backend/tile.h>
 
 namespace fusel::kernels {
 

@@ -31,7 +31,7 @@ def in_scratch_folder(tmp_path, monkeypatch):
 @pytest.fixture(params=["cpu", "cuda"])
 def device(request):
     if request.param == "cuda" and not torch.cuda.is_available():
-        assert os.environ.get("FUSEL_REQUIRE_GPU") != "1", "there is no card"
-        pytest.skip("there is no card")
+        assert os.environ.get("FUSEL_REQUIRE_GPU") != "1", "there is no GPU"
+        pytest.skip("there is no GPU")
     torch.manual_seed(0)
     return request.param

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fusel.torch import Error, Head, TopK, cross_entropy, distill
 
-on_card = pytest.mark.parametrize("device", ["cuda"], indirect=True)
+on_gpu = pytest.mark.parametrize("device", ["cuda"], indirect=True)
 
 
 class Tied(torch.nn.Module):
@@ -216,7 +216,7 @@ def test_compiled_backward_takes_up_the_forward_run(model, tokens, monkeypatch):
     assert len(runs) == 3
 
 
-@on_card
+@on_gpu
 def test_memory_is_pytorchs(device):
     head = draw("head", device, torch.bfloat16, rows=(16384,), vocab=50000, width=64)
     labels = torch.randint(50000, (16384,), device=device)
@@ -235,12 +235,12 @@ def test_memory_is_pytorchs(device):
     assert torch.cuda.memory_allocated() == before
 
 
-@on_card
+@on_gpu
 def test_runs_on_the_current_stream(device, tokens):
     x = draw("logits", device)
     exact = hard_rows(x, tokens).mean()
     (exact_grad,) = torch.autograd.grad(3 * exact, x)
-    cross_entropy(x, tokens).value.backward()  # loading a kernel would wait for the card
+    cross_entropy(x, tokens).value.backward()  # loading a kernel would wait for the GPU
     z = torch.zeros_like(x)
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
@@ -252,8 +252,8 @@ def test_runs_on_the_current_stream(device, tokens):
         assert error(z.grad, exact_grad) < 1e-10
 
 
-@on_card
-def test_bad_label_on_a_card_shows_in_the_next_call(device, tokens):
+@on_gpu
+def test_bad_label_on_a_gpu_shows_in_the_next_call(device, tokens):
     z = draw("logits", device)
     assert cross_entropy(z, tokens + 37).value.isnan()
     with pytest.raises(Error, match="cross_entropy: labels has"):

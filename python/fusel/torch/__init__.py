@@ -173,7 +173,7 @@ def distill(
         metrics: Also fill `correct` and `entropy`.
 
     Raises:
-        Error: For bad input. On a card, a bad label or id may give NaN and raise in a later call.
+        Error: For bad input. On a GPU, a bad label or id may give NaN and raise in a later call.
     """
     return _evaluate(
         "distill",
@@ -201,7 +201,7 @@ def distill(
 
 
 def synchronize(device: torch.device | str | int = "cuda") -> None:
-    """Waits for a card, and raises Error if a loss has met a bad label, id or weight there."""
+    """Waits for a GPU, and raises Error if a loss has met a bad label, id or weight there."""
     device = torch.device(device)
     if device.type == "cuda":
         _core.synchronize(torch.cuda.current_device() if device.index is None else device.index)

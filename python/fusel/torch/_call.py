@@ -69,9 +69,9 @@ DTYPES = {
 }
 
 
-def allocate(size: int, card: int) -> torch.UntypedStorage | None:
+def allocate(size: int, gpu: int) -> torch.UntypedStorage | None:
     try:
-        return torch.UntypedStorage(size, device="cpu" if card < 0 else card)
+        return torch.UntypedStorage(size, device="cpu" if gpu < 0 else gpu)
     except torch.OutOfMemoryError:
         return None
 
@@ -121,8 +121,8 @@ class Run:
         return grads
 
     def _invoke(self, function: Any, *arguments: object) -> list[Tensor | None]:
-        card = self.device.type == "cuda"
-        stream = torch._C._cuda_getCurrentRawStream(self.device.index) if card else 0
+        gpu = self.device.type == "cuda"
+        stream = torch._C._cuda_getCurrentRawStream(self.device.index) if gpu else 0
         try:
             results = function(*arguments, stream)
         except _core.OutOfMemory as error:

@@ -84,7 +84,7 @@ for name, leading, real, fake in (
     ("fusel::loss", "", forward, forward_shapes),
     ("fusel::loss_backward", "Tensor upstream, Tensor ticket, ", backward, backward_shapes),
 ):
-    # A loss on a head waits for the card, which a CUDA graph cannot.
+    # A loss on a head waits for the GPU, which a CUDA graph cannot.
     tags = (torch.Tag.cudagraph_unsafe,)
     torch.library.define(name, f"({leading}{PARAMETERS}) -> Tensor[]", tags=tags)
     torch.library.impl(name, "default", real)

@@ -1,0 +1,106 @@
+#include <fusel/io/detail/file.h>
+#include <fusel/io/detail/json.h>
+
+#include <cmath>
+
+namespace fusel {
+namespace {
+
+constexpr int deepest = 32;
+constexpr std::size_t most_values = 2'000'000, most_file_bytes = 100'000'000;
+
+/// 1 for the escape of a pair's first half, 2 for its second, else 0.
+int surrogate(std::string_view text) {
+  if (text.size() < 6 || !text.starts_with("\\u") || (text[2] | 32) != 'd') return 0;
+  const int digit = text[3] | 32;
+  return digit >= 'c' && digit <= 'f' ? 2 : static_cast<int>(digit >= '8' && digit <= 'b');
+}
+
+/// Strict JSON for the parser, whose recursion and memory this bounds first.
+std::string standardize(std::string_view text, bool count_values) {
+  std::string strict;
+  bool quoted = false;
+  int depth = 0;
+  std::size_t values = 0;
+  const auto take = [&](std::size_t size, std::string_view as) {
+    strict += as;
+    text.remove_prefix(std::min(size, text.size()));
+  };
+  while (!text.empty()) {
+    const char c = text.front();
+    if (quoted && c == '\\') {
+      const int half = surrogate(text);
+      const std::size_t size = half == 0 ? 2 : half == 1 && surrogate(text.substr(6)) == 2 ? 12 : 6;
+      take(size, size == 6 ? "\\ufffd" : text.substr(0, size));
+    } else if (!quoted && text.starts_with("Infinity")) {
+      take(8, "1.00e308");
+    } else if (!quoted && text.starts_with("NaN")) {
+      take(3, "\"NaN\"");
+    } else {
+      if (c == '\0') fail("a zero byte at {}: this is not JSON in UTF-8", strict.size());
+      quoted ^= c == '"';
+      if (!quoted) {
+        depth += static_cast<int>(c == '[' || c == '{') - static_cast<int>(c == ']' || c == '}');
+        values += c == ',' || c == '[' || c == '{';
+      }
+      if (depth > deepest)
+        fail("the JSON is nested deeper than {} at byte {}", deepest, strict.size());
+      if (count_values && values > most_values) fail("the JSON has over {} values", most_values);
+      take(1, text.substr(0, 1));
+    }
+  }
+  return strict;
+}
+
+}  // namespace
+
+Json parse_object(std::string_view text, const Json::parser_callback_t& callback) {
+  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff"))
+    fail("this is UTF-16; save it as UTF-8");
+  if (text.starts_with("\xef\xbb\xbf")) text.remove_prefix(3);
+  const std::size_t first = text.find_first_not_of(" \t\r\n");
+  if (first == std::string_view::npos) fail("expected a JSON object, but it is empty");
+  if (text[first] != '{')
+    fail("expected a JSON object, but it starts with {}", brief(text.substr(first, 8)));
+  try {
+    return Json::parse(standardize(text, !callback), callback);
+  } catch (const Json::exception& error) {
+    // Without the exception's name, and without the bytes last read, which may be many.
+    std::string_view cause = error.what();
+    cause.remove_prefix(cause.find(' ') + 1);
+    fail("bad JSON: {}", cause.substr(0, std::min<std::size_t>(cause.find("; last read"), 200)));
+  }
+}
+
+Json read_object(const std::filesystem::path& path) {
+  const MappedFile file(path);
+  return at_place(path, [&] {
+    if (file.size > most_file_bytes) fail("the file is over the limit of 100 MB");
+    return parse_object(file.text());
+  });
+}
+
+std::string brief(const Json& value) {
+  const std::string text = value.dump(-1, ' ', true, Json::error_handler_t::replace);
+  return text.size() <= 100 ? text : text.substr(0, 97) + "...";
+}
+
+std::int64_t integer_in(const Json& value, std::string_view name, std::int64_t least,
+                        std::int64_t most) {
+  // Data frames write whole numbers with a point.
+  const double number = value.is_number() ? value.get<double>() : NAN;
+  const bool fits = std::abs(number) < 0x1p62 && number == std::trunc(number);
+  if (!fits || value.get<std::int64_t>() < least || value.get<std::int64_t>() > most) {
+    fail("{} is {}, but must be an integer in [{}, {}]", name,
+         value.is_null() ? "missing" : brief(value), least, most);
+  }
+  return value.get<std::int64_t>();
+}
+
+const Json& member(const Json& object, const char* key) {
+  static const Json none;
+  const auto found = object.find(key);
+  return found != object.end() ? *found : none;
+}
+
+}  // namespace fusel

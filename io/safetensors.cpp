@@ -1,0 +1,177 @@
+// The format: the header's length in 8 bytes, the header in JSON, and then the tensors' bytes.
+
+#include <fusel/io/detail/file.h>
+#include <fusel/io/detail/json.h>
+#include <fusel/io/safetensors.h>
+#include <fusel/tensor/detail/check.h>
+#include <fusel/tensor/detail/impl.h>
+#include <fusel/tensor/factories.h>
+
+#include <bit>
+#include <cstring>
+
+namespace fusel {
+namespace {
+
+static_assert(std::endian::native == std::endian::little);
+
+namespace fs = std::filesystem;
+
+constexpr std::array dtype_names{"F64", "F32", "BF16", "F16", "I64", "I32", "BOOL"};
+constexpr std::uint64_t most_header_bytes = 100'000'000;
+
+struct Extent {
+  std::int64_t begin, end;
+  std::string name;
+
+  auto operator<=>(const Extent&) const = default;
+};
+
+Extent extent_of(const std::string& name, const Json& entry, std::int64_t available) {
+  const Json& offsets = member(entry, "data_offsets");
+  if (!offsets.is_array() || offsets.size() != 2)
+    fail("data_offsets is {}, not a pair", brief(offsets));
+  const std::int64_t begin = integer_in(offsets[0], "its offset", 0, INT64_MAX);
+  const std::int64_t end = integer_in(offsets[1], "its end", begin, INT64_MAX);
+  if (end > available) fail("it ends at byte {} of {}: the file is truncated", end, available);
+  return {begin, end, name};
+}
+
+Tensor tensor_of(const Json& entry, char* bytes, std::int64_t size, const MappedFile& file) {
+  const Json &type = member(entry, "dtype"), &sizes = member(entry, "shape");
+  if (!type.is_string() || !sizes.is_array()) fail("it needs a dtype and a shape");
+  const auto* known = std::ranges::find(dtype_names, type.get<std::string>());
+  if (known == dtype_names.end()) return {};
+  const auto dtype = static_cast<DType>(known - dtype_names.begin());
+  Shape shape;
+  for (const Json& n : sizes) shape = shape.appending(integer_in(n, "a size", 0, INT64_MAX));
+  if (shape.numel() * size_of(dtype) != size) fail("{} of {} is not {} bytes", shape, dtype, size);
+
+  if (dtype == DType::boolean) return from_vector(std::vector<bool>(bytes, bytes + size), shape);
+  if (reinterpret_cast<std::uintptr_t>(bytes) % size_of(dtype) != 0)
+    return from_array(bytes, shape.numel(), shape, dtype);
+  return from_blob(bytes, shape, dtype, {.owner = file.data});
+}
+
+Safetensors parse(const MappedFile& file) {
+  std::uint64_t length = 0;
+  if (file.size < sizeof length) fail("{} bytes are too few for a safetensors file", file.size);
+  std::memcpy(&length, file.data.get(), sizeof length);
+  if (length > most_header_bytes) {
+    fail("the header claims {} bytes, over the limit of 100 MB; is this a safetensors file?",
+         length);
+  }
+  if (length > file.size - 8) fail("the header needs {} bytes: the file is truncated", length);
+  const Json header =
+      at_place("the header", [&] { return parse_object(file.text().substr(8, length)); });
+  char* bytes = file.data.get() + 8 + length;
+
+  Safetensors content;
+  std::vector<Extent> extents;
+  const auto each_tensor = [&](const std::string& name, const auto& work) {
+    at_place("tensor " + brief(name), work);
+  };
+  for (const auto& item : header.items()) {
+    if (item.key() == "__metadata__") continue;
+    each_tensor(item.key(), [&] {
+      extents.push_back(
+          extent_of(item.key(), item.value(), static_cast<std::int64_t>(file.size - 8 - length)));
+    });
+  }
+  std::ranges::sort(extents);
+  for (const Extent* last = nullptr; const Extent& at : extents) {
+    each_tensor(at.name, [&] {
+      if (at.begin < at.end && last != nullptr && at.begin < last->end)
+        fail("it overlaps {} at byte {}", brief(last->name), at.begin);
+      content.tensors[at.name] =
+          tensor_of(header[at.name], bytes + at.begin, at.end - at.begin, file);
+    });
+    if (at.begin < at.end) last = &at;
+  }
+  for (const auto& item : member(header, "__metadata__").items()) {
+    if (!item.value().is_string()) fail("the metadata {} is not a string", brief(item.key()));
+    content.metadata[item.key()] = item.value();
+  }
+  return content;
+}
+
+Safetensors load_file(const fs::path& path) {
+  const MappedFile file(path);
+  return at_place(path, [&] { return parse(file); });
+}
+
+Safetensors load_shards(const fs::path& index) {
+  const Json listing = read_object(index);
+  const Json& places = member(listing, "weight_map");
+  if (!places.is_object()) fail("{}: there is no weight_map", index.native());
+  Safetensors all;
+  std::map<std::string, Safetensors> shards;
+  for (const auto& item : places.items()) {
+    const std::string name = item.value().is_string() ? item.value() : "";
+    if (name.empty() ||
+        std::ranges::any_of(name, [](unsigned char c) { return c == '/' || c < ' '; })) {
+      fail("{}: the shard {} is not a file in this folder", index.native(), brief(item.value()));
+    }
+    const fs::path path = index.parent_path() / name;
+    if (!shards.contains(name))
+      shards[name] = at_place(index.native() + ": a shard", [&] { return load_file(path); });
+    Safetensors& shard = shards[name];
+    if (!shard.tensors.contains(item.key()))
+      fail("{}: it lacks {}, which the index puts there", path.native(), brief(item.key()));
+    all.tensors[item.key()] = shard.tensors[item.key()];
+    all.metadata.merge(shard.metadata);
+  }
+  return all;
+}
+
+}  // namespace
+
+Safetensors load_safetensors(const fs::path& path) {
+  std::error_code absent;
+  if (!fs::is_directory(path, absent))
+    return path.extension() == ".json" ? load_shards(path) : load_file(path);
+  const fs::path single = path / "model.safetensors", index = path / "model.safetensors.index.json";
+  return fs::exists(index, absent) && !fs::exists(single, absent) ? load_shards(index)
+                                                                  : load_file(single);
+}
+
+void save_safetensors(const fs::path& path, const Safetensors& content) {
+  std::vector<std::pair<std::string, Tensor>> order(content.tensors.begin(), content.tensors.end());
+  for (const auto& [name, x] : order) {
+    require_defined("save_safetensors", x, name.c_str());
+    if (name == "__metadata__") fail("save_safetensors: no tensor can be called {}", name);
+  }
+  // Widest first, so that every tensor is aligned.
+  std::ranges::stable_sort(order, std::greater{},
+                           [](const auto& entry) { return size_of(entry.second.dtype()); });
+  const auto bytes_of = [](const Tensor& x) {
+    return static_cast<std::size_t>(x.numel() * size_of(x.dtype()));
+  };
+
+  Json header = Json::object();
+  if (!content.metadata.empty()) header["__metadata__"] = content.metadata;
+  for (std::size_t offset = 0; const auto& [name, x] : order) {
+    header[name] = {{"dtype", dtype_names.at(static_cast<std::size_t>(x.dtype()))},
+                    {"shape", std::vector(x.shape().begin(), x.shape().end())},
+                    {"data_offsets", {offset, offset + bytes_of(x)}}};
+    offset += bytes_of(x);
+  }
+  std::string text;
+  try {
+    text = header.dump();
+  } catch (const Json::type_error&) {
+    fail("save_safetensors: a name or the metadata for {} is not UTF-8", path.native());
+  }
+  text.resize((text.size() + 7) / 8 * 8, ' ');
+  write_atomically(path, [&](const Append& append) {
+    const std::uint64_t length = text.size();
+    append({reinterpret_cast<const char*>(&length), sizeof length});
+    append(text);
+    for (const auto& [name, x] : order) {
+      const Tensor host = x.device().is_cpu() ? packed(x) : copy_of(x, x.dtype(), Device::cpu());
+      append({static_cast<const char*>(host.data_ptr()), bytes_of(x)});
+    }
+  });
+}
+
+}  // namespace fusel

@@ -1,0 +1,260 @@
+#pragma once
+// The Team of row_program.h on a GPU: one block's part in a row.
+
+#include <fusel/losses/kernels/cuda/exchange.cuh>
+#include <fusel/losses/kernels/cuda/slices.cuh>
+#include <fusel/losses/kernels/math/divergences.h>
+#include <fusel/losses/kernels/math/softmax_state.h>
+#include <fusel/losses/kernels/math/terms.h>
+
+namespace fusel::kernels {
+namespace {
+
+/// A sparse loss does little with each column, so a thread takes more at a time.
+template <class T, bool Dense>
+constexpr int pack_width = sizeof(T) == 8 ? 4
+                           : Dense        ? 8
+                                          : 16;
+
+/// Before and between the passes each job goes to a single warp, so that jobs overlap and the other
+/// warps spend neither instructions nor registers on them. Results wait in shared memory.
+template <class T, bool Dense>
+class GpuTeam {
+  /// A thread's columns at a time, as runs of four: that coalesces in every dtype.
+  static constexpr int Width = pack_width<T, Dense>;
+
+ public:
+  /// Touches no device memory.
+  __device__ GpuTeam(const RowLoss& args, const Spread& spread) : args_(args), spread_(spread) {
+    if (threadIdx.x == blockDim.x - 32) Slice::open(args);
+    exchange_.open(spread.blocks);
+  }
+
+  /// Starts to fetch the row, if it counts. The plan is made while its weight is still being read.
+  __device__ void fetch(RowId id, const T& weight) const {
+    if (!fetches()) return;
+    // Slices start where the student's row is aligned, so an odd vocabulary costs only its ends.
+    const Span row = args_.student.rows[id];
+    const auto address = reinterpret_cast<std::uintptr_t>(row.data);
+    const int lead = (address >> (__ffs(size_of(row.dtype)) - 1)) % 8;
+    const int begin = block_in_cluster() * spread_.slice - lead,
+              reach = max(0, args_.vocab - begin);
+    const int end =
+        begin + round_up(spread_.resident ? min(reach, spread_.slice) : reach, 32 * Width);
+    const Slice slice(args_, spread_, id, begin, min(begin + spread_.slice, end));
+    if (weight != 0) slice.request(args_, spread_);
+
+    const Span to = args_.gradient[id];
+    const bool aligned =
+        reinterpret_cast<std::uintptr_t>(to.at(begin).data) % min(16, 4 * size_of(to.dtype)) == 0;
+    const unsigned whole_packs = aligned ? max(0, args_.vocab - offset_of(Width - 1)) : 0;
+    if (Warp::lane() == 0) part() = {id, slice, begin, end, to, whole_packs};
+    look_ahead<T>(args_, spread_);
+  }
+
+  __device__ static Block group() { return {}; }
+  __device__ static bool reports() { return block_in_cluster() == 0 && threadIdx.x == 0; }
+
+  __device__ void await() const {
+    part().slice.template receive<T>(args_, spread_, 0);
+    exchange_.await_peers(spread_.blocks);
+  }
+
+  template <class F>
+  __device__ static const auto& prepare(F f) {
+    return on_warp(blockDim.x > 64 ? blockDim.x / 32 - 2 : 0, f);
+  }
+
+  __device__ static int column(Tile<T, Width> tile, int k) { return tile.first + offset_of(k); }
+
+  template <class V, class F>
+  __device__ V fold(V total, F f) const {
+    each_pack([&](const Pack& z, const Pack& t, int column, bool /*keeps*/) {
+      total = f(total, Tile<T, Width>{0, column, Width}, z.data(), t.data());
+    });
+    return total;
+  }
+
+  template <class V, class Combine, class F>
+  __device__ const auto& all_reduce(V own, V identity, Combine combine, F f) {
+    const V total = exchange_.total(own, identity, combine, spread_.blocks);
+    const auto& result = on_warp(0, [&] { return f(Warp{}, total); });
+    __syncthreads();
+    return result;
+  }
+
+  /// The slopes take the teacher's place, if it stays on the chip and has their size.
+  template <class F>
+  __device__ Pair<T> keep_slopes(F f) const {
+    Pair<T> total{};
+    T* kept = reinterpret_cast<T*>(shared_memory(spread_.teacher_offset)) - part().begin;
+    each_pack([&](const Pack& z, Pack t, int column, bool keeps) {
+      Pair<T> sum{};
+#pragma unroll
+      for (int k = 0; k < Width; ++k) {
+        const Term<T> term = f(z[k], t[k]);
+        sum = k == 0 ? Pair<T>{term.value, term.slope} : sum + Pair<T>{term.value, term.slope};
+        t[k] = term.slope;
+      }
+      total = total + sum;
+      if (!keeps) return;
+#pragma unroll
+      for (int k = 0; k < Width; k += 4) narrow<4>(kept + column + offset_of(k), t.data() + k);
+    });
+    return total;
+  }
+
+  template <class Slope, class F>
+  __device__ void write(Slope slope, F f, const GradCorrections<T>& corrections) const {
+    const bool extended = corrections.any();
+    const Span to = part().gradient;
+    const unsigned whole_packs = part().whole_packs;
+    each_pack([&](const Pack& z, Pack pack, int column, bool keeps) {
+      const Tile<T, Width> tile{0, column, Width};
+      if (!keeps) tile.each([&](int k) { pack[k] = slope(z[k], pack[k]); });
+      tile.each([&](int k) { pack[k] = f(z[k], pack[k]); });
+      if (extended) tile.each([&](int k) { pack[k] = corrections(pack[k], z[k]); });
+      if (static_cast<unsigned>(column) < whole_packs) {
+        with_floats(to.data, to.dtype, [&](auto* row) { store(row + column, pack); });
+      } else {
+        store_ends(to, column, args_.vocab, pack);
+      }
+    });
+  }
+
+  __device__ void mask(const int* ids, int count) {
+    hidden_ = {ids, count};
+    part().slice.mask(ids, count);
+  }
+
+  __device__ static bool owns(int column) { return part().begin <= column && column < part().end; }
+  __device__ static void patch(int column, T value) { part().gradient.set(column, value); }
+
+ private:
+  using Pack = std::array<T, Width>;
+
+  struct Part {
+    RowId id;
+    Slice slice;     // the one in shared memory
+    int begin, end;  // this block's columns, padding included
+    Span gradient;
+    unsigned whole_packs;  // those that start below this column are stored as vectors
+    unsigned slices = 1;   // fetched so far
+  };
+
+  struct Hidden {
+    const int* ids = nullptr;
+    int count = 0;
+  };
+
+  __device__ static Part& part() {
+    __shared__ __align__(16) std::byte memory[sizeof(Part)];
+    return *reinterpret_cast<Part*>(memory);
+  }
+
+  static constexpr int offset_of(int k) { return k % 4 + k / 4 * 128; }
+
+  __device__ static bool fetches() { return threadIdx.x >= blockDim.x - 32; }
+
+  /// Each f has its own place for the result, which others may read after a barrier.
+  template <class F>
+  __device__ static const auto& on_warp(unsigned warp, F f) {
+    using Result = decltype(f());
+    __shared__ __align__(16) std::byte result[sizeof(Result)];
+    if (threadIdx.x / 32 == warp) {
+      const Result own = f();
+      if (Warp::lane() == 0) *reinterpret_cast<Result*>(result) = own;
+    }
+    return *reinterpret_cast<const Result*>(result);
+  }
+
+  __device__ __noinline__ static void replace_slice(const RowLoss& args, const Spread& spread,
+                                                    Hidden hidden, int first) {
+    Part& own = part();
+    const unsigned earlier = own.slices;
+#if __CUDA_ARCH__ >= 900
+    hopper::fence_async_proxy();  // or what was written here might land over what it brings
+#endif
+    __syncthreads();
+    if (fetches()) {
+      const Slice slice(args, spread, own.id, first, min(first + spread.slice, own.end));
+      slice.request(args, spread);
+      if (Warp::lane() == 0) own.slice = slice, own.slices = earlier + 1;
+    }
+    own.slice.template receive<T>(args, spread, earlier);
+    own.slice.mask(hidden.ids, hidden.count);
+  }
+
+  __device__ static Pack load(int offset, DType dtype, int at) {
+    Pack pack;
+    with_floats(shared_memory(offset), dtype, [&]<class E>(const E* slice) {
+#pragma unroll
+      for (int k = 0; k < Width; k += 4) widen<T, 4>(pack.data() + k, slice + at + offset_of(k));
+    });
+    return pack;
+  }
+
+  /// As the first thing for L2 to evict, or it would push out the rows that were asked for ahead.
+  template <class E>
+  __device__ static void store(E* to, const Pack& pack) {
+    using Word = std::conditional_t<sizeof(E) == 2, uint2, uint4>;
+    constexpr int words = 4 * sizeof(E) / sizeof(Word);
+#pragma unroll
+    for (int k = 0; k < Width; k += 4) {
+      const auto run = bit_cast<std::array<Word, words>>(narrowed<4, E>(pack.data() + k));
+#pragma unroll
+      for (int i = 0; i < words; ++i)
+        __stcs(reinterpret_cast<Word*>(to + offset_of(k)) + i, run[i]);
+    }
+  }
+
+  __device__ __noinline__ static void store_ends(Span to, int column, int vocab, Pack pack) {
+    with_floats(to.data, to.dtype, [&]<class E>(E* row) {
+#pragma unroll
+      for (int k = 0; k < Width; ++k) {
+        const int at = column + offset_of(k);
+        if (at >= 0 && at < vocab) row[at] = convert<E>(pack[k]);
+      }
+    });
+  }
+
+  /// Calls f(z, t, first column, whether slopes are kept) for each of this thread's packs.
+  template <class F>
+  __device__ void each_pack(F f) const {
+    constexpr DType plain = dtype_of<T>();
+    for (int first = part().begin; first < part().end; first += spread_.slice) {
+      if (first != part().slice.first) replace_slice(args_, spread_, hidden_, first);
+      const DType student = part().slice.student_dtype(), teacher = part().slice.teacher_dtype();
+      const bool keeps = Dense && spread_.resident && teacher == plain;
+      // The usual dtypes get loops of their own, where no branch comes between loads and
+      // arithmetic.
+      if (sizeof(T) == 4 && student == plain && (!Dense || keeps)) {
+        each_pack_of(plain, plain, Dense, first, f);
+      } else if (sizeof(T) == 4 && student == DType::bf16 && (!Dense || teacher == student)) {
+        each_pack_of(DType::bf16, DType::bf16, false, first, f);
+      } else {
+        each_pack_of(student, teacher, keeps, first, f);
+      }
+    }
+  }
+
+  template <class F>
+  __device__ __forceinline__ void each_pack_of(DType student, DType teacher, bool keeps, int first,
+                                               F f) const {
+    const int count = part().slice.end - first;
+#pragma unroll 1
+    for (int at = threadIdx.x / 32 * 32 * Width + Warp::lane() * 4; at < count;
+         at += blockDim.x * Width) {
+      f(load(0, student, at), Dense ? load(spread_.teacher_offset, teacher, at) : Pack{},
+        first + at, keeps);
+    }
+  }
+
+  const RowLoss& args_;
+  const Spread& spread_;
+  Hidden hidden_;
+  Exchange<sizeof(Pair<SoftmaxState<T>>)> exchange_;
+};
+
+}  // namespace
+}  // namespace fusel::kernels

@@ -1,0 +1,222 @@
+#pragma once
+// How a block gets its slice of a row into shared memory.
+
+#include <fusel/losses/kernels/row_loss.h>
+#include <fusel/tensor/backend/cuda/cluster.cuh>
+#include <fusel/tensor/backend/cuda/group.cuh>
+#include <fusel/tensor/backend/cuda/hopper.cuh>
+
+#include <cuda_pipeline_primitives.h>
+
+namespace fusel::kernels {
+namespace {
+
+/// How rows are spread over blocks.
+struct Spread {
+  int blocks;     // for a row
+  int slice;      // the columns that a block holds at once; whole tiles of a warp
+  bool resident;  // whether blocks * slice covers the row
+  bool use_tma;   // whether Hopper's TMA fetches it
+  int teacher_offset, slots_offset;  // in shared memory, where the student's slice comes first
+  int ahead;  // a block asks L2 for its slice of the row this much later; 0 for none
+};
+
+__device__ std::byte* shared_memory(int offset) {
+  extern __shared__ __align__(16) std::byte memory[];
+  return memory + offset;
+}
+
+/// Where TMA reports.
+__device__ hopper::Barrier landed() {
+  __shared__ std::uint64_t barrier;
+  return {hopper::address_of(&barrier)};
+}
+
+/// Copies columns [first, end) of a row one by one, with `padding` outside [0, vocab).
+template <class Group>
+__device__ __noinline__ void copy_columns(std::byte* column_0, Span row, int first, int end,
+                                          int vocab, float padding) {
+  with_floats(row.data, row.dtype, [&]<class E>(const E* from) {
+#pragma unroll 4
+    for (int i = first + Group::lane(); i < end; i += Group::lanes()) {
+      const bool inside = i >= 0 && i < vocab;
+      reinterpret_cast<E*>(column_0)[i] = inside ? from[i * row.stride] : convert<E>(padding);
+    }
+  });
+}
+
+/// Applies a head's bias and softcap to a slice.
+template <class T>
+__device__ __noinline__ void finish_slice(int offset, const Source& source, int first, int end) {
+  const Span row = Span{shared_memory(offset), source.rows.base.dtype}.at(-first);
+  for (int column = max(first, 0) + threadIdx.x * 4; column < end; column += blockDim.x * 4) {
+    const Tile<T, 4> tile{0, column, min(4, end - column)};
+    tile.store(row, source.load(tile, row));
+  }
+}
+
+/// Columns [first, end) of a row on their way to shared memory. One warp makes a Slice and calls
+/// request(). The whole block then calls receive().
+class Slice {
+ public:
+  int first, end;
+
+  __device__ Slice(const RowLoss& args, const Spread& spread, RowId id, int first, int end)
+      : first(first), end(end), student_(side(args.student.rows[id], 0, args.vocab, none)) {
+    if (!args.has_full_teacher()) return;
+    teacher_ = side(args.teacher.rows[id], spread.teacher_offset, args.vocab,
+                    args.target == Target::probs ? 0 : none);
+  }
+
+  __device__ DType student_dtype() const { return student_.row.dtype; }
+  __device__ DType teacher_dtype() const { return teacher_.row.dtype; }
+
+  /// By one thread, before the block's first Slice.
+  __device__ static void open([[maybe_unused]] const RowLoss& args) {
+#if __CUDA_ARCH__ >= 900
+    landed().init(args.has_full_teacher() ? 2 : 1);
+    hopper::fence_async_proxy();
+#endif
+  }
+
+  __device__ void request(const RowLoss& args, const Spread& spread) const {
+    start_copy(spread, student_);
+    if (args.has_full_teacher()) start_copy(spread, teacher_);
+    copy_ends(student_, args.vocab);
+    copy_ends(teacher_, args.vocab);
+  }
+
+  /// `earlier` counts the slices that this block has received.
+  template <class T>
+  __device__ void receive(const RowLoss& args, const Spread& spread,
+                          [[maybe_unused]] unsigned earlier) const {
+    __pipeline_wait_prior(0);
+    __syncthreads();
+    if (!student_.aligned || !teacher_.aligned) {
+      copy_unaligned(student_, args.vocab);
+      copy_unaligned(teacher_, args.vocab);
+      __syncthreads();
+    }
+#if __CUDA_ARCH__ >= 900
+    if (spread.use_tma) landed().wait(earlier % 2);
+#endif
+    const bool student = args.student.unfinished(), teacher = args.teacher.unfinished();
+    if (student) finish_slice<T>(0, args.student, first, min(end, args.vocab));
+    if (teacher) finish_slice<T>(spread.teacher_offset, args.teacher, first, min(end, args.vocab));
+    if (student || teacher) __syncthreads();
+  }
+
+  /// Sets the student's logits at these ids to -inf.
+  __device__ void mask(const int* ids, int count) const {
+#pragma unroll 1
+    for (int i = threadIdx.x; i < count; i += blockDim.x) {
+      if (ids[i] < max(first, 0) || ids[i] >= end) continue;
+      Span{shared_memory(0), student_.row.dtype}.set(ids[i] - first, none);
+    }
+    __syncthreads();
+  }
+
+ private:
+  static constexpr float none = -infinity<float>();
+
+  /// Columns [low, high) go 16 bytes at a time: all but the ends of a row that is aligned.
+  struct Side {
+    Span row{};
+    int offset = 0, low = 0, high = 0;
+    float padding = 0;
+    bool aligned = true;
+  };
+
+  __device__ Side side(Span row, int offset, int vocab, float padding) const {
+    const bool aligned =
+        row.stride == 1 && reinterpret_cast<std::uintptr_t>(row.at(first).data) % 16 == 0;
+    const int low = first < 0 ? min(first + 8, end) : first;
+    const int high = aligned ? low + max(0, min(end, vocab) - low) / 8 * 8 : low;
+    return {row, offset, low, high, padding, aligned};
+  }
+
+  __device__ std::byte* column_0(const Side& side) const {
+    return shared_memory(side.offset - first * size_of(side.row.dtype));
+  }
+
+  __device__ void start_copy(const Spread& spread, const Side& side) const {
+    const int size = size_of(side.row.dtype), bytes = (side.high - side.low) * size;
+    std::byte* to = column_0(side) + side.low * size;
+    const auto* from = static_cast<const std::byte*>(side.row.data) + side.low * size;
+    if (!spread.use_tma) {
+#pragma unroll 1
+      for (int i = Warp::lane() * 16; i < bytes; i += 32 * 16)
+        __pipeline_memcpy_async(to + i, from + i, 16);
+      __pipeline_commit();
+    } else if (Warp::lane() == 0) {
+#if __CUDA_ARCH__ >= 900
+      landed().arrive_expecting(bytes);
+      if (bytes > 0) hopper::load_run(hopper::address_of(to), from, bytes, landed());
+#endif
+    }
+  }
+
+  __device__ void copy_ends(const Side& side, int vocab) const {
+    if (!side.row || !side.aligned) return;
+    if (first < side.low)
+      copy_columns<Warp>(column_0(side), side.row, first, side.low, vocab, side.padding);
+    if (side.high < end)
+      copy_columns<Warp>(column_0(side), side.row, side.high, end, vocab, side.padding);
+  }
+
+  __device__ void copy_unaligned(const Side& side, int vocab) const {
+    if (!side.aligned)
+      copy_columns<Block>(column_0(side), side.row, first, end, vocab, side.padding);
+  }
+
+  Side student_, teacher_;
+};
+
+/// Asks L2 for this block's slices of a later row, and for that row's top k, so that device memory
+/// works on while blocks compute. Each of a warp's first four lanes asks for one.
+template <class T>
+__device__ void look_ahead([[maybe_unused]] const RowLoss& args,
+                           [[maybe_unused]] const Spread& spread) {
+#if __CUDA_ARCH__ >= 900
+  const int row = cluster_number() + spread.ahead, first = block_in_cluster() * spread.slice;
+  if (spread.ahead == 0 || row >= args.chunk.count) return;
+  const RowId id = args.chunk[row];
+  const bool slots = Warp::lane() >= 2;
+  const Rows& rows = slots ? (Warp::lane() == 2 ? args.top_k.ids : args.top_k.logprobs)
+                           : (Warp::lane() == 0 ? args.student : args.teacher).rows;
+  if (Warp::lane() >= (first == 0 ? 4 : 2) || !rows || args.weight<T>(id) == 0) return;
+  const Span run = rows[id].at(first);
+  const int count = slots ? args.top_k.k : min(spread.slice, args.vocab - first);
+  const auto start = reinterpret_cast<Index>(run.data), aligned = round_up(start, 16);
+  const int bytes = (count * size_of(run.dtype) - static_cast<int>(aligned - start)) / 16 * 16;
+  if (bytes > 0 && run.stride == 1) hopper::prefetch(aligned, bytes);
+#endif
+}
+
+/// A row's small inputs are read one after another, and under load each read of L2 takes a
+/// microsecond or two. So they are first brought into L1 all at once, by copies that nobody reads:
+/// prefetch.global.L1 was measured to do less.
+__device__ void touch_inputs(const RowLoss& args, const Spread& spread, RowId id) {
+  __shared__ int sink[3][32];
+  if (threadIdx.x >= 32) return;
+  const auto touch = [](int& to, Span from, Index i) {
+    if (from && size_of(from.dtype) >= 4)
+      __pipeline_memcpy_async(&to, from.at(i * from.stride).data, 4);
+  };
+  const int lane = threadIdx.x;
+  if (4 * lane < args.top_k.k) {
+    touch(sink[0][lane], args.top_k.ids[id], 4 * lane);
+    touch(sink[1][lane], args.top_k.logprobs[id], 4 * lane);
+  }
+  if (lane == 0) {
+    touch(sink[2][0], {const_cast<Index*>(args.labels), DType::i64}, id.batch);
+    touch(sink[2][1], args.mean_scale, 0);
+    touch(sink[2][2], args.upstream, id.batch);
+    if (args.top_k.tail_logprob) touch(sink[2][3], args.top_k.tail_logprob[id], 0);
+    touch(sink[2][4], args.weights, min(id.batch + spread.ahead, args.batch_rows - 1));
+  }
+  __pipeline_commit();
+}
+
+}  // namespace
+}  // namespace fusel::kernels

@@ -1,0 +1,130 @@
+#include <fusel/ops/kernels/gemm.h>
+#include <fusel/tensor/backend/cuda/api.h>
+#include <fusel/tensor/backend/runtime.h>
+#include <fusel/tensor/detail/fail.h>
+#include <fusel/tensor/detail/impl.h>
+
+#include <cublasLt.h>
+#include <cublas_v2.h>
+
+#include <array>
+#include <map>
+#include <mutex>
+#include <span>
+
+namespace fusel::kernels {
+namespace {
+
+void check(cublasStatus_t status) {
+  if (status == CUBLAS_STATUS_SUCCESS) return;
+  if (status == CUBLAS_STATUS_ALLOC_FAILED) {
+    fail<OutOfMemory>("matmul: the GPU has no memory left for cuBLAS; try empty_cache()");
+  }
+  fail("matmul: cuBLAS error: {}", cublasGetStatusString(status));
+}
+
+/// One handle a stream, because cuBLAS gives the same bits on every run only if streams do not
+/// share its workspace.
+cublasHandle_t handle_for(Stream stream) {
+  static auto& handles = *new std::map<std::pair<int, void*>, cublasHandle_t>;
+  cublasHandle_t& handle = handles[{stream.device().index(), stream.handle()}];
+  if (handle == nullptr) {
+    check(cublasCreate(&handle));
+    check(cublasSetStream(handle, runtime::handle(stream)));
+    check(cublasSetMathMode(handle, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION));
+  }
+  return handle;
+}
+
+cudaDataType type(const Matrix& x) {
+  switch (x.base.dtype) {
+    case DType::f64: return CUDA_R_64F;
+    case DType::bf16: return CUDA_R_16BF;
+    case DType::f16: return CUDA_R_16F;
+    default: return CUDA_R_32F;
+  }
+}
+
+cublasOperation_t operation(const Matrix& x) { return x.transposed ? CUBLAS_OP_T : CUBLAS_OP_N; }
+
+template <class T>
+void multiply(cublasHandle_t handle, const Gemm& g, cublasComputeType_t compute) {
+  const auto alpha = static_cast<T>(g.alpha), beta = static_cast<T>(g.beta);
+  // cuBLAS is column-major, so it is asked for cᵀ = bᵀ · aᵀ.
+  check(cublasGemmStridedBatchedEx_64(
+      handle, operation(g.b), operation(g.a), g.n, g.m, g.k, &alpha,  //
+      g.b.base.data, type(g.b), g.b.leading, g.b.batch_stride,        //
+      g.a.base.data, type(g.a), g.a.leading, g.a.batch_stride, &beta, g.c.base.data, type(g.c),
+      g.c.leading, g.c.batch_stride,  //
+      g.batch, compute, CUBLAS_GEMM_DEFAULT));
+}
+
+/// The layout of x's transpose, where x is [rows, cols].
+cublasLtMatrixLayoutOpaque_t layout(const Matrix& x, Index rows, Index cols) {
+  cublasLtMatrixLayoutOpaque_t result;
+  check(cublasLtMatrixLayoutInit(&result, type(x), x.transposed ? rows : cols,
+                                 x.transposed ? cols : rows, x.leading));
+  return result;
+}
+
+/// On Hopper cuBLAS may add into a large c in tiles of 320 x 128, which takes 6% longer than in
+/// those of 256 x 128. This takes the latter if cuBLAS ranks them at all, and says whether it did.
+bool add_in_better_tiles(Stream stream, const Gemm& g) {
+  const auto aligned = [](const Matrix& x) {
+    return reinterpret_cast<std::uintptr_t>(x.base.data) % 256 == 0;  // as the ranking assumes
+  };
+  if (g.beta == 0 || g.batch > 1 || g.m * g.n < 1 << 24 || size_of(g.a.base.dtype) != 2 ||
+      !aligned(g.a) || !aligned(g.b) || !aligned(g.c) ||
+      !runtime::hopper_kernels(stream.device())) {
+    return false;
+  }
+  auto* const handle = reinterpret_cast<cublasLtHandle_t>(handle_for(stream));
+  auto a = layout(g.a, g.m, g.k), b = layout(g.b, g.k, g.n), c = layout(g.c, g.m, g.n);
+
+  const cublasOperation_t of_a = operation(g.a), of_b = operation(g.b);
+  cublasLtMatmulDescOpaque_t product;
+  check(cublasLtMatmulDescInit(&product, CUBLAS_COMPUTE_32F, CUDA_R_32F));
+  check(cublasLtMatmulDescSetAttribute(&product, CUBLASLT_MATMUL_DESC_TRANSA, &of_b, sizeof of_b));
+  check(cublasLtMatmulDescSetAttribute(&product, CUBLASLT_MATMUL_DESC_TRANSB, &of_a, sizeof of_a));
+
+  const std::size_t room = 64 << 10;
+  const std::uint32_t unsplit = CUBLASLT_REDUCTION_SCHEME_NONE;  // parts of a sum might be rounded
+  cublasLtMatmulPreferenceOpaque_t limits;
+  check(cublasLtMatmulPreferenceInit(&limits));
+  const auto limit = [&](cublasLtMatmulPreferenceAttributes_t what, auto value) {
+    check(cublasLtMatmulPreferenceSetAttribute(&limits, what, &value, sizeof value));
+  };
+  limit(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, room);
+  limit(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, unsplit);
+
+  std::array<cublasLtMatmulHeuristicResult_t, 8> ranked{};
+  int found = 0;  // stays 0 on failure
+  cublasLtMatmulAlgoGetHeuristic(handle, &product, &b, &a, &c, &c, &limits, ranked.size(),
+                                 ranked.data(), &found);
+  for (const auto& way : std::span(ranked).first(found)) {
+    std::uint32_t tile = 0;
+    check(cublasLtMatmulAlgoConfigGetAttribute(&way.algo, CUBLASLT_ALGO_CONFIG_TILE_ID, &tile,
+                                               sizeof tile, nullptr));
+    if (tile != CUBLASLT_MATMUL_TILE_256x128 && tile != CUBLASLT_MATMUL_TILE_128x256) continue;
+    const auto alpha = static_cast<float>(g.alpha), beta = static_cast<float>(g.beta);
+    const Storage scratch(room, stream.device());
+    check(cublasLtMatmul(handle, &product, &alpha, g.b.base.data, &b, g.a.base.data, &a, &beta,
+                         g.c.base.data, &c, g.c.base.data, &c, &way.algo, scratch.data, room,
+                         runtime::handle(stream)));
+    return true;
+  }
+  return false;
+}
+
+}  // namespace
+
+void gemm_on_gpu(Stream stream, const Gemm& args) {
+  static std::mutex mutex;
+  const std::scoped_lock lock(mutex);
+  const runtime::DeviceScope scope(stream.device());
+  if (add_in_better_tiles(stream, args)) return;
+  args.a.base.dtype == DType::f64 ? multiply<double>(handle_for(stream), args, CUBLAS_COMPUTE_64F)
+                                  : multiply<float>(handle_for(stream), args, CUBLAS_COMPUTE_32F);
+}
+
+}  // namespace fusel::kernels

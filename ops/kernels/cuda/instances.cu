@@ -1,0 +1,21 @@
+#include <fusel/ops/kernels/attention.h>
+#include <fusel/ops/kernels/indexing.h>
+#include <fusel/ops/kernels/norm.h>
+#include <fusel/ops/kernels/reduce.h>
+#include <fusel/ops/kernels/softmax.h>
+#include <fusel/tensor/backend/cuda/launch.cuh>
+
+namespace fusel::kernels {
+
+template void launch_on_gpu(Stream, Grid, const Argmax&);
+template void launch_on_gpu(Stream, Grid, const CausalSoftmax&);
+template void launch_on_gpu(Stream, Grid, const Indexed&);
+template void launch_on_gpu(Stream, Grid, const Norm&);
+template void launch_on_gpu(Stream, Grid, const NormBackward&);
+template void launch_on_gpu(Stream, Grid, const Rotate&);
+template void launch_on_gpu(Stream, Grid, const Softmax&);
+template void launch_on_gpu(Stream, Grid, const SoftmaxBackward&);
+template void launch_on_gpu(Stream, Grid, const SumLanes&);
+template void launch_on_gpu(Stream, Grid, const SumSlabs&);
+
+}  // namespace fusel::kernels

@@ -1,0 +1,65 @@
+#pragma once
+// Groups of threads on a GPU, with the interface of OneThread. Values are combined in a fixed
+// order, so every lane gets the same bits, on every run.
+
+#include <fusel/tensor/backend/portable.h>
+
+namespace fusel::kernels {
+
+struct Warp {
+  __device__ static int lane() { return threadIdx.x % 32; }
+  __device__ static int lanes() { return 32; }
+  __device__ static void sync() { __syncwarp(); }
+
+  template <class V, class Combine>
+  __device__ static V all(V value, Combine combine) {
+    struct Words {
+      unsigned word[sizeof(V) / 4];
+    };
+#pragma unroll
+    for (int distance = 16; distance > 0; distance /= 2) {
+      auto other = bit_cast<Words>(value);
+#pragma unroll
+      for (unsigned& word : other.word) word = __shfl_xor_sync(~0U, word, distance);
+      value = combine(value, bit_cast<V>(other));
+    }
+    return value;
+  }
+};
+
+/// A block of whole warps.
+struct Block {
+  __device__ static int lane() { return threadIdx.x; }
+  __device__ static int lanes() { return blockDim.x; }
+  __device__ static void sync() { __syncthreads(); }
+
+  template <class V, class Combine>
+  __device__ static V all(V value, Combine combine) {
+    __shared__ V of_warp[32];
+    value = Warp::all(value, combine);
+    if (blockDim.x == 32) return value;
+    __syncthreads();  // the last reduction may still be reading
+    if (Warp::lane() == 0) of_warp[threadIdx.x / 32] = value;
+    __syncthreads();
+    value = of_warp[0];
+    for (unsigned warp = 1; warp < blockDim.x / 32; ++warp) value = combine(value, of_warp[warp]);
+    return value;
+  }
+
+  __device__ static int before(int count) {
+    __shared__ int of_warp[32];
+    int through = count;
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) {
+      const int lower = __shfl_up_sync(~0U, through, distance);
+      if (Warp::lane() >= distance) through += lower;
+    }
+    __syncthreads();  // the last call may still be reading
+    if (Warp::lane() == 31) of_warp[threadIdx.x / 32] = through;
+    __syncthreads();
+    for (unsigned warp = 0; warp < threadIdx.x / 32; ++warp) through += of_warp[warp];
+    return through - count;
+  }
+};
+
+}  // namespace fusel::kernels
