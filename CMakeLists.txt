@@ -8,6 +8,7 @@ find_package(Eigen3 REQUIRED NO_MODULE)
 find_package(fmt REQUIRED)
 find_package(nlohmann_json REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
+find_path(FUSEL_XXHASH_DIR xxhash.h REQUIRED DOC "The folder of xxhash.h, from libxxhash-dev")
 set(fusel_fmt fmt::fmt)
 if(FUSEL_PYTHON)
   set(fusel_fmt fmt::fmt-header-only)  # a wheel cannot ask for a system package
@@ -39,6 +40,7 @@ add_library(fusel ${sources})
 add_library(fusel::fusel ALIAS fusel)
 target_compile_features(fusel PUBLIC cxx_std_20)
 target_include_directories(fusel PUBLIC $<BUILD_INTERFACE:${include_dir}>)
+target_include_directories(fusel SYSTEM PRIVATE ${FUSEL_XXHASH_DIR})
 target_compile_definitions(fusel PRIVATE ${fusel_definitions})
 # Without the first two flags GCC vectorises no loop that has a comparison or a square root.
 target_compile_options(fusel PRIVATE -fno-trapping-math -fno-math-errno -ffp-contract=fast

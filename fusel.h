@@ -5,6 +5,7 @@
 #include <fusel/autograd/gradcheck.h>
 #include <fusel/autograd/record.h>
 #include <fusel/autograd/tape.h>
+#include <fusel/data/batches.h>
 #include <fusel/data/cache.h>
 #include <fusel/data/import.h>
 #include <fusel/data/tokens.h>

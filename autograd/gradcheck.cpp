@@ -1,5 +1,6 @@
 #include <fusel/autograd/grad_mode.h>
 #include <fusel/autograd/gradcheck.h>
+#include <fusel/autograd/tape.h>
 #include <fusel/tensor/detail/check.h>
 #include <fusel/tensor/detail/impl.h>
 #include <fusel/tensor/factories.h>
@@ -14,7 +15,7 @@ using Values = std::vector<double>;
 
 bool is_checked(const Tensor& x) { return x.defined() && x.requires_grad(); }
 
-/// Fresh for every call, since `fn` may consume them.
+/// Every call gets fresh copies, since `fn` may consume them.
 std::vector<Tensor> f64_copies(std::vector<Tensor> inputs) {
   for (Tensor& x : inputs) {
     if (!x.defined() || !is_floating(x.dtype())) continue;
@@ -30,22 +31,30 @@ Shape position(std::int64_t i, Shape shape) {
   return shape;
 }
 
-/// Indexed by input, then output element, then input element.
-std::vector<std::vector<Values>> analytic_jacobians(const Tensor& output,
-                                                    const std::vector<Tensor>& leaves) {
-  std::vector<std::vector<Values>> jacobians(leaves.size());
+/// The gradient of output element `o` by `x`. It is undefined if the history does not reach x.
+Tensor gradient_of(const Tensor& output, std::int64_t o, const Tensor& x) {
+  if (!output.requires_grad() || !is_checked(x)) return {};
+  const Tensor upstream = zeros_like(output);
+  element(upstream, o).fill_(1);
+  return grad(output, {x},
+              {.grad_output = upstream, .retain_graph = true, .allow_unused = true})[0];
+}
+
+/// The result is indexed by output element, and then by element of x.
+std::vector<Values> analytic_jacobian(const Tensor& output, const Tensor& x) {
+  std::vector<Values> jacobian;
   for (std::int64_t o = 0; o < output.numel(); ++o) {
-    const Tensor upstream = zeros_like(output);
-    element(upstream, o).fill_(1);
-    if (output.requires_grad()) output.backward(upstream, {.retain_graph = true});
-    for (std::size_t i = 0; i < leaves.size(); ++i) {
-      const Tensor& x = leaves[i];
-      if (!is_checked(x)) continue;
-      jacobians[i].push_back(x.grad().defined() ? x.grad().to_vector<double>() : Values(x.numel()));
-      x.set_grad({});
-    }
+    const Tensor row = gradient_of(output, o, x);
+    jacobian.push_back(row.defined() ? row.to_vector<double>() : Values(x.numel()));
   }
-  return jacobians;
+  return jacobian;
+}
+
+[[noreturn]] void refuse_unused(const std::string& cause) {
+  fail(
+      "gradcheck: {}, so nothing would be checked; compute the output from the function's "
+      "argument, which holds copies of the inputs",
+      cause);
 }
 
 Values nudged(const Function& fn, const std::vector<Tensor>& inputs, std::size_t i, std::int64_t e,
@@ -71,16 +80,24 @@ bool gradcheck(const Function& fn, const std::vector<Tensor>& inputs,
   if (output.dtype() != DType::f64) {
     fail("gradcheck: the output must be f64 for f64 inputs, but is {}", output.dtype());
   }
-  const auto jacobians = analytic_jacobians(output, leaves);
+  if (output.numel() == 0) return true;
 
+  bool depends = false;
   for (std::size_t i = 0; i < inputs.size(); ++i) {
-    for (std::int64_t e = 0; is_checked(inputs[i]) && e < inputs[i].numel(); ++e) {
+    if (!is_checked(inputs[i])) continue;
+    const bool reached = gradient_of(output, 0, leaves[i]).defined();
+    if (!reached && gradient_of(output, 0, inputs[i]).defined())
+      refuse_unused(fmt::format("the function uses input {} itself", i));
+    depends |= reached;
+    const std::vector<Values> jacobian = analytic_jacobian(output, leaves[i]);
+    for (std::int64_t e = 0; e < inputs[i].numel(); ++e) {
       const Values above = nudged(fn, inputs, i, e, options.eps);
       const Values below = nudged(fn, inputs, i, e, -options.eps);
       for (std::int64_t o = 0; o < output.numel(); ++o) {
         // An output that stays at an infinity has slope 0.
         const double numeric = above[o] == below[o] ? 0 : (above[o] - below[o]) / (2 * options.eps);
-        const double analytic = jacobians[i][o][e];
+        const double analytic = jacobian[o][e];
+        depends |= numeric != 0;
         const double allowed = options.atol + options.rtol * std::abs(numeric);
         if (std::isfinite(numeric) && std::abs(analytic - numeric) <= allowed) continue;
         if (!options.raise_exception) return false;
@@ -89,6 +106,7 @@ bool gradcheck(const Function& fn, const std::vector<Tensor>& inputs,
       }
     }
   }
+  if (!depends) refuse_unused("the output depends on no given input");
   return true;
 }
 

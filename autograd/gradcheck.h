@@ -13,7 +13,8 @@ struct GradcheckOptions {
 };
 
 /// Compares the whole Jacobian of `fn` with central differences, in f64, for each input that
-/// requires a gradient. `fn` gets copies: the inputs and their gradients are left alone.
+/// requires a gradient. `fn` gets copies: the inputs and all gradients are left alone. It is an
+/// error if `fn` ignores the copies.
 ///
 /// Returns true if every entry has |analytic - numeric| <= atol + rtol * |numeric|. If not, it
 /// throws an Error with the input, the element and both values, or returns false if so asked.

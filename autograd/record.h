@@ -17,6 +17,7 @@
 namespace fusel {
 
 struct Node;
+class Replay;
 
 /// One gradient for each input, of that input's shape; it is converted to the input's dtype and
 /// device. An undefined one counts as zero.
@@ -26,19 +27,22 @@ using Grads = std::vector<Tensor>;
 class Backward {
  public:
   /// The gradient of the op's output. Others may hold it too, so do not write to it.
-  const Tensor& grad() const { return grad_; }
+  const Tensor& grad() const { return grad(0); }
+  /// The gradient of one of several outputs. It is undefined if nothing has used that output.
+  const Tensor& grad(std::size_t i) const;
   const Tensor& saved(std::size_t i) const;
   bool needs_grad(std::size_t i) const;
   /// Whether the op may be replayed again. If not, it may overwrite buffers that only it holds.
   bool retained() const { return retained_; }
 
  private:
-  friend class Tape;
-  Backward(const Node& node, Tensor grad, bool retained)
-      : node_(node), grad_(std::move(grad)), retained_(retained) {}
+  friend class Replay;
+  Backward(const Node& node, const Replay& replay, Grads grads, bool retained)
+      : node_(node), replay_(replay), grads_(std::move(grads)), retained_(retained) {}
 
   const Node& node_;
-  Tensor grad_;
+  const Replay& replay_;
+  Grads grads_;
   bool retained_;
 };
 
@@ -54,7 +58,12 @@ struct Recording {
 bool needs_grad(const Tensor& input);
 
 /// Returns `output` with this op as its history, or with none if no input needs a gradient.
-Tensor record(std::string_view name, const Tensor& output, Recording recording,
+Tensor record(std::string_view name, const Tensor& output, const Recording& recording,
               std::function<Grads(const Backward&)> backward);
+
+/// The same for an op with several outputs. `backward` runs once, with all their gradients.
+std::vector<Tensor> record(std::string_view name, std::vector<Tensor> outputs,
+                           const Recording& recording,
+                           std::function<Grads(const Backward&)> backward);
 
 }  // namespace fusel

@@ -4,6 +4,19 @@
 
 namespace fusel {
 
+struct GradOptions {
+  /// The upstream gradient, of the output's shape. It may be left out if that has one element.
+  Tensor grad_output{};
+  bool retain_graph = false;
+  /// An input that the output does not depend on gets an undefined gradient, and not an error.
+  bool allow_unused = false;
+};
+
+/// The gradients of `output` by `inputs`, which need not be leaves. No leaf's grad() changes, no
+/// hook runs, and ops that lead to none of the inputs are skipped.
+std::vector<Tensor> grad(const Tensor& output, const std::vector<Tensor>& inputs,
+                         const GradOptions& options = {});
+
 /// The ops behind a tensor, in the order in which they ran. Tensor::backward() makes one and
 /// replays it; make one yourself to see what a step holds on to.
 class Tape {
@@ -22,6 +35,8 @@ class Tape {
   friend std::string to_string(const Tape& tape);
 
  private:
+  friend std::vector<Tensor> grad(const Tensor&, const std::vector<Tensor>&, const GradOptions&);
+
   Tensor root_;
   std::vector<Node*> nodes_;
 };

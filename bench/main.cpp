@@ -1,5 +1,6 @@
 // fusel-bench: times each loss, fused and dense, beside its floor.
 
+#include "flags.h"
 #include "measure.h"
 
 #include <CLI/CLI.hpp>
@@ -8,7 +9,7 @@
 namespace {
 
 using namespace fusel;
-using bench::Workload;
+using bench::Kind, bench::Workload;
 
 /// One line a result, and then the knee of the sweep. Google Benchmark's own table has no room.
 class Table : public benchmark::BenchmarkReporter {
@@ -59,16 +60,21 @@ class Table : public benchmark::BenchmarkReporter {
 };
 
 template <class T>
-CLI::CheckedTransformer one_of(std::initializer_list<T> choices) {
+CLI::CheckedTransformer one_of(const std::vector<T>& choices) {
   std::map<std::string, T> names;
   for (const T choice : choices) names[to_string(choice)] = choice;
   return CLI::CheckedTransformer(names);
 }
 
 void describe_custom(CLI::App& app, Workload& w) {
+  std::map<std::string, Kind> kinds;
+  for (std::size_t i = 0; i < bench::kind_names.size(); ++i)
+    kinds[bench::kind_names[i]] = kinds[{static_cast<char>('A' + i)}] = static_cast<Kind>(i);
   CLI::Option* kind =
-      app.add_option("--workload", w.kind, "Run one of A to F, as the flags below describe it")
-          ->check(CLI::IsMember({"A", "B", "C", "D", "E", "F"}));
+      app.add_option_function<std::string>(
+             "--workload", [&w, kinds](const std::string& name) { w.kind = kinds.at(name); },
+             "Run one workload, as the flags below describe it")
+          ->check(CLI::IsMember(kinds));
   for (const auto& [flag, size] : {std::pair{"--rows", &w.rows},
                                    {"--vocab", &w.vocab},
                                    {"--hidden", &w.hidden},
@@ -78,31 +84,30 @@ void describe_custom(CLI::App& app, Workload& w) {
     app.add_option(flag, *size)->check(CLI::Range(1, 1 << 26))->capture_default_str()->needs(kind);
   }
   app.add_option("--dtype", w.dtype)
-      ->transform(one_of({DType::f32, DType::bf16, DType::f16}))
+      ->transform(one_of<DType>({DType::f32, DType::bf16, DType::f16}))
       ->needs(kind);
-  app.add_option("--divergence", w.divergence, "Of A, B and F")
-      ->transform(one_of({Divergence::cross_entropy, Divergence::forward_kl, Divergence::reverse_kl,
-                          Divergence::jsd}))
+  app.add_option("--divergence", w.divergence, "For the workloads with a top k or two heads")
+      ->transform(one_of(all_divergences()))
       ->needs(kind);
-  app.add_option("--tail", w.tail)
-      ->transform(
-          one_of({Tail::bucket, Tail::drop, Tail::renormalize_teacher, Tail::renormalize_both}))
-      ->needs(kind);
-  app.add_option("--skipped", w.skipped, "The share of rows")
+  app.add_option("--tail", w.tail)->transform(one_of(all_tails()))->needs(kind);
+  app.add_option("--skipped", w.skipped, "The share of rows that are skipped")
       ->check(CLI::Range(0.0, 0.99))
       ->needs(kind);
   app.add_flag("--forward-only", w.forward_only)->needs(kind);
-  app.add_flag("--unit-normal", w.unit_normal, "A head's weights, for logits of several hundred")
+  app.add_flag("--unit-normal", w.unit_normal,
+               "Draw a head's weights so that its logits reach several hundred")
       ->needs(kind);
-  app.add_flag("--factor-outside", w.factor_outside, "Of C's losses, and not in soft_weight")
+  app.add_flag("--factor-outside", w.factor_outside,
+               "Scale the losses of probs_logits afterwards, and not by soft_weight")
       ->needs(kind);
-  app.add_flag("--overwrite", w.overwrite, "The logits")->needs(kind);
+  app.add_flag("--overwrite", w.overwrite, "Let the gradient overwrite the logits")->needs(kind);
 }
 
 /// Without the sizes that its kind has no use for.
 Workload trimmed(Workload w) {
-  if (w.kind != 'B' && w.kind != 'E' && w.kind != 'F') w.hidden = 0;
-  if (w.kind != 'A' && w.kind != 'F') w.k = 0;
+  if (w.kind != Kind::jsd_heads && w.kind != Kind::ce_head && w.kind != Kind::topk_head)
+    w.hidden = 0;
+  if (w.kind != Kind::topk_logits && w.kind != Kind::topk_head) w.k = 0;
   return w;
 }
 
@@ -115,9 +120,8 @@ int main(int argc, char** argv) try {
       "fusel-bench");
   bench::Settings settings;
   std::string device, group;
-  Workload custom{0, DType::f32, 1024, 32000, 512, 1024, 64};
-  app.add_option("--device", device, "Default: cuda if there is a GPU")
-      ->check(CLI::IsMember({"cpu", "cuda"}));
+  Workload custom{{}, DType::f32, 1024, 32000, 512, 1024, 64};
+  flags::add_device(app, device);
   app.add_option("--group", group, "Only these of the standard workloads")
       ->check(CLI::IsMember({"target", "sweep", "more"}));
   app.add_option("--repeats", settings.repeats)->check(CLI::Range(1, 10000))->capture_default_str();
@@ -129,22 +133,26 @@ int main(int argc, char** argv) try {
     if (!extra.starts_with("--benchmark_")) throw Error("unknown argument " + extra);
   }
   benchmark::Initialize(&argc, argv);
+  // A filter may start with a workload's letter, as in ^E/bf16.
+  std::string filter = benchmark::GetBenchmarkFilter();
+  const std::size_t at = filter.starts_with('^') ? 1 : 0;
+  if (filter[at] >= 'A' && filter[at] <= 'F' && (filter[at + 1] == '/' || filter[at + 1] == 0))
+    benchmark::SetBenchmarkFilter(filter.replace(at, 1, bench::kind_names.at(filter[at] - 'A')));
 
-  settings.device = device.empty()     ? Device::best()
-                    : device == "cuda" ? Device::cuda()
-                                       : Device::cpu();
+  settings.device = flags::device_named(device);
   benchmark::AddCustomContext("device", to_string(settings.device));
   benchmark::AddCustomContext("device_name", settings.device.name());
-  for (const Workload& w : custom.kind != 0 ? std::vector{trimmed(custom)}
-                                            : bench::standard_workloads(settings.device)) {
+  for (const Workload& w : app.count("--workload") > 0
+                               ? std::vector{trimmed(custom)}
+                               : bench::standard_workloads(settings.device)) {
     if (!group.empty() && w.group != group) continue;
     benchmark::RegisterBenchmark(w.name().c_str(), bench::measure, w, settings)
         ->UseManualTime()
         ->Iterations(1)
         ->Unit(benchmark::kMillisecond);
   }
-  if (custom.kind == 0 && group.empty()) bench::register_overheads(settings.device);
-  fmt::print("{}\n", settings.device.name());
+  if (app.count("--workload") == 0 && group.empty()) bench::register_overheads(settings.device);
+  fmt::print("{}\n", flags::describe(settings.device, device));
   Table table;
   return benchmark::RunSpecifiedBenchmarks(&table) > 0 ? 0 : 1;
 } catch (const std::exception& error) {

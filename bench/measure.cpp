@@ -15,7 +15,7 @@ using namespace fusel;
 using Calls = std::vector<Call>;
 using Work = std::function<void()>;
 
-/// What no exact method can skip: a head's whole products, or a copy of the bytes that must move.
+/// What no exact method can skip: a head's whole GEMMs, or a copy of the bytes that must move.
 Work floor_of(const Workload& w, const Calls& calls, Device device) {
   if (const auto* student = std::get_if<Head>(&calls[0].student)) {
     const std::optional<Teacher>& given = calls[0].teacher;
@@ -29,7 +29,7 @@ Work floor_of(const Workload& w, const Calls& calls, Device device) {
       matmul(transpose(logits, 0, 1), student->hidden);
     };
   }
-  const Int passes = 1 + Int{!w.forward_only} + Int{w.kind == 'C'};
+  const Int passes = 1 + Int{!w.forward_only} + Int{w.kind == Kind::probs_logits};
   const Tensor from = randn({passes * w.rows * w.vocab / 2}, w.dtype, device),
                to = empty_like(from);
   return [=, count = calls.size()] {
@@ -233,7 +233,8 @@ void run(benchmark::State& state, const Workload& w, const Settings& settings) {
       const Errors errors = errors_of(step.first(), calls[0]);
       report["loss_error"] = errors.loss;
       if (!w.forward_only) report["gradient_error"] = errors.gradient;
-      if (w.kind == 'A') report["largest_difference"] = sparse_against_dense(w, settings.device);
+      if (w.kind == Kind::topk_logits)
+        report["largest_difference"] = sparse_against_dense(w, settings.device);
     });
   });
   if (settings.quick) return;

@@ -66,7 +66,7 @@ class Workload:
         if result.size("hidden"):
             self.leaves = self.head(result.size("hidden"))
         else:
-            self.leaves = [self.logits() for _ in range(7 if result.kind == "C" else 1)]
+            self.leaves = [self.logits() for _ in range(7 if result.kind == "probs_logits" else 1)]
         for leaf in self.leaves:
             leaf.requires_grad_("forward" not in result.parts)
 
@@ -75,7 +75,7 @@ class Workload:
         return torch.randn(rows, columns, dtype=dtype, device=self.device).mul_(deviation)
 
     def logits(self) -> Tensor:
-        if self.result.kind == "A":
+        if self.result.kind == "topk_logits":
             return self.normal(self.rows, self.vocab, 10).add_(1)
         return self.normal(self.rows, self.vocab, 3)
 
@@ -91,7 +91,7 @@ class Workload:
         kind, parts = self.result.kind, self.result.parts
         others: dict[str, Callable[[], Loss]] = {}
         plain: Loss
-        if kind in "AF":
+        if kind in ("topk_logits", "topk_head"):
             top = self.logits().float().log_softmax(-1).topk(self.result.size("k"))
             tail = parts[parts.index(f"K{self.result.size('k')}") + 1]
 
@@ -100,7 +100,7 @@ class Workload:
 
             def ours(fusel: Any, student: Any) -> Any:
                 return fusel.distill(student, fusel.TopK(top.indices, top.values, tail)).value
-        elif kind == "B":
+        elif kind == "jsd_heads":
             teacher = self.head(self.result.size("teacher_hidden"))
 
             def plain() -> Tensor:
@@ -115,7 +115,7 @@ class Workload:
 
             if "jsd" in parts:
                 others["Liger"] = lambda: self.liger_jsd(teacher)
-        elif kind == "C":
+        elif kind == "probs_logits":
             target = self.logits().softmax(-1)
 
             def plain() -> Tensor:
@@ -134,7 +134,7 @@ class Workload:
 
             others["SpecForge"] = lambda: self.specforge(target)
         else:
-            if kind == "E":
+            if kind == "ce_head":
                 self.labels = F.pad(self.labels[1:], (0, 1), value=-100)
 
             def plain() -> Tensor:
@@ -144,7 +144,7 @@ class Workload:
                 return fusel.cross_entropy(student, self.labels).value
 
             others["Liger"] = self.liger_cross_entropy
-            if kind == "E":
+            if kind == "ce_head":
                 others["CCE"] = lambda: self.cce("high")
                 others["CCE unfiltered"] = lambda: self.cce(None)
         yield "fusel.torch", lambda: self.through_fusel(ours)
@@ -173,7 +173,7 @@ class Workload:
             LigerFusedLinearCrossEntropyLoss,
         )
 
-        if self.result.kind == "D":
+        if self.result.kind == "ce_logits":
             on_logits = LigerCrossEntropyLoss()
             return lambda: on_logits(self.leaves[0], self.labels)
         on_head = LigerFusedLinearCrossEntropyLoss(accum_dtype=torch.float32)

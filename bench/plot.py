@@ -9,10 +9,14 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
-from results import Result, read_json, read_lines, read_results
+from results import Result, kind_of, read_json, read_lines, read_results
 
 STYLES = {"dense": "#d55e00", "fused": "#0072b2", "floor": "#777777"}
-HEAD_LOSSES = {"B": "JSD between two heads", "E": "Cross-entropy", "F": "Top-k KL"}
+HEAD_LOSSES = {
+    "jsd_heads": "JSD between two heads",
+    "ce_head": "Cross-entropy",
+    "topk_head": "Top-k KL",
+}
 
 
 def log_axes(axes: Axes, x_label: str, y_label: str) -> None:
@@ -95,8 +99,8 @@ def against_peers(report: dict[str, Any]) -> Figure | None:
     """Time against memory, for the first workload of each kind that has a head."""
     firsts: dict[str, dict[str, Any]] = {}
     for row in report["workloads"]:
-        if row["name"][0] in HEAD_LOSSES:
-            firsts.setdefault(row["name"][0], row)
+        if kind_of(row["name"]) in HEAD_LOSSES:
+            firsts.setdefault(kind_of(row["name"]), row)
     if not firsts:
         return None
     figure = Figure(figsize=(3.7 * len(firsts), 3.9), layout="constrained")
@@ -105,7 +109,7 @@ def against_peers(report: dict[str, Any]) -> Figure | None:
     for axes, (kind, row) in zip(grid, firsts.items(), strict=True):
         sizes = " ".join(row["name"].split("/")[1:5])
         axes.set_title(f"{HEAD_LOSSES[kind]}\n{sizes}", fontsize=9)
-        axes.axhline(row["floor_ms"], ls=":", color=STYLES["floor"], label="products alone")
+        axes.axhline(row["floor_ms"], ls=":", color=STYLES["floor"], label="GEMMs alone")
         for name, way in row["ways"].items():
             if "mib" not in way or name == "fusel, C++":
                 continue

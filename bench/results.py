@@ -5,6 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+KINDS = ("topk_logits", "jsd_heads", "probs_logits", "ce_logits", "ce_head", "topk_head")
+
+
+def kind_of(name: str) -> str:
+    """The first part of a workload's name. Older files have the letters A to F there."""
+    first = name.split("/")[0]
+    return dict(zip("ABCDEF", KINDS, strict=True)).get(first, first)
+
 
 def read_json(path: Path, key: str) -> Any:
     """The file's object, which must have `key`. Exits with the cause if it cannot be had."""
@@ -35,7 +43,7 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
 
 @dataclass(frozen=True)
 class Result:
-    """One workload. Its name is like E/bf16/N8192/V151936/H1024/unit_normal."""
+    """One workload. Its name is like ce_head/bf16/N8192/V151936/H1024/unit_normal."""
 
     name: str
     group: str
@@ -43,7 +51,7 @@ class Result:
 
     @property
     def kind(self) -> str:
-        return self.name[0]
+        return kind_of(self.name)
 
     @property
     def parts(self) -> list[str]:

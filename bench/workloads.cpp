@@ -12,25 +12,33 @@ using Workloads = std::vector<Workload>;
 
 Workloads targets() {
   constexpr DType f32 = DType::f32, bf16 = DType::bf16;
-  Workloads all{
-      {.kind = 'A',
-       .dtype = f32,
-       .rows = 2048,
-       .vocab = 32000,
-       .k = 8,
-       .tail = Tail::drop,
-       .forward_only = true},
-      {.kind = 'A', .dtype = f32, .rows = 8192, .vocab = 128256, .k = 64, .tail = Tail::drop},
-      {'B', bf16, 4096, 128256, 2048, 4096, 0, Divergence::jsd},
-      {'B', bf16, 8192, 128256, 2048, 4096, 0, Divergence::jsd},
-      {'C', f32, 4096, 32000},
-      {.kind = 'C', .dtype = f32, .rows = 4096, .vocab = 32000, .factor_outside = true},
-      {'D', bf16, 512, 128256},
-      {'D', bf16, 8192, 128256},
-      {'E', bf16, 8192, 151936, 1024},
-      {'E', bf16, 16384, 151936, 2560},
-      {'E', bf16, 8192, 151936, 4096},
-      {'F', bf16, 8192, 128256, 2048, 0, 64}};
+  Workloads all{{.kind = Kind::topk_logits,
+                 .dtype = f32,
+                 .rows = 2048,
+                 .vocab = 32000,
+                 .k = 8,
+                 .tail = Tail::drop,
+                 .forward_only = true},
+                {.kind = Kind::topk_logits,
+                 .dtype = f32,
+                 .rows = 8192,
+                 .vocab = 128256,
+                 .k = 64,
+                 .tail = Tail::drop},
+                {Kind::jsd_heads, bf16, 4096, 128256, 2048, 4096, 0, Divergence::jsd},
+                {Kind::jsd_heads, bf16, 8192, 128256, 2048, 4096, 0, Divergence::jsd},
+                {Kind::probs_logits, f32, 4096, 32000},
+                {.kind = Kind::probs_logits,
+                 .dtype = f32,
+                 .rows = 4096,
+                 .vocab = 32000,
+                 .factor_outside = true},
+                {Kind::ce_logits, bf16, 512, 128256},
+                {Kind::ce_logits, bf16, 8192, 128256},
+                {Kind::ce_head, bf16, 8192, 151936, 1024},
+                {Kind::ce_head, bf16, 16384, 151936, 2560},
+                {Kind::ce_head, bf16, 8192, 151936, 4096},
+                {Kind::topk_head, bf16, 8192, 128256, 2048, 0, 64}};
   for (Workload& w : all) w.group = "target";
   return all;
 }
@@ -74,16 +82,20 @@ Workloads on_gpu() {
 
 Workloads on_cpu() {
   constexpr DType f32 = DType::f32;
-  Workloads all{
-      {.kind = 'A', .dtype = f32, .rows = 512, .vocab = 32000, .k = 8, .tail = Tail::drop},
-      {'B', f32, 512, 16000, 256, 512, 0, Divergence::jsd},
-      {'C', f32, 128, 32000},
-      {'D', f32, 512, 32000},
-      {'E', f32, 1024, 16000, 256},
-      {'F', f32, 1024, 16000, 256, 0, 64}};
+  Workloads all{{.kind = Kind::topk_logits,
+                 .dtype = f32,
+                 .rows = 512,
+                 .vocab = 32000,
+                 .k = 8,
+                 .tail = Tail::drop},
+                {Kind::jsd_heads, f32, 512, 16000, 256, 512, 0, Divergence::jsd},
+                {Kind::probs_logits, f32, 128, 32000},
+                {Kind::ce_logits, f32, 512, 32000},
+                {Kind::ce_head, f32, 1024, 16000, 256},
+                {Kind::topk_head, f32, 1024, 16000, 256, 0, 64}};
   for (Workload& w : all) w.group = "target";
   for (Int chunk = 16; chunk <= 1024; chunk *= 4) {
-    all.push_back({.kind = 'E',
+    all.push_back({.kind = Kind::ce_head,
                    .dtype = f32,
                    .rows = 1024,
                    .vocab = 16000,
@@ -97,10 +109,11 @@ Workloads on_cpu() {
 }  // namespace
 
 std::string Workload::name() const {
-  std::string text = fmt::format("{}/{}/N{}/V{}", kind, to_string(dtype), rows, vocab);
+  std::string text = fmt::format("{}/{}/N{}/V{}", kind_names.at(static_cast<std::size_t>(kind)),
+                                 to_string(dtype), rows, vocab);
   const auto add = [&](bool wanted, const std::string& part) { text += wanted ? "/" + part : ""; };
   add(hidden > 0, fmt::format("H{}", hidden));
-  add(kind == 'B', fmt::format("from{}/{}", teacher_hidden, to_string(divergence)));
+  add(kind == Kind::jsd_heads, fmt::format("from{}/{}", teacher_hidden, to_string(divergence)));
   add(k > 0, fmt::format("K{}/{}", k, to_string(tail)));
   add(chunk_rows > 0, fmt::format("chunk{}", chunk_rows));
   add(skipped > 0, fmt::format("skipped{}", skipped));
@@ -130,7 +143,8 @@ std::vector<Call> draw(const Workload& w, Device device) {
     return randn(shape, w.dtype, device).mul_(deviation);
   };
   const auto logits = [&] {
-    return w.kind == 'A' ? normal({w.rows, w.vocab}, 10).add_(1) : normal({w.rows, w.vocab}, 3);
+    return w.kind == Kind::topk_logits ? normal({w.rows, w.vocab}, 10).add_(1)
+                                       : normal({w.rows, w.vocab}, 3);
   };
   const auto head = [&](Int hidden) {
     return Head{normal({w.rows, hidden}, 1),
@@ -144,26 +158,26 @@ std::vector<Call> draw(const Workload& w, Device device) {
     const Tensor teacher = logits().to(DType::f32);
     const auto [top, ids] = topk(teacher, w.k);
     call.teacher = TopK{ids, top - logsumexp(teacher, 1, true), w.tail};
-  } else if (w.kind == 'C') {
+  } else if (w.kind == Kind::probs_logits) {
     call.teacher = Probs{softmax(logits(), 1)};
     o.divergence = Divergence::cross_entropy;
   } else {
     o.labels = where(counted, randint(0, w.vocab, {w.rows}, DType::i64, device), o.ignore_index);
   }
-  if (w.kind == 'B') {
+  if (w.kind == Kind::jsd_heads) {
     call.teacher = head(w.teacher_hidden);
     o.soft_weight = o.hard_weight = 0.5;
   }
-  if (w.kind == 'B' || w.k > 0) o.divergence = w.divergence;
-  if (w.kind == 'C' || (w.k > 0 && w.skipped > 0)) o.weights = counted;
+  if (w.kind == Kind::jsd_heads || w.k > 0) o.divergence = w.divergence;
+  if (w.kind == Kind::probs_logits || (w.k > 0 && w.skipped > 0)) o.weights = counted;
   if (w.chunk_rows > 0) o.chunk_rows = w.chunk_rows;
-  o.shift = w.kind == 'E';
+  o.shift = w.kind == Kind::ce_head;
   o.overwrite_logits = w.overwrite;
 
-  std::vector<Call> calls(w.kind == 'C' ? 7 : 1, call);
+  std::vector<Call> calls(w.kind == Kind::probs_logits ? 7 : 1, call);
   for (int i = 0; Call & one : calls) {
     if (i > 0) one.student = logits();
-    if (w.kind == 'C')
+    if (w.kind == Kind::probs_logits)
       (w.factor_outside ? one.factor : one.options.soft_weight) = std::pow(0.8, i++) / 7;
     for (const Tensor& x : one.leaves()) x.requires_grad_(!w.forward_only);
   }

@@ -3,12 +3,27 @@
 
 #include <fusel/fusel.h>
 
+#include <array>
+
 namespace bench {
 
 using Int = std::int64_t;
 
+enum class Kind : std::uint8_t {
+  topk_logits,
+  jsd_heads,
+  probs_logits,
+  ce_logits,
+  ce_head,
+  topk_head
+};
+
+/// In the order of Kind. The flags take the letters A to F for them too.
+inline constexpr std::array kind_names{"topk_logits", "jsd_heads", "probs_logits",
+                                       "ce_logits",   "ce_head",   "topk_head"};
+
 struct Workload {
-  char kind;  // 'A' to 'F'
+  Kind kind;
   fusel::DType dtype;
   Int rows, vocab, hidden = 0, teacher_hidden = 0, k = 0;
   fusel::Divergence divergence = fusel::Divergence::forward_kl;
@@ -17,9 +32,9 @@ struct Workload {
   double skipped = 0;  // the share of rows
   bool forward_only = false;
   bool unit_normal = false;     // a head's weights; else its logits have a deviation of 3
-  bool factor_outside = false;  // of C's losses; else in soft_weight
+  bool factor_outside = false;  // of probs_logits; else in soft_weight
   bool overwrite = false;
-  /// "target" for those that the documented targets name, "sweep" for E's chunk sizes, or "more".
+  /// "target" for those in the manual's table, "sweep" for ce_head's chunk sizes, or "more".
   std::string group = "more";
 
   std::string name() const;

@@ -13,7 +13,7 @@ target_compile_definitions(fusel_kernels PRIVATE ${fusel_definitions})
 target_compile_options(fusel_kernels PRIVATE -std=c++20 --expt-relaxed-constexpr --compress-mode=size
   -Xcompiler=-Wall,-Wextra $<$<BOOL:${FUSEL_WERROR}>:--Werror=all-warnings>)
 set_target_properties(fusel_kernels PROPERTIES
-  CUDA_ARCHITECTURES "${FUSEL_CUDA_ARCHITECTURES}" POSITION_INDEPENDENT_CODE ON)
+  CUDA_ARCHITECTURES "${cuda_architectures}" POSITION_INDEPENDENT_CODE ON)
 
 target_sources(fusel PRIVATE $<TARGET_OBJECTS:fusel_kernels>)
 target_link_libraries(fusel PRIVATE CUDA::cudart_static CUDA::cublas CUDA::cublasLt)

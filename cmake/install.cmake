@@ -19,6 +19,7 @@ if(FUSEL_EXAMPLES)
   file(RELATIVE_PATH to_libraries ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
   set_target_properties(fusel-compare fusel-distill PROPERTIES INSTALL_RPATH $ORIGIN/${to_libraries})
   install(TARGETS fusel-compare fusel-distill)
+  install(PROGRAMS tools/distill/prepare.py TYPE BIN RENAME fusel-prepare)
 endif()
 
 install(EXPORT fusel-targets NAMESPACE fusel:: DESTINATION ${config_dir})

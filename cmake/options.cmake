@@ -6,19 +6,7 @@ endif()
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)  # cuBLAS is seldom on the loader's path
 
-if(NOT DEFINED FUSEL_CUDA)
-  include(CheckLanguage)
-  check_language(CUDA)
-endif()
-if(NOT DEFINED FUSEL_CUDA AND CMAKE_CUDA_COMPILER)
-  execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --version OUTPUT_VARIABLE nvcc_banner)
-  if(nvcc_banner MATCHES "release ([0-9]+)" AND CMAKE_MATCH_1 GREATER_EQUAL 13)
-    set(have_nvcc ON)
-  else()
-    message(WARNING "fusel needs CUDA 13, so it is built for the CPU alone")
-  endif()
-endif()
-option(FUSEL_CUDA "Build the CUDA kernels" ${have_nvcc})
+include(${CMAKE_CURRENT_LIST_DIR}/find_cuda.cmake)
 option(FUSEL_EXAMPLES "Build the programs in tools/ and examples/" ${PROJECT_IS_TOP_LEVEL})
 option(FUSEL_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(FUSEL_BENCHMARKS "Build the benchmarks" ${PROJECT_IS_TOP_LEVEL})
@@ -27,9 +15,7 @@ option(FUSEL_PYTHON "Build the Python module; pip turns this on" OFF)
 option(FUSEL_WERROR "Treat compiler warnings as errors" OFF)
 option(FUSEL_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 
-# 80 runs on every later GPU too, through its PTX. 90a has Hopper's own instructions.
-set(FUSEL_CUDA_ARCHITECTURES "80;90a-real" CACHE STRING "The GPUs to compile kernels for")
-string(REGEX MATCH 90a hopper "${FUSEL_CUDA_ARCHITECTURES}")
+string(REGEX MATCH 90a hopper "${cuda_architectures}")
 set(fusel_definitions FUSEL_CUDA=$<BOOL:${FUSEL_CUDA}> FUSEL_HOPPER=$<BOOL:${hopper}>)
 
 # AVX2 makes the CPU kernels several times as fast, and unlike -march=native it travels.

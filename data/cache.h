@@ -4,7 +4,11 @@
 
 #include <fusel/io/safetensors.h>
 
+#include <optional>
+
 namespace fusel::data {
+
+class Shards;
 
 struct CacheInfo {
   std::int64_t vocab_size = 0;
@@ -24,15 +28,23 @@ struct CachedSequence {
   Tensor tail_logprob{};  ///< [L]; defined for all of a cache's sequences or for none
 };
 
+/// What the cache in a folder was made from, even if it is unfinished. Nothing if there is none.
+std::optional<CacheInfo> cache_info(const std::filesystem::path& folder);
+
 /// Holds one shard in memory at a time. Each is written whole or not at all, so after an
 /// interruption a new writer takes up from the last one: skip its size() sequences and add the
-/// rest.
+/// rest. Until it has finished, a second writer of the same folder is refused.
 class CacheWriter {
  public:
-  CacheWriter(std::filesystem::path folder, CacheInfo info, std::int64_t shard_rows = 1 << 16);
+  /// `teacher_files`, such as the tokenizer's, travel with the cache.
+  CacheWriter(std::filesystem::path folder, CacheInfo info, std::int64_t shard_rows = 1 << 16,
+              Files teacher_files = {});
 
   std::int64_t size() const { return size_; }
   bool finished() const { return finished_; }
+
+  /// Whether one of the sequences that an earlier writer has left is equal to `sequence`.
+  bool holds(std::int64_t number, const CachedSequence& sequence) const;
 
   void add(const CachedSequence& sequence);
   /// Until this is called, the cache cannot be read.
@@ -46,19 +58,27 @@ class CacheWriter {
   std::int64_t shard_rows_, shards_ = 0, size_ = 0, pending_rows_ = 0;
   std::vector<CachedSequence> pending_;
   bool finished_ = false, has_tails_ = false;
+  Files unwritten_files_;
+  std::shared_ptr<const Shards> stored_;
+  std::shared_ptr<void> lock_;
 };
 
-/// The shards are mapped, so a cache may be larger than memory.
+/// Opening a cache reads it once, to verify its checksums. The shards are mapped, so it may be
+/// larger than memory.
 class TeacherCache {
  public:
   explicit TeacherCache(const std::filesystem::path& folder);
 
-  const CacheInfo& info() const { return info_; }
+  const std::filesystem::path& folder() const;
+  const CacheInfo& info() const;
+  const Files& teacher_files() const;
+  /// A hash of all that the cache holds.
+  std::string checksum() const;
   /// Throws unless the cache suits a student of this vocabulary, trained at this temperature.
   void require(std::int64_t vocab_size, double temperature) const;
 
   /// The number of sequences.
-  std::int64_t size() const { return std::ssize(places_); }
+  std::int64_t size() const;
   std::int64_t length(std::int64_t sequence) const;
   /// Rows [first, first + count) of a sequence, checked, on the CPU. K may differ between
   /// sequences.
@@ -66,14 +86,7 @@ class TeacherCache {
   CachedSequence read(std::int64_t sequence) const { return read(sequence, 0, length(sequence)); }
 
  private:
-  struct Place {
-    std::int64_t shard, first, length;
-  };
-
-  std::filesystem::path folder_;
-  CacheInfo info_;
-  std::vector<CachedSequence> shards_;
-  std::vector<Place> places_;
+  std::shared_ptr<const Shards> shards_;
 };
 
 }  // namespace fusel::data

@@ -1,160 +1,84 @@
+#include <fusel/data/detail/logprob_line.h>
 #include <fusel/data/import.h>
 #include <fusel/io/detail/file.h>
-#include <fusel/io/detail/json.h>
 #include <fusel/tensor/factories.h>
 
-#include <charconv>
-#include <optional>
+#include <algorithm>
+#include <cmath>
 
 namespace fusel::data {
 namespace {
 
-constexpr std::size_t most_line_bytes = std::size_t{1} << 31, most_ids = 1024, most_held = 100'000;
+constexpr std::size_t most_line_bytes = std::size_t{1} << 31;
 constexpr std::int64_t most_slots = std::int64_t{1} << 28;
-constexpr float none = -std::numeric_limits<float>::infinity();
+/// Log-probabilities that were rounded to 16 bits or to two decimals may sum to a little over 1.
+constexpr double most_mass = 1.05;
 
-using Entry = std::vector<std::pair<std::int32_t, float>>;  // what the teacher says of one token
-
-std::int32_t id_of(const Json& id) {
-  return static_cast<std::int32_t>(integer_in(id, "an id", 0, INT32_MAX));
+/// Appends a part, so that `whole` has an entry for each of its tokens.
+void append(Scored& whole, Scored part) {
+  if (part.entries.size() > part.tokens.size())
+    fail("there are {} entries for {} tokens", part.entries.size(), part.tokens.size());
+  whole.tokens.insert(whole.tokens.end(), part.tokens.begin(), part.tokens.end());
+  whole.entries.resize(whole.tokens.size() - part.entries.size());
+  std::ranges::move(part.entries, std::back_inserter(whole.entries));
 }
 
-std::int32_t id_in_text(const Json& name) {
-  const std::string text = name.is_string() ? name.get<std::string>() : "";
-  const char* end = text.data() + text.size();
-  std::int32_t id = -1;
-  if (std::from_chars(text.data() + (text.starts_with("token_id:") ? 9 : 0), end, id).ptr != end ||
-      id < 0) {
-    fail("the token {} is no id; vLLM gives ids with --return-tokens-as-token-ids", brief(name));
+/// An entry describes its own token, and a cache's row the next one, so each moves back by one.
+CachedSequence to_rows(Scored whole) {
+  const std::int64_t length = std::ssize(whole.tokens);
+  std::int64_t k = 0;
+  for (const Entry& entry : whole.entries) k = std::max(k, std::ssize(entry));
+  if (length * k > most_slots) fail("{} tokens of {} ids are over the limit of 2^28", length, k);
+  std::vector<std::int32_t> ids(length * k, -1);
+  std::vector<float> logprobs(length * k, -std::numeric_limits<float>::infinity());
+  for (std::int64_t token = 1; token < length; ++token) {
+    std::ranges::stable_sort(whole.entries[token], std::greater{}, &Slot::logprob);
+    double mass = 0;
+    for (std::int64_t at = (token - 1) * k; const Slot& slot : whole.entries[token]) {
+      ids[at] = slot.id;
+      logprobs[at++] = slot.logprob;
+      mass += std::exp(slot.logprob);
+    }
+    if (mass > most_mass) {
+      fail("the probabilities for token {} sum to {:.3g}, so these are not log-probabilities",
+           token, mass);
+    }
   }
-  return id;
+  return {from_vector(whole.tokens), from_vector(ids, {length, k}),
+          from_vector(logprobs, {length, k})};
 }
 
-void add_slot(Entry& entry, std::int32_t id, const Json& logprob) {
-  if (!logprob.is_number()) fail("the log-probability of id {} is {}", id, brief(logprob));
-  // An id that comes twice is one token reported twice.
-  if (std::ranges::count(entry, id, &Entry::value_type::first) > 0) return;
-  if (entry.size() == most_ids) fail("there are more than {} ids", most_ids);
-  const double value = std::min(logprob.get<double>(), 1e30);
-  entry.emplace_back(id, value < -1e30 ? none : static_cast<float>(value));
+void read_line(std::string_view line, const std::function<void(const CachedSequence&)>& take,
+               const ImportOptions& options, ImportSummary& summary) {
+  if (line.size() > most_line_bytes) fail("the line is over the limit of 2 GiB");
+  std::vector<std::int32_t> previous_prompt;
+  for (Sample& sample : read_samples(parse_line(line), options.keep_generated)) {
+    // The choices of one request share their prompt, which should be taught once.
+    const bool scored = sample.prompt.taught() > 0;
+    const bool repeated =
+        std::exchange(previous_prompt, sample.prompt.tokens) == sample.prompt.tokens;
+    if (repeated) sample.prompt.entries.clear();
+    if (scored && !options.keep_generated)
+      summary.left_out_rows += std::exchange(sample.generated, {}).taught();
+    if (sample.generated.entries.empty()) sample.generated = {};
+    if (repeated && sample.generated.tokens.empty()) continue;
+
+    summary.prompt_rows += sample.prompt.taught();
+    summary.generated_rows += sample.generated.taught();
+    if (sample.renormalized) summary.renormalized_rows += sample.generated.taught();
+    Scored whole;
+    append(whole, std::move(sample.prompt));
+    append(whole, std::move(sample.generated));
+    take(to_rows(std::move(whole)));
+  }
 }
-
-Entry entry_of(const Json& given) {
-  Entry entry;
-  if (!given.is_null() && !given.is_structured())
-    fail("{} is not a list of log-probabilities", brief(given));
-  for (const auto& item : given.items()) {
-    const Json& slot = item.value();
-    if (given.is_object()) {  // vLLM
-      add_slot(entry, id_in_text(item.key()), slot.is_object() ? member(slot, "logprob") : slot);
-    } else if (slot.is_array() && slot.size() >= 2) {  // SGLang
-      add_slot(entry, id_of(slot[1]), slot[0]);
-    } else {  // axolotl
-      const Json& token = member(slot, "token");
-      if (!token.is_string() || !token.get<std::string>().starts_with("token_id:")) {
-        fail("{} has no token like \"token_id:123\", and text cannot be imported", brief(slot));
-      }
-      add_slot(entry, id_in_text(token), member(slot, "logprob"));
-    }
-  }
-  std::ranges::stable_sort(entry, std::greater{}, &Entry::value_type::second);
-  return entry;
-}
-
-/// Takes each element of a line's lists as the parser completes it, so that a long sequence never
-/// exists as a JSON tree.
-class LineReader {
- public:
-  bool operator()(int depth, Json::parse_event_t event, const Json& parsed) {
-    using enum Json::parse_event_t;
-    if (event == key && depth == 1) nested_ = parsed == "meta_info";
-    const int field_depth = nested_ ? 2 : 1;
-    if (event == key && depth <= field_depth) field_ = parsed;
-    if (field_ == "choices" || field_ == "top_logprobs") {
-      fail("this is an OpenAI response, which has no token ids and cannot be imported");
-    }
-    if (depth >= field_depth && !has_tokens() && !has_entries()) return false;
-    if (++(depth > field_depth ? in_element_ : outside_) > most_held)
-      fail("{} has too many values", brief(field_));
-    if (depth != field_depth + 1 || (event != value && event != array_end && event != object_end))
-      return true;
-    in_element_ = 0;
-    take(parsed);
-    return false;
-  }
-
-  CachedSequence sequence() {
-    // vLLM's are of what it generated, which is no part of these tokens.
-    if (entries_.size() > 1 || tokens_.contains("prompt_token_ids")) entries_.erase("logprobs");
-    if (entries_.empty())
-      fail(
-          "there is no prompt_logprobs (which vLLM gives only if asked), "
-          "meta_info.input_top_logprobs, or logprobs beside input_ids");
-    if (tokens_.empty())
-      fail("there is no prompt_token_ids, input_ids or meta_info.input_token_logprobs");
-    const auto& [name, entries] = *entries_.begin();
-    // input_ids is the whole sequence, where another list may be a part of it.
-    const std::vector<std::int32_t>& tokens =
-        name == "prompt_logprobs" && tokens_.contains("prompt_token_ids")
-            ? tokens_["prompt_token_ids"]
-            : tokens_.begin()->second;
-    const std::int64_t length = std::ssize(tokens), ahead = length - std::ssize(entries);
-    if (ahead < 0 || (ahead > 0 && name == "prompt_logprobs"))
-      fail("{} has {} entries for {} tokens", name, entries.size(), length);
-
-    const std::int64_t k = std::ssize(*std::ranges::max_element(entries, {}, &Entry::size));
-    if (length * k > most_slots) fail("{} tokens of {} ids are over the limit of 2^28", length, k);
-    std::vector<std::int32_t> ids(length * k, -1);
-    std::vector<float> logprobs(length * k, none);
-    // Entries end with the sequence. That of token i belongs to the row before it.
-    for (std::int64_t token = std::max<std::int64_t>(ahead, 1); token < length; ++token) {
-      for (std::int64_t at = (token - 1) * k; const auto& slot : entries[token - ahead]) {
-        std::tie(ids[at], logprobs[at]) = slot;
-        ++at;
-      }
-    }
-    return {from_vector(tokens), from_vector(ids, {length, k}), from_vector(logprobs, {length, k})};
-  }
-
- private:
-  bool has_tokens() const {
-    return field_ == "prompt_token_ids" || field_ == "input_ids" ||
-           field_ == "input_token_logprobs";
-  }
-  bool has_entries() const {
-    return field_ == "prompt_logprobs" || field_ == "input_top_logprobs" ||
-           (field_ == "logprobs" && !nested_);
-  }
-
-  void take(const Json& element) {
-    const auto append = [&](auto& list, const auto& convert) {
-      try {
-        list.push_back(convert());
-      } catch (const Error& error) {
-        fail("{}[{}]: {}", field_, list.size(), error.what());
-      }
-    };
-    if (has_entries()) {
-      append(entries_[field_], [&] { return entry_of(element); });
-    } else if (field_ == "input_token_logprobs") {
-      append(tokens_[field_],
-             [&] { return id_of(element.is_array() && element.size() > 1 ? element[1] : Json()); });
-    } else {
-      append(tokens_[field_], [&] { return id_of(element); });
-    }
-  }
-
-  std::string field_;
-  bool nested_ = false;
-  std::size_t in_element_ = 0, outside_ = 0;
-  std::map<std::string, std::vector<std::int32_t>> tokens_;
-  std::map<std::string, std::vector<Entry>> entries_;
-};
 
 }  // namespace
 
-void read_logprob_lines(const std::filesystem::path& path,
-                        const std::function<void(const CachedSequence&)>& take) {
+ImportSummary read_logprob_lines(const std::filesystem::path& path,
+                                 const std::function<void(const CachedSequence&)>& take,
+                                 const ImportOptions& options) {
+  ImportSummary summary;
   const MappedFile file(path);
   bool any = false;
   std::string_view rest = file.text();
@@ -164,15 +88,12 @@ void read_logprob_lines(const std::filesystem::path& path,
     rest.remove_prefix(line.size());
     rest.remove_prefix(rest.starts_with("\r\n") ? 2 : std::min<std::size_t>(rest.size(), 1));
     if (line.find_first_not_of(" \t\r\xef\xbb\xbf") == std::string_view::npos) continue;
-    at_place(fmt::format("{}:{}", path.native(), number), [&] {
-      if (line.size() > most_line_bytes) fail("the line is over the limit of 2 GiB");
-      LineReader reader;
-      parse_object(line, std::ref(reader));
-      take(reader.sequence());
-    });
+    at_place(fmt::format("{}:{}", path.native(), number),
+             [&] { read_line(line, take, options, summary); });
     any = true;
   }
   if (!any) fail("{}: the file is empty", path.native());
+  return summary;
 }
 
 }  // namespace fusel::data

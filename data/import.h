@@ -6,9 +6,24 @@
 
 namespace fusel::data {
 
+struct ImportOptions {
+  /// A request that only scores a prompt must still generate a token. So where a prompt has
+  /// log-probabilities, what was generated after it is left out, unless this is set.
+  bool keep_generated = false;
+};
+
+/// What a file turned out to hold, in rows, so that a caller can advise its user.
+struct ImportSummary {
+  std::int64_t prompt_rows = 0;  ///< which both servers score at temperature 1
+  std::int64_t generated_rows = 0;
+  std::int64_t left_out_rows = 0;      ///< which keep_generated would have kept
+  std::int64_t renormalized_rows = 0;  ///< which axolotl has scaled to sum to 1, without a tail
+};
+
 /// Calls `take` with each sequence in a JSON Lines file of top log-probabilities from vLLM, SGLang
-/// or axolotl; docs/formats.md has the three layouts. An Error, from `take` too, names the line.
-void read_logprob_lines(const std::filesystem::path& path,
-                        const std::function<void(const CachedSequence&)>& take);
+/// or axolotl; docs/formats.md has the layouts. An Error, from `take` too, names the line.
+ImportSummary read_logprob_lines(const std::filesystem::path& path,
+                                 const std::function<void(const CachedSequence&)>& take,
+                                 const ImportOptions& options = {});
 
 }  // namespace fusel::data

@@ -1,6 +1,7 @@
 // The format: the header's length in 8 bytes, the header in JSON, and then the tensors' bytes.
 
-#include <fusel/io/detail/file.h>
+#include <fusel/io/detail/archive.h>
+#include <fusel/io/detail/hash.h>
 #include <fusel/io/detail/json.h>
 #include <fusel/io/safetensors.h>
 #include <fusel/tensor/detail/check.h>
@@ -19,6 +20,7 @@ namespace fs = std::filesystem;
 
 constexpr std::array dtype_names{"F64", "F32", "BF16", "F16", "I64", "I32", "BOOL"};
 constexpr std::uint64_t most_header_bytes = 100'000'000;
+const std::string checksum_key = "fusel_checksum", file_prefix = "fusel_file/";
 
 struct Extent {
   std::int64_t begin, end;
@@ -53,7 +55,12 @@ Tensor tensor_of(const Json& entry, char* bytes, std::int64_t size, const Mapped
   return from_blob(bytes, shape, dtype, {.owner = file.data});
 }
 
-Safetensors parse(const MappedFile& file) {
+/// The checksum is the hash of a JSON object that has the metadata, and this for each tensor.
+Json summary_of(const Json& entry, std::string_view bytes) {
+  return {member(entry, "dtype"), member(entry, "shape"), hash_of(bytes)};
+}
+
+Archive parse(const MappedFile& file, Verify verify) {
   std::uint64_t length = 0;
   if (file.size < sizeof length) fail("{} bytes are too few for a safetensors file", file.size);
   std::memcpy(&length, file.data.get(), sizeof length);
@@ -66,7 +73,15 @@ Safetensors parse(const MappedFile& file) {
       at_place("the header", [&] { return parse_object(file.text().substr(8, length)); });
   char* bytes = file.data.get() + 8 + length;
 
-  Safetensors content;
+  Archive content;
+  for (const auto& item : member(header, "__metadata__").items()) {
+    if (!item.value().is_string()) fail("the metadata {} is not a string", brief(item.key()));
+    content.metadata[item.key()] = item.value();
+  }
+  const auto stored = content.metadata.extract(checksum_key);
+  const bool hashes = verify == Verify::always || (verify == Verify::if_stored && !stored.empty());
+  Json summary{{"__metadata__", content.metadata}};
+
   std::vector<Extent> extents;
   const auto each_tensor = [&](const std::string& name, const auto& work) {
     at_place("tensor " + brief(name), work);
@@ -83,21 +98,26 @@ Safetensors parse(const MappedFile& file) {
     each_tensor(at.name, [&] {
       if (at.begin < at.end && last != nullptr && at.begin < last->end)
         fail("it overlaps {} at byte {}", brief(last->name), at.begin);
-      content.tensors[at.name] =
-          tensor_of(header[at.name], bytes + at.begin, at.end - at.begin, file);
+      const Tensor tensor = tensor_of(header[at.name], bytes + at.begin, at.end - at.begin, file);
+      const std::string_view own(bytes + at.begin, at.end - at.begin);
+      if (hashes) summary[at.name] = summary_of(header[at.name], own);
+      if (!at.name.starts_with(file_prefix)) {
+        content.tensors[at.name] = tensor;
+      } else if (verify == Verify::always) {
+        content.files[at.name.substr(file_prefix.size())] = own;
+      }
     });
     if (at.begin < at.end) last = &at;
   }
-  for (const auto& item : member(header, "__metadata__").items()) {
-    if (!item.value().is_string()) fail("the metadata {} is not a string", brief(item.key()));
-    content.metadata[item.key()] = item.value();
-  }
+  content.checksum = hashes ? hash_of(summary.dump()) : stored.empty() ? "" : stored.mapped();
+  if (!stored.empty() && stored.mapped() != content.checksum)
+    fail("the file is damaged: its content does not match its {}", checksum_key);
   return content;
 }
 
 Safetensors load_file(const fs::path& path) {
-  const MappedFile file(path);
-  return at_place(path, [&] { return parse(file); });
+  Archive archive = load_archive(path, Verify::if_stored);
+  return {std::move(archive.tensors), std::move(archive.metadata)};
 }
 
 Safetensors load_shards(const fs::path& index) {
@@ -124,7 +144,86 @@ Safetensors load_shards(const fs::path& index) {
   return all;
 }
 
+Json entry_of(const Tensor& x) {
+  return {{"dtype", dtype_names.at(static_cast<std::size_t>(x.dtype()))},
+          {"shape", std::vector(x.shape().begin(), x.shape().end())}};
+}
+
+std::size_t size_in_bytes(const Tensor& x) { return x.numel() * size_of(x.dtype()); }
+
+/// Calls f with x's bytes on the host. Only one tensor at a time is copied there.
+template <class F>
+void with_bytes(const Tensor& x, F f) {
+  const Tensor host = x.device().is_cpu() ? packed(x) : copy_of(x, x.dtype(), Device::cpu());
+  f(std::string_view(static_cast<const char*>(host.data_ptr()), size_in_bytes(x)));
+}
+
+void write(OutputFile& file, const Safetensors& content, const Files& files, bool with_checksum) {
+  std::vector<std::pair<std::string, Tensor>> order(content.tensors.begin(), content.tensors.end());
+  for (const auto& [name, x] : order) {
+    require_defined("save_safetensors", x, name.c_str());
+    if (name == "__metadata__" || name.starts_with(file_prefix))
+      fail("save_safetensors: no tensor can be called {}", name);
+  }
+  // The widest dtypes go first, so that every tensor is aligned.
+  std::ranges::stable_sort(order, std::greater{},
+                           [](const auto& entry) { return size_of(entry.second.dtype()); });
+  Json header = Json::object(), summary{{"__metadata__", content.metadata}};
+  std::size_t offset = 0;
+  const auto place = [&](const std::string& name, const Json& entry, std::size_t size) {
+    (header[name] = entry)["data_offsets"] = {offset, offset + size};
+    offset += size;
+  };
+  for (const auto& [name, x] : order) place(name, entry_of(x), size_in_bytes(x));
+  for (const auto& [name, bytes] : files)
+    place(file_prefix + name, {{"dtype", "U8"}, {"shape", Json::array({bytes.size()})}},
+          bytes.size());
+
+  if (!content.metadata.empty()) header["__metadata__"] = content.metadata;
+  const auto header_bytes = [&](const std::string& checksum) {
+    if (with_checksum) header["__metadata__"][checksum_key] = checksum;
+    try {
+      std::string text = header.dump();
+      const std::uint64_t length = (text.size() + 7) / 8 * 8;
+      text.resize(length, ' ');
+      return std::string(reinterpret_cast<const char*>(&length), sizeof length) + text;
+    } catch (const Json::type_error&) {
+      fail("save_safetensors: a name or the metadata is not UTF-8");
+    }
+  };
+  const auto append = [&](const std::string& name, std::string_view bytes) {
+    file.append(bytes);
+    if (with_checksum) summary[name] = summary_of(header[name], bytes);
+  };
+  // The checksum is known only at the end, so the header first gets another of the same length.
+  file.append(header_bytes(hash_of(std::string_view())));
+  for (const auto& entry : order)
+    with_bytes(entry.second, [&](std::string_view bytes) { append(entry.first, bytes); });
+  for (const auto& [name, bytes] : files) append(file_prefix + name, bytes);
+  if (with_checksum) file.overwrite(0, header_bytes(hash_of(summary.dump())));
+}
+
 }  // namespace
+
+Archive load_archive(const fs::path& path, Verify verify) {
+  const MappedFile file(path);
+  return at_place(path, [&] { return parse(file, verify); });
+}
+
+void write_archive(OutputFile& file, const Archive& content) {
+  write(file, content, content.files, true);
+}
+
+std::string hash_of(const StateDict& tensors) {
+  Json summary;
+  for (const auto& entry : tensors) {
+    if (!entry.second.defined()) continue;
+    with_bytes(entry.second, [&](std::string_view bytes) {
+      summary[entry.first] = summary_of(entry_of(entry.second), bytes);
+    });
+  }
+  return hash_of(summary.dump());
+}
 
 Safetensors load_safetensors(const fs::path& path) {
   std::error_code absent;
@@ -136,42 +235,9 @@ Safetensors load_safetensors(const fs::path& path) {
 }
 
 void save_safetensors(const fs::path& path, const Safetensors& content) {
-  std::vector<std::pair<std::string, Tensor>> order(content.tensors.begin(), content.tensors.end());
-  for (const auto& [name, x] : order) {
-    require_defined("save_safetensors", x, name.c_str());
-    if (name == "__metadata__") fail("save_safetensors: no tensor can be called {}", name);
-  }
-  // Widest first, so that every tensor is aligned.
-  std::ranges::stable_sort(order, std::greater{},
-                           [](const auto& entry) { return size_of(entry.second.dtype()); });
-  const auto bytes_of = [](const Tensor& x) {
-    return static_cast<std::size_t>(x.numel() * size_of(x.dtype()));
-  };
-
-  Json header = Json::object();
-  if (!content.metadata.empty()) header["__metadata__"] = content.metadata;
-  for (std::size_t offset = 0; const auto& [name, x] : order) {
-    header[name] = {{"dtype", dtype_names.at(static_cast<std::size_t>(x.dtype()))},
-                    {"shape", std::vector(x.shape().begin(), x.shape().end())},
-                    {"data_offsets", {offset, offset + bytes_of(x)}}};
-    offset += bytes_of(x);
-  }
-  std::string text;
-  try {
-    text = header.dump();
-  } catch (const Json::type_error&) {
-    fail("save_safetensors: a name or the metadata for {} is not UTF-8", path.native());
-  }
-  text.resize((text.size() + 7) / 8 * 8, ' ');
-  write_atomically(path, [&](const Append& append) {
-    const std::uint64_t length = text.size();
-    append({reinterpret_cast<const char*>(&length), sizeof length});
-    append(text);
-    for (const auto& [name, x] : order) {
-      const Tensor host = x.device().is_cpu() ? packed(x) : copy_of(x, x.dtype(), Device::cpu());
-      append({static_cast<const char*>(host.data_ptr()), bytes_of(x)});
-    }
-  });
+  OutputFile file(path);
+  write(file, content, {}, false);
+  file.commit();
 }
 
 }  // namespace fusel

@@ -1,53 +1,68 @@
-#include <fusel/losses/detail/problem.h>
-#include <fusel/tensor/detail/check.h>
+#include <fusel/autograd/record.h>
+#include <fusel/losses/detail/fused.h>
+#include <fusel/losses/detail/reference.h>
+#include <fusel/losses/kernels/math/divergences.h>
+#include <fusel/tensor/detail/fail.h>
 
 namespace fusel {
 namespace {
 
 Loss evaluate(const char* op, const Student& student, const Teacher* teacher,
               const LossOptions& options) {
-  const auto method = options.method == Method::dense ? losses::dense_loss : losses::fused_loss;
-  return method(losses::make_problem(op, student, teacher, options));
-}
+  losses::Problem problem = losses::make_problem(op, student, teacher, options);
+  if (options.method == Method::dense) return losses::reference_loss(std::move(problem), options);
 
-template <class T>
-void refuse(const char* name, const T& value, const T& usual) {
-  if (value == usual) return;
-  fail("cross_entropy: {} is set to {}, but it is an option of distill() alone", name, value);
+  const losses::Side own = problem.student;
+  problem.wanted = {needs_grad(own.values), needs_grad(own.weight), needs_grad(own.bias)};
+  auto [loss, saved] = losses::fused_forward(std::move(problem), options);
+  if (!saved.problem.wanted.any()) return loss;
+  const Recording recording{.inputs = {own.values, own.weight, own.bias}, .saved = saved.release()};
+  loss.value = record(op, loss.value, recording, [rest = std::move(saved)](const Backward& pass) {
+    auto [values, weight, bias] = losses::fused_backward(
+        rest.with([&](std::size_t i) { return pass.saved(i); }), pass.grad(), pass.retained());
+    return Grads{std::move(values), std::move(weight), std::move(bias)};
+  });
+  return loss;
 }
 
 }  // namespace
 
 Loss cross_entropy(const Student& student, const Tensor& labels, const LossOptions& options) {
-  const LossOptions usual;
-  refuse("divergence", options.divergence, usual.divergence);
-  refuse("beta", options.beta, usual.beta);
-  refuse("temperature", options.temperature, usual.temperature);
-  refuse("soft_weight", options.soft_weight, usual.soft_weight);
-  refuse("hard_weight", options.hard_weight, usual.hard_weight);
-  if (options.labels.defined()) {
-    fail("cross_entropy: labels is an option of distill() alone; pass them as the second argument");
-  }
-  require_defined("cross_entropy", labels, "labels");
-  LossOptions hard = options;
-  hard.labels = labels;
-  hard.hard_weight = 1;
-  hard.soft_weight = 0;
-  return evaluate("cross_entropy", student, nullptr, hard);
+  return evaluate("cross_entropy", student, nullptr, losses::hard_term_only(labels, options));
 }
 
 Loss distill(const Student& student, const Teacher& teacher, const LossOptions& options) {
   return evaluate("distill", student, &teacher, options);
 }
 
+std::vector<Divergence> all_divergences() {
+  std::vector<Divergence> all;
+  for (int i = 0; kernels::traits_of(static_cast<Divergence>(i)).name != nullptr; ++i)
+    all.push_back(static_cast<Divergence>(i));
+  return all;
+}
+
+std::vector<Tail> all_tails() {
+  return {Tail::bucket, Tail::drop, Tail::renormalize_teacher, Tail::renormalize_both};
+}
+
 std::string to_string(Divergence divergence) {
-  constexpr std::array names{"cross_entropy", "forward_kl", "reverse_kl", "jsd"};
-  return names.at(static_cast<std::size_t>(divergence));
+  const char* name = kernels::traits_of(divergence).name;
+  if (name == nullptr) fail("to_string: there is no divergence {}", static_cast<int>(divergence));
+  return name;
 }
 
 std::string to_string(Tail tail) {
   constexpr std::array names{"bucket", "drop", "renormalize_teacher", "renormalize_both"};
   return names.at(static_cast<std::size_t>(tail));
+}
+
+std::string to_string(Reduction reduction) {
+  return std::array{"mean", "sum", "none"}.at(static_cast<std::size_t>(reduction));
+}
+
+std::string to_string(Method method) {
+  return std::array{"fused", "dense"}.at(static_cast<std::size_t>(method));
 }
 
 }  // namespace fusel

@@ -57,7 +57,7 @@ enum class Reduction : std::uint8_t { mean, sum, none };
 
 enum class Method : std::uint8_t {
   fused,  ///< row kernels, and chunks of rows for a Head
-  dense,  ///< the definition, composed from the public ops
+  dense,  ///< the definition, in ordinary ops on the whole logits
 };
 
 /// A row's loss is soft_weight * soft + hard_weight * hard. A term of weight 0 is not evaluated.
@@ -103,7 +103,13 @@ Loss cross_entropy(const Student& student, const Tensor& labels, const LossOptio
 
 Loss distill(const Student& student, const Teacher& teacher, const LossOptions& options = {});
 
+std::vector<Divergence> all_divergences();
+std::vector<Tail> all_tails();
+
+/// The name of the enumerator, which is also its name in flags and in Python.
 std::string to_string(Divergence divergence);
 std::string to_string(Tail tail);
+std::string to_string(Reduction reduction);
+std::string to_string(Method method);
 
 }  // namespace fusel

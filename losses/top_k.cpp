@@ -1,5 +1,5 @@
 #include <fusel/autograd/grad_mode.h>
-#include <fusel/losses/detail/problem.h>
+#include <fusel/losses/detail/reference.h>
 #include <fusel/losses/top_k.h>
 #include <fusel/ops/arithmetic.h>
 #include <fusel/ops/detail/raw.h>
@@ -28,11 +28,11 @@ TopK top_k(const Head& teacher, std::int64_t k, const TopKOptions& options) {
       std::min(p.rows, options.chunk_rows.value_or(p.device.is_cuda() ? 512 : 128));
   for (std::int64_t first = 0; first < p.rows; first += step) {
     const auto chunk = [&](const Tensor& x) { return slice(x, 0, first, first + step); };
-    Tensor z = losses::dense_logits(p.student, chunk(hidden), p.vocab, p.compute);
+    Tensor z = losses::reference_logits(p.student, chunk(hidden), p.vocab, p.compute);
     if (options.temperature != 1) z.mul_(1 / options.temperature);
     const auto [best, columns] = topk(z, k);
     const Tensor rest = logsumexp(scatter(z, 1, columns, -kernels::infinity<double>()), 1, true);
-    // Relative to the largest, so that large logits cost no precision.
+    // The sums are relative to the largest logit, so that large logits cost no precision.
     const Tensor top = narrow(best, 1, 0, 1),
                  total = logaddexp(logsumexp(best - top, 1, true), rest - top);
     chunk(ids).copy_(columns);

@@ -16,9 +16,13 @@ class Decoder : public Module {
   /// From a folder with config.json and safetensors weights.
   static std::unique_ptr<Decoder> load(const std::filesystem::path& folder,
                                        DType dtype = DType::f32, Device device = {});
+  /// With copies of these weights, under their names in `transformers`.
+  static std::unique_ptr<Decoder> from_state_dict(std::string_view config_json, StateDict weights,
+                                                  DType dtype = DType::f32, Device device = {});
   ~Decoder() override;
 
-  /// Writes config.json and model.safetensors, which `transformers` loads.
+  /// Writes model.safetensors, its index, and a config.json with every field that the model depends
+  /// on. It replaces files of those names.
   void save(const std::filesystem::path& folder) const;
   /// The config as it was given, in a normal form.
   std::string config_json() const;
@@ -33,7 +37,7 @@ class Decoder : public Module {
   Tensor logits(const Tensor& tokens) const;
 
  private:
-  class Network;
+  struct Network;
   Decoder();
   std::unique_ptr<Network> network_;
 };

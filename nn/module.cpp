@@ -17,14 +17,64 @@ void convert_all(const std::vector<Tensor>& parameters, Target target) {
   converted.reserve(parameters.size());
   for (const Tensor& parameter : parameters) converted.push_back(parameter.to(target).detach());
   for (std::size_t i = 0; i < parameters.size(); ++i) {
-    impl(parameters[i]) = impl(converted[i].requires_grad_(parameters[i].requires_grad()));
+    TensorImpl& own = impl(parameters[i]);
+    const TensorImpl& other = impl(converted[i]);
+    std::tie(own.storage, own.strides, own.offset, own.dtype) =
+        std::tie(other.storage, other.strides, other.offset, other.dtype);
+    parameters[i].set_grad({});
   }
+}
+
+void link(const Tensor& parameter, const std::string& name, const Tensor* member) {
+  std::shared_ptr<ParameterLink>& own = impl(parameter).parameter;
+  if (!own) own = std::make_shared<ParameterLink>(name);
+  if (own->member == nullptr) own->member = member;
+  own->replaced = false;
+}
+
+/// Leaves no pointer to a member that is about to go.
+void unlink(const Tensor& parameter, const Tensor* member) {
+  if (!parameter.defined()) return;
+  ParameterLink& own = *impl(parameter).parameter;
+  if (own.member == member) own.member = nullptr;
 }
 
 }  // namespace
 
+Module::~Module() {
+  for (const Parameter& parameter : parameters_) unlink(parameter.value, parameter.member);
+}
+
+const Tensor& Module::current(Parameter& parameter) {
+  auto& [name, value, member] = parameter;
+  if (member == nullptr) {
+    if (TensorImpl::of(value).use_count() == 1 && impl(value).parameter->handle_reassigned) {
+      fail(
+          "Module: another tensor was assigned in place of the parameter \"{0}\"; copy_() the "
+          "values "
+          "into it, or register the member with register_parameter(\"{0}\", &member)",
+          name);
+    }
+    return value;
+  }
+  // A member with a history, such as base + lora, is computed from parameters and is not one.
+  if (member->defined() ? !member->is_leaf() || is_same(*member, value) : !value.defined())
+    return value;
+  if (value.defined() && impl(value).parameter->member == member) {
+    unlink(value, member);
+    impl(value).parameter->replaced = member->defined() && member->requires_grad();
+  }
+  value = *member;
+  if (value.defined()) link(value, name, member);
+  return value;
+}
+
 NamedTensors Module::named_parameters() const {
-  NamedTensors all = parameters_;
+  NamedTensors all;
+  for (Parameter& parameter : parameters_) {
+    if (const Tensor& value = current(parameter); value.defined())
+      all.emplace_back(parameter.name, value);
+  }
   for (const auto& [prefix, child] : children_) {
     for (const auto& [name, parameter] : child->named_parameters()) {
       all.emplace_back(fmt::format("{}.{}", prefix, name), parameter);
@@ -61,9 +111,9 @@ void Module::to(DType dtype) {
 void Module::to(Device device) { convert_all(parameters(), device); }
 
 void Module::require_new(const std::string& name) const {
-  const auto has_name = [&](const auto& entry) { return entry.first == name; };
   if (name.empty()) fail("Module: a parameter or child needs a name");
-  if (std::ranges::any_of(parameters_, has_name) || std::ranges::any_of(children_, has_name)) {
+  if (std::ranges::count(parameters_, name, &Parameter::name) > 0 ||
+      std::ranges::any_of(children_, [&](const auto& child) { return child.first == name; })) {
     fail("Module: the name \"{}\" is already registered", name);
   }
 }
@@ -72,7 +122,21 @@ Tensor Module::register_parameter(const std::string& name, const Tensor& value) 
   require_floating("register_parameter", value, name.c_str());
   require_new(name);
   const Tensor leaf = packed(value.is_leaf() ? value : value.detach());
-  return parameters_.emplace_back(name, leaf.requires_grad_()).second;
+  link(leaf.requires_grad_(), name, nullptr);
+  parameters_.push_back({name, leaf, nullptr});
+  return leaf;
+}
+
+void Module::register_parameter(const std::string& name, Tensor* member) {
+  if (member == nullptr) fail("register_parameter: the member for \"{}\" is null", name);
+  if (member->defined()) {
+    *member = register_parameter(name, *member);
+    link(*member, name, member);
+  } else {
+    require_new(name);
+    parameters_.push_back({name, {}, nullptr});
+  }
+  parameters_.back().member = member;
 }
 
 void Module::register_module(const std::string& name, Module& child) {

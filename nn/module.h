@@ -14,7 +14,7 @@ using NamedTensors = std::vector<std::pair<std::string, Tensor>>;
 class Module {
  public:
   Module() = default;
-  virtual ~Module() = default;
+  virtual ~Module();
   Module(const Module&) = delete;
   Module& operator=(const Module&) = delete;
 
@@ -36,14 +36,25 @@ class Module {
 
  protected:
   /// Returns `value` as a leaf that requires a gradient. Registering such a leaf again ties it.
+  /// The module cannot see where you keep the result, so change it only through copy_().
   Tensor register_parameter(const std::string& name, const Tensor& value);
+  /// Makes a member a parameter, and follows it: a leaf that is assigned to the member later takes
+  /// its place, as in `out.weight = embed.weight`. The member may be undefined for now.
+  void register_parameter(const std::string& name, Tensor* member);
   /// `child` must live as long as this module.
   void register_module(const std::string& name, Module& child);
 
  private:
   void require_new(const std::string& name) const;
 
-  NamedTensors parameters_;
+  struct Parameter {
+    std::string name;
+    Tensor value;
+    const Tensor* member;
+  };
+  static const Tensor& current(Parameter& parameter);
+
+  mutable std::vector<Parameter> parameters_;
   std::vector<std::pair<std::string, Module*>> children_;
 };
 

@@ -39,21 +39,56 @@ Tensor follow(const Tensor& state, const Tensor& parameter) {
 
 Optimizer::Optimizer(const char* name, const std::vector<Tensor>& parameters, double lr,
                      int moments)
-    : name_(name) {
+    : name_(name), moments_(moments) {
   set_lr(lr);
   if (parameters.empty()) fail("{}: the list of parameters is empty", name);
+  add_param_group({parameters});
+}
+
+void Optimizer::add_param_group(const ParamGroup& group) {
+  require_within(name_, "weight_decay", group.weight_decay.value_or(0));
   std::unordered_set<const TensorImpl*> seen;
-  for (const Tensor& parameter : parameters) {
-    require_floating(name, parameter, "a parameter");
+  for (const Slot& slot : slots_) seen.insert(&impl(slot.parameter));
+  for (const Tensor& parameter : group.params) {
+    const std::size_t number = seen.size();
+    require_floating(name_, parameter, "a parameter");
     if (!parameter.is_leaf() || !parameter.is_contiguous()) {
-      fail("{}: parameter {} is not a contiguous leaf; call requires_grad_() after any .to()", name,
-           slots_.size());
+      fail("{}: parameter {} is not a contiguous leaf; call requires_grad_() after any .to()",
+           name_, number);
     }
-    if (!seen.insert(&impl(parameter)).second) {
-      fail("{}: parameter {} is in the list twice", name, slots_.size());
-    }
-    slots_.push_back({.parameter = parameter, .moments = std::vector<Tensor>(moments)});
+    if (!seen.insert(&impl(parameter)).second)
+      fail("{}: parameter {} is in the list twice", name_, number);
   }
+  for (const Tensor& parameter : group.params) {
+    slots_.push_back({.parameter = parameter,
+                      .moments = std::vector<Tensor>(moments_),
+                      .weight_decay = group.weight_decay});
+  }
+}
+
+/// Throws if the model no longer reads a parameter, so that updating it would have no effect.
+void Optimizer::require_in_use(Slot& slot) const {
+  const Tensor& p = slot.parameter;
+  const ParameterLink* link = impl(p).parameter.get();
+  if (link == nullptr || !p.requires_grad()) return;
+  const Tensor* member = link->member;
+  bool stale = false;
+  if (!p.grad().defined()) {
+    // Without a member to look at, the sign is that only the module and this slot hold a handle.
+    const bool dropped = link->handle_reassigned && TensorImpl::of(p).use_count() <= 2;
+    stale = member != nullptr ? member->defined() && member->requires_grad() && !is_same(*member, p)
+                              : link->replaced || dropped;
+  } else if (member != nullptr && member->defined() && !member->is_leaf()) {
+    // A member that is computed from the parameter must be computed again after each step.
+    stale = slot.derived.lock() == TensorImpl::of(*member);
+    slot.derived = TensorImpl::of(*member);
+  }
+  if (!stale) return;
+  fail(
+      "{}: another tensor was assigned in place of the parameter \"{}\"; copy_() the values into "
+      "it "
+      "under NoGrad, or assign a leaf before making the optimizer",
+      name_, link->name);
 }
 
 void Optimizer::set_lr(double lr) {
@@ -65,6 +100,7 @@ void Optimizer::step() {
   // All state is made first, so that running out of memory leaves no step half taken.
   for (Slot& slot : slots_) {
     const Tensor& p = slot.parameter;
+    require_in_use(slot);
     if (!p.grad().defined()) continue;
     require_alike(name_, p, "a parameter", p.grad(), "its gradient");
     make_state(slot);
@@ -99,6 +135,10 @@ StateDict Optimizer::state_dict() const {
 void Optimizer::load_state_dict(const StateDict& state) {
   for (Slot& slot : slots_) make_state(slot);
   StateDict own = state_dict();
+  for (const auto& [name, x] : state) {
+    if (name.ends_with(".steps") && x.defined() && x.numel() == 1 && x.item<double>() < 0)
+      fail("load_state_dict: {} is {}, but cannot be negative", name, x.item<double>());
+  }
   copy_state(own, state);
   for (std::size_t i = 0; Slot & slot : slots_)
     slot.steps = own[fmt::format("{}.steps", i++)].item<std::int64_t>();
@@ -121,7 +161,7 @@ void SGD::update(const Slot& slot) {
                          .velocity = span(slot.moments.empty() ? Tensor{} : slot.moments[0]),
                          .lr = lr(),
                          .momentum = options_.momentum,
-                         .weight_decay = options_.weight_decay});
+                         .weight_decay = slot.weight_decay.value_or(options_.weight_decay)});
 }
 
 AdamW::AdamW(const std::vector<Tensor>& parameters, const AdamWOptions& options)
@@ -134,15 +174,16 @@ AdamW::AdamW(const std::vector<Tensor>& parameters, const AdamWOptions& options)
 
 void AdamW::update(const Slot& slot) {
   const auto warmed = [&](double beta) { return 1 - std::pow(beta, slot.steps); };
-  launch_over(slot.parameter, kernels::AdamWUpdate{.weights = weights(slot.parameter, slot.master),
-                                                   .first = span(slot.moments[0]),
-                                                   .second = span(slot.moments[1]),
-                                                   .rate1 = 1 - options_.beta1,
-                                                   .rate2 = 1 - options_.beta2,
-                                                   .eps = options_.eps,
-                                                   .decay = lr() * options_.weight_decay,
-                                                   .step_size = lr() / warmed(options_.beta1),
-                                                   .second_scale = 1 / warmed(options_.beta2)});
+  launch_over(slot.parameter, kernels::AdamWUpdate{
+                                  .weights = weights(slot.parameter, slot.master),
+                                  .first = span(slot.moments[0]),
+                                  .second = span(slot.moments[1]),
+                                  .rate1 = 1 - options_.beta1,
+                                  .rate2 = 1 - options_.beta2,
+                                  .eps = options_.eps,
+                                  .decay = lr() * slot.weight_decay.value_or(options_.weight_decay),
+                                  .step_size = lr() / warmed(options_.beta1),
+                                  .second_scale = 1 / warmed(options_.beta2)});
 }
 
 Tensor clip_grad_norm_(const std::vector<Tensor>& parameters, double max_norm) {

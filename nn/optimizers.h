@@ -2,7 +2,15 @@
 
 #include <fusel/io/safetensors.h>
 
+#include <optional>
+
 namespace fusel::nn {
+
+/// Parameters with settings of their own. A setting that is left out is the optimizer's.
+struct ParamGroup {
+  std::vector<Tensor> params{};
+  std::optional<double> weight_decay{};
+};
 
 /// Updates each parameter that has a gradient, with one kernel. A 16-bit parameter gets an f32
 /// master copy, so that small updates add up; if you write to the parameter, the copy follows.
@@ -12,6 +20,10 @@ class Optimizer {
   Optimizer(const Optimizer&) = delete;
   Optimizer& operator=(const Optimizer&) = delete;
 
+  /// Appends parameters to the list, such as norms and biases without weight decay.
+  void add_param_group(const ParamGroup& group);
+
+  /// Throws if a module has replaced one of the parameters since the optimizer was made.
   void step();
   /// Drops the gradients, which frees their memory.
   void zero_grad();
@@ -29,7 +41,9 @@ class Optimizer {
   struct Slot {
     Tensor parameter, master{};
     std::vector<Tensor> moments{};
-    std::int64_t steps = 0;  // this one included
+    std::int64_t steps = 0;  // The step in progress is included.
+    std::optional<double> weight_decay{};
+    std::weak_ptr<const void> derived{};  // See require_in_use().
   };
 
   /// The parameters are distinct contiguous leaves.
@@ -38,8 +52,10 @@ class Optimizer {
 
  private:
   static void make_state(Slot& slot);
+  void require_in_use(Slot& slot) const;
 
   const char* name_;
+  int moments_;
   std::vector<Slot> slots_;
   double lr_ = 0;
 };

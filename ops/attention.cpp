@@ -9,22 +9,22 @@
 namespace fusel {
 namespace {
 
-constexpr std::int64_t block_positions = 256;
+constexpr std::int64_t tile_positions = 256;
 
 Tensor flipped(const Tensor& x) { return transpose(x, 1, 2); }
 
-/// A block of positions, in tensors with a batch entry for each key head. The queries that share
-/// that head lie together, position by position, so one product serves them all.
-struct Block {
+/// A tile of positions, in tensors with a batch entry for each key head. The queries that share
+/// that head lie together, position by position, so one GEMM serves them all.
+struct QueryTile {
   std::int64_t first, group;
   double scale;
 
   Tensor queries(const Tensor& x) const {
-    return slice(x, 1, first * group, (first + block_positions) * group);
+    return slice(x, 1, first * group, (first + tile_positions) * group);
   }
-  Tensor keys(const Tensor& x) const { return slice(x, 1, 0, first + block_positions); }
+  Tensor keys(const Tensor& x) const { return slice(x, 1, 0, first + tile_positions); }
 
-  /// Each of the block's rows of `a` times each visible row of `b`, in at least f32.
+  /// Each of the tile's rows of `a` times each visible row of `b`, in at least f32.
   Tensor scores(const Tensor& a, const Tensor& b, double factor) const {
     Tensor s = empty({a.size(0), queries(a).size(1), keys(b).size(1)}, compute_dtype(a.dtype()),
                      a.device());
@@ -41,31 +41,31 @@ struct Block {
   }
 };
 
-Grads attend_backward(const Backward& pass, Block block) {
+Grads attend_backward(const Backward& pass, QueryTile tile) {
   const Tensor g = packed(pass.grad()), &q = pass.saved(0), &k = pass.saved(1), &v = pass.saved(2);
   const auto sums = [&](std::size_t i) {
     return pass.needs_grad(i) ? zeros(k.shape(), compute_dtype(k.dtype()), k.device()) : Tensor{};
   };
   const Tensor dq = pass.needs_grad(0) ? empty_like(q) : Tensor{}, dk = sums(1), dv = sums(2);
-  for (; block.first < k.size(1); block.first += block_positions) {
-    const Tensor p = block.probabilities(q, k);
-    if (dv.defined()) gemm_into(block.keys(dv), flipped(p), block.queries(g), 1, 1);
-    const Tensor dp = block.scores(g, v, 1), &ds = p;  // in place
+  for (; tile.first < k.size(1); tile.first += tile_positions) {
+    const Tensor p = tile.probabilities(q, k);
+    if (dv.defined()) gemm_into(tile.keys(dv), flipped(p), tile.queries(g), 1, 1);
+    const Tensor dp = tile.scores(g, v, 1), &ds = p;  // in place
     launch(
         p.device(), lane_grid(p, 2),
         kernels::SoftmaxBackward{kernels::Form::softmax, lanes(dp, 2), lanes(p, 2), lanes(ds, 2)});
-    if (dq.defined()) gemm_into(block.queries(dq), ds, block.keys(k), block.scale);
-    if (dk.defined()) gemm_into(block.keys(dk), flipped(ds), block.queries(q), block.scale, 1);
+    if (dq.defined()) gemm_into(tile.queries(dq), ds, tile.keys(k), tile.scale);
+    if (dk.defined()) gemm_into(tile.keys(dk), flipped(ds), tile.queries(q), tile.scale, 1);
   }
   return {dq, dk, dv};
 }
 
-Tensor attend(const Tensor& q, const Tensor& k, const Tensor& v, Block start) {
+Tensor attend(const Tensor& q, const Tensor& k, const Tensor& v, QueryTile start) {
   const Tensor y = empty_like(q);
   {
     const NoGrad no_grad;
-    for (Block block = start; block.first < k.size(1); block.first += block_positions) {
-      gemm_into(block.queries(y), block.probabilities(q, k), block.keys(v));
+    for (QueryTile tile = start; tile.first < k.size(1); tile.first += tile_positions) {
+      gemm_into(tile.queries(y), tile.probabilities(q, k), tile.keys(v));
     }
   }
   return record("causal_attention", y, {.inputs = {q, k, v}, .saved = {q, k, v}},

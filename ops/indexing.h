@@ -7,6 +7,8 @@
 
 #include <fusel/tensor/tensor.h>
 
+#include <optional>
+
 namespace fusel {
 
 /// out[i][j] = x[i][index[i][j]] for dim 1, and likewise for any rank. `index` has x's rank, and is
@@ -18,7 +20,9 @@ Tensor scatter(const Tensor& x, int dim, const Tensor& index, const Operand& sou
 /// The same with +=, accumulated in at least f32.
 Tensor scatter_add(const Tensor& x, int dim, const Tensor& index, const Operand& source);
 
-/// The rows `ids` of a [count, width] table: [...] gives [..., width].
-Tensor embedding(const Tensor& weight, const Tensor& ids);
+/// The rows `ids` of a [count, width] table: [...] gives [..., width]. Row `padding_idx`, which
+/// counts from the end if it is negative, is read like the others but gets no gradient.
+Tensor embedding(const Tensor& weight, const Tensor& ids,
+                 std::optional<std::int64_t> padding_idx = {});
 
 }  // namespace fusel

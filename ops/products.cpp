@@ -26,7 +26,8 @@ kernels::Matrix matrix(const Tensor& x) {
 }
 
 /// a · b + bias in `dtype`, for matrices or equal batches of them.
-Tensor product(const char* op, const Tensor& a, const Tensor& b, const Tensor& bias, DType dtype) {
+Tensor recorded_gemm(const char* op, const Tensor& a, const Tensor& b, const Tensor& bias,
+                     DType dtype) {
   const Tensor y = empty(a.shape().with(a.dim() - 1, b.size(-1)), dtype, a.device());
   if (bias.defined()) map_into(y, Fn::copy, {bias});
   gemm_into(y, a, b, 1, bias.defined() ? 1 : 0);
@@ -36,7 +37,7 @@ Tensor product(const char* op, const Tensor& a, const Tensor& b, const Tensor& b
   return record(
       op, y, recording, [op, own = a.dtype(), flipped = b.stride(-2) == 1](const Backward& pass) {
         const auto times = [&](const Tensor& l, const Tensor& r) {
-          return product(op, l, r, {}, own);
+          return recorded_gemm(op, l, r, {}, own);
         };
         const auto t = [](const Tensor& x) { return transpose(x, -1, -2); };
         const Tensor g = readable(pass.grad().to(own)), &a = pass.saved(0), &b = pass.saved(1);
@@ -52,7 +53,7 @@ Tensor product(const char* op, const Tensor& a, const Tensor& b, const Tensor& b
 Tensor times_matrix(const char* op, const Tensor& x, const Tensor& m, const Tensor& bias,
                     DType dtype) {
   const Tensor rows = reshape(x, {extent(x, 0, x.dim() - 1), x.size(-1)});
-  return reshape(product(op, rows, m, bias, dtype), x.shape().with(x.dim() - 1, m.size(1)));
+  return reshape(recorded_gemm(op, rows, m, bias, dtype), x.shape().with(x.dim() - 1, m.size(1)));
 }
 
 }  // namespace
@@ -112,7 +113,7 @@ Tensor matmul(const Tensor& a, const Tensor& b) {
     return reshape(whole == x.shape() ? x : expand(x, whole),
                    {batch.numel(), x.size(-2), x.size(-1)});
   };
-  return reshape(product("matmul", stacked(a), stacked(b), {}, a.dtype()),
+  return reshape(recorded_gemm("matmul", stacked(a), stacked(b), {}, a.dtype()),
                  batch.appending(a.size(-2)).appending(b.size(-1)));
 }
 

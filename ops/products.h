@@ -1,5 +1,5 @@
 #pragma once
-// Operands share a floating dtype. Products accumulate in at least f32, and f32 never uses TF32.
+// Operands share a floating dtype. GEMMs accumulate in at least f32, and f32 never uses TF32.
 // Each operand is saved if the other needs a gradient.
 
 #include <fusel/tensor/tensor.h>

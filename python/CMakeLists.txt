@@ -4,7 +4,7 @@ endif()
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_core STABLE_ABI binding.cpp memory.cpp)
+nanobind_add_module(_core STABLE_ABI binding.cpp call.cpp tensors.cpp)
 target_link_libraries(_core PRIVATE fusel::fusel ${fusel_fmt})
 fusel_warnings(_core)
 install(TARGETS _core DESTINATION fusel COMPONENT python)

@@ -6,17 +6,18 @@ preset=${FUSEL_PRESET:-release}
 build_dir=$root/build/$preset
 # shellcheck disable=SC2034  # The scripts that source this file use it.
 mapfile -t modules < <(sed -n 's/^\([a-z]*\):.*/\1/p' "$root/cmake/modules.txt")
-if ! command -v nvcc >/dev/null && [[ -x /usr/local/cuda/bin/nvcc ]]; then
-  PATH=$PATH:/usr/local/cuda/bin
-fi
 
-# Each argument is PACKAGE:PROBE, where the probe is a command or a header that the package brings.
+# Each argument is PACKAGE, or PACKAGE:PROBE if a copy that apt does not know of will do. A probe is
+# bin/COMMAND or include/HEADER.
 install_missing() {
   local entry probe missing=() sudo=()
   for entry; do
     probe=${entry#*:}
-    command -v "$probe" >/dev/null || [[ -e /usr/include/$probe || -e /usr/local/include/$probe ]] ||
-      [[ $(dpkg-query -W -f '${db:Status-Status}' "${entry%%:*}" 2>/dev/null) == installed ]] ||
+    case $probe in
+      bin/*) command -v "${probe#bin/}" >/dev/null && continue ;;
+      include/*) [[ -e /usr/$probe || -e /usr/local/$probe ]] && continue ;;
+    esac
+    [[ $(dpkg-query -W -f '${db:Status-Status}' "${entry%%:*}" 2>/dev/null) == installed ]] ||
       missing+=("${entry%%:*}")
   done
   ((${#missing[@]} > 0)) || return 0
@@ -39,7 +40,7 @@ install_missing() {
 python_environment() {
   local folder
   folder=$root/build/python-$(basename "$1" .txt)
-  install_missing python3-venv:none
+  install_missing python3-venv
   if ! cmp -s "$1" "$folder/installed"; then
     python3 -m venv "$folder" >&2 && "$folder/bin/pip" install -q -r "$1" >&2 &&
       cp "$1" "$folder/installed" || return 1
@@ -49,8 +50,23 @@ python_environment() {
 
 # Builds the given targets, or everything. Its output goes to stderr.
 build() {
-  install_missing g++:g++ cmake:cmake ninja-build:ninja libeigen3-dev:eigen3 libfmt-dev:fmt \
-    nlohmann-json3-dev:nlohmann libcli11-dev:CLI libgtest-dev:gtest libbenchmark-dev:benchmark
-  [[ -e $build_dir/build.ninja ]] || cmake -S "$root" --preset "$preset" >&2
+  install_missing g++:bin/g++ cmake:bin/cmake ninja-build:bin/ninja libeigen3-dev:include/eigen3 \
+    libfmt-dev:include/fmt nlohmann-json3-dev:include/nlohmann libxxhash-dev:include/xxhash.h \
+    libcli11-dev:include/CLI libgtest-dev:include/gtest libbenchmark-dev:include/benchmark
+  # Unless a preset is named, the programs are to run here, so other GPUs' kernels would be wasted.
+  local flags=()
+  [[ -n ${FUSEL_PRESET:-} ]] || flags=(-DFUSEL_CUDA_ARCHITECTURES=native)
+  [[ -e $build_dir/build.ninja ]] || cmake -S "$root" --preset "$preset" "${flags[@]}" >&2
   cmake --build "$build_dir" --parallel "$(nproc)" --target "${@:-all}" >&2
+}
+
+# Builds the wheel, and installs it beside PyTorch in the environment that $python_tools then names.
+install_wheel() {
+  local flags=(-C build-dir="$build_dir/wheel")
+  [[ -n ${FUSEL_PRESET:-} ]] || flags+=(-C cmake.define.FUSEL_CUDA_ARCHITECTURES=native)
+  [[ $preset != strict ]] ||
+    flags+=(-C cmake.define.FUSEL_WERROR=ON -C cmake.define.FUSEL_CUDA_ARCHITECTURES=90a-real)
+  install_missing python3-dev
+  python_tools=$(python_environment "$root/tests/python/tests.txt")
+  "$python_tools/bin/pip" install -q --no-deps --force-reinstall "${flags[@]}" "$root"
 }

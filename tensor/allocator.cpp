@@ -21,7 +21,7 @@ std::size_t round_up(std::size_t bytes, std::size_t unit) {
   return (bytes + unit - 1) / unit * unit;
 }
 
-// Small blocks have segments of their own, so that a long-lived scalar pins no large one.
+// Small regions have segments of their own, so that a long-lived scalar pins no large one.
 bool is_small(std::size_t bytes) { return bytes <= mib; }
 
 std::size_t segment_size(std::size_t bytes) {
@@ -37,7 +37,7 @@ struct Segment {
   bool cached;
 };
 
-struct Block {
+struct Region {
   std::shared_ptr<const Segment> segment;
   std::size_t bytes = 0;
   enum class Use : std::uint8_t { free, live, draining } use = Use::free;
@@ -48,13 +48,13 @@ struct Block {
 }  // namespace
 
 struct CachingAllocator::State {
-  using Blocks = std::map<std::byte*, Block>;  // by address, so neighbours are adjacent
-  using At = Blocks::iterator;
+  using Regions = std::map<std::byte*, Region>;  // by address, so neighbours are adjacent
+  using At = Regions::iterator;
   using Key = std::tuple<void*, bool, std::size_t, std::byte*>;  // stream, small, bytes, address
 
   std::recursive_mutex mutex;  // an upstream that collects garbage frees as it allocates
   std::shared_ptr<Upstream> upstream;
-  Blocks blocks;
+  Regions regions;
   std::set<Key> free;
   std::vector<At> draining;
   MemoryStats stats;
@@ -67,8 +67,8 @@ struct CachingAllocator::State {
   }
 
   At find_live(const char* op, void* data) {
-    const auto at = blocks.find(static_cast<std::byte*>(data));
-    if (at == blocks.end() || at->second.use != Block::Use::live) {
+    const auto at = regions.find(static_cast<std::byte*>(data));
+    if (at == regions.end() || at->second.use != Region::Use::live) {
       fail("{}: {} is not a live allocation", op, data);
     }
     return at;
@@ -77,79 +77,79 @@ struct CachingAllocator::State {
   At best_fit(std::size_t bytes, void* stream) {
     const auto fit = free.lower_bound({stream, is_small(bytes), bytes, nullptr});
     if (fit == free.end() || std::get<0>(*fit) != stream || std::get<1>(*fit) != is_small(bytes)) {
-      return blocks.end();
+      return regions.end();
     }
-    const auto at = blocks.find(std::get<3>(*fit));
+    const auto at = regions.find(std::get<3>(*fit));
     free.erase(fit);
     return at;
   }
 
   At add_segment(std::size_t bytes, bool small, void* stream) {
-    if (bytes > limit || stats.reserved_bytes > limit - bytes) return blocks.end();
+    if (bytes > limit || stats.reserved_bytes > limit - bytes) return regions.end();
     auto* data = static_cast<std::byte*>(upstream->allocate(bytes, stream));
-    if (data == nullptr) return blocks.end();
+    if (data == nullptr) return regions.end();
     ++stats.upstream_allocations;
     stats.reserved_bytes += bytes;
     stats.peak_reserved_bytes = std::max(stats.peak_reserved_bytes, stats.reserved_bytes);
     auto segment = std::make_shared<Segment>(Segment{upstream, bytes, stream, small, caching});
-    return blocks.emplace(data, Block{std::move(segment), bytes}).first;
+    return regions.emplace(data, Region{std::move(segment), bytes}).first;
   }
 
   void release_segment(At at) {
     const Segment& segment = *at->second.segment;
     segment.source->release(at->first, segment.bytes);
     stats.reserved_bytes -= segment.bytes;
-    blocks.erase(at);
+    regions.erase(at);
   }
 
   At obtain(std::size_t requested, void* stream) {
     const std::size_t bytes = round_up(requested, granule);
-    const auto reuse = [&] { return caching ? best_fit(bytes, stream) : blocks.end(); };
+    const auto reuse = [&] { return caching ? best_fit(bytes, stream) : regions.end(); };
     collect(/*wait=*/false);
-    if (const auto at = reuse(); at != blocks.end()) return at;
+    if (const auto at = reuse(); at != regions.end()) return at;
 
     if (upstream->overcommits() && stats.reserved_bytes > 2 * most_ever_allocated + 64 * mib) {
       empty_cache();
     }
     const std::size_t usual = caching ? segment_size(bytes) : requested;
-    if (const auto at = add_segment(usual, is_small(bytes), stream); at != blocks.end()) return at;
+    if (const auto at = add_segment(usual, is_small(bytes), stream); at != regions.end()) return at;
 
     // The last try asks for no more than it needs.
     empty_cache();
-    if (const auto at = reuse(); at != blocks.end()) return at;
+    if (const auto at = reuse(); at != regions.end()) return at;
     return add_segment(caching ? bytes : requested, is_small(bytes), stream);
   }
 
   void split(At at, std::size_t bytes) {
-    Block& block = at->second;
-    if (block.bytes <= bytes) return;
-    free.insert(key(blocks.emplace_hint(std::next(at), at->first + bytes,
-                                        Block{block.segment, block.bytes - bytes})));
-    block.bytes = bytes;
+    Region& region = at->second;
+    if (region.bytes <= bytes) return;
+    free.insert(key(regions.emplace_hint(std::next(at), at->first + bytes,
+                                         Region{region.segment, region.bytes - bytes})));
+    region.bytes = bytes;
   }
 
   void recycle(At at) {
     if (!at->second.segment->cached) return release_segment(at);
     const auto mergeable = [&](At other) {
-      return other->second.use == Block::Use::free && other->second.segment == at->second.segment;
+      return other->second.use == Region::Use::free && other->second.segment == at->second.segment;
     };
-    if (const auto next = std::next(at); next != blocks.end() && mergeable(next)) {
+    if (const auto next = std::next(at); next != regions.end() && mergeable(next)) {
       free.erase(key(next));
       at->second.bytes += next->second.bytes;
-      blocks.erase(next);
+      regions.erase(next);
     }
-    if (at != blocks.begin() && mergeable(std::prev(at))) {
+    if (at != regions.begin() && mergeable(std::prev(at))) {
       const auto previous = std::prev(at);
       free.erase(key(previous));
       previous->second.bytes += at->second.bytes;
-      blocks.erase(at);
+      regions.erase(at);
       at = previous;
     }
-    at->second.use = Block::Use::free;
+    at->second.use = Region::Use::free;
     free.insert(key(at));
   }
 
-  /// Recycles the blocks that other streams have finished with.
+  /// Recycles the regions that other streams have finished with.
   void collect(bool wait) {
     for (std::size_t i = draining.size(); i-- > 0;) {
       const auto at = draining[i];
@@ -167,7 +167,7 @@ struct CachingAllocator::State {
   void empty_cache() {
     collect(/*wait=*/true);
     std::erase_if(free, [&](const Key& entry) {
-      const auto at = blocks.find(std::get<3>(entry));
+      const auto at = regions.find(std::get<3>(entry));
       const bool whole = at->second.bytes == at->second.segment->bytes;
       if (whole) release_segment(at);
       return whole;
@@ -176,8 +176,7 @@ struct CachingAllocator::State {
 
   [[noreturn]] void out_of_memory(std::size_t bytes) const {
     fail<OutOfMemory>(
-        "allocate: {} is out of memory: asked for {} with {} allocated and {} reserved{}; use "
-        "fewer rows, a fused loss on a Head, or a smaller chunk_rows",
+        "allocate: {} is out of memory: asked for {} with {} allocated and {} reserved{}",
         upstream->name(), format_bytes(bytes), format_bytes(stats.allocated_bytes),
         format_bytes(stats.reserved_bytes),
         limit == unlimited ? "" : " under a limit of " + format_bytes(limit));
@@ -191,9 +190,10 @@ CachingAllocator::CachingAllocator(std::shared_ptr<Upstream> upstream)
 
 CachingAllocator::~CachingAllocator() {
   const Segment* previous = nullptr;
-  for (const auto& [data, block] : state_->blocks) {
-    if (block.segment.get() != previous) block.segment->source->release(data, block.segment->bytes);
-    previous = block.segment.get();
+  for (const auto& [data, region] : state_->regions) {
+    if (region.segment.get() != previous)
+      region.segment->source->release(data, region.segment->bytes);
+    previous = region.segment.get();
   }
 }
 
@@ -201,10 +201,10 @@ void* CachingAllocator::allocate(std::size_t bytes, void* stream) {
   if (bytes == 0) return nullptr;
   State& s = *state_;
   const std::scoped_lock lock(s.mutex);
-  const auto at = bytes < unlimited / 2 ? s.obtain(bytes, stream) : s.blocks.end();
-  if (at == s.blocks.end()) s.out_of_memory(bytes);
+  const auto at = bytes < unlimited / 2 ? s.obtain(bytes, stream) : s.regions.end();
+  if (at == s.regions.end()) s.out_of_memory(bytes);
   s.split(at, round_up(bytes, granule));
-  at->second.use = Block::Use::live;
+  at->second.use = Region::Use::live;
   ++s.stats.allocations;
   s.stats.allocated_bytes += round_up(bytes, granule);
   s.stats.peak_allocated_bytes = std::max(s.stats.peak_allocated_bytes, s.stats.allocated_bytes);
@@ -217,13 +217,13 @@ void CachingAllocator::deallocate(void* data) {
   State& s = *state_;
   const std::scoped_lock lock(s.mutex);
   const auto at = s.find_live("deallocate", data);
-  Block& block = at->second;
-  s.stats.allocated_bytes -= round_up(block.bytes, granule);
-  if (block.other_streams.empty()) return s.recycle(at);
+  Region& region = at->second;
+  s.stats.allocated_bytes -= round_up(region.bytes, granule);
+  if (region.other_streams.empty()) return s.recycle(at);
 
-  block.use = Block::Use::draining;
-  for (void* stream : std::exchange(block.other_streams, {})) {
-    block.fences.push_back(block.segment->source->fence(stream));
+  region.use = Region::Use::draining;
+  for (void* stream : std::exchange(region.other_streams, {})) {
+    region.fences.push_back(region.segment->source->fence(stream));
   }
   s.draining.push_back(at);
 }
@@ -231,9 +231,9 @@ void CachingAllocator::deallocate(void* data) {
 void CachingAllocator::record_stream(void* data, void* stream) {
   if (data == nullptr) return;
   const std::scoped_lock lock(state_->mutex);
-  Block& block = state_->find_live("record_stream", data)->second;
-  if (stream != block.segment->stream && std::ranges::count(block.other_streams, stream) == 0) {
-    block.other_streams.push_back(stream);
+  Region& region = state_->find_live("record_stream", data)->second;
+  if (stream != region.segment->stream && std::ranges::count(region.other_streams, stream) == 0) {
+    region.other_streams.push_back(stream);
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include <iosfwd>
 #include <string>
+#include <vector>
 
 namespace fusel {
 
@@ -10,9 +11,9 @@ class Device {
  public:
   Device() = default;
   static Device cpu() { return {}; }
-  /// Throws, saying why, if there is no such GPU.
+  /// Throws, saying why, if there is no such GPU or it is too old.
   static Device cuda(int index = 0);
-  /// The first GPU if there is one, else the CPU.
+  /// The first usable GPU if there is one, else the CPU.
   static Device best();
 
   bool is_cpu() const { return index_ < 0; }
@@ -29,8 +30,12 @@ class Device {
   int index_ = -1;
 };
 
-/// 0 in a build without CUDA, and on a machine without a driver or a GPU.
+/// The GPUs that CUDA lists, or 0 if fusel can use none of them.
 int cuda_device_count();
+
+/// Says of each GPU here that fusel cannot use why not: its age, its driver, or a build without
+/// CUDA.
+std::vector<std::string> unusable_gpus();
 
 /// Whether kernels written for compute capability 9.0 run on such a GPU. They do unless this or
 /// the environment variable FUSEL_PORTABLE_KERNELS=1 forces the general path.

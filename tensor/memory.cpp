@@ -1,9 +1,14 @@
 #include <fusel/tensor/backend/runtime.h>
 #include <fusel/tensor/detail/environment.h>
+#include <fusel/tensor/detail/fail.h>
 #include <fusel/tensor/memory.h>
 #include <fusel/tensor/stream.h>
 
+#include <sys/resource.h>
+#include <sys/sysinfo.h>
+
 #include <cstdlib>
+#include <fstream>
 #include <vector>
 
 namespace fusel {
@@ -47,6 +52,18 @@ class DeviceMemory : public Upstream {
   Device device_;
 };
 
+/// RAM and swap, or less if a container or ulimit -v allows less.
+std::size_t host_memory() {
+  struct sysinfo machine{};
+  sysinfo(&machine);
+  std::size_t ram = machine.totalram * machine.mem_unit;
+  if (std::size_t limit = 0; std::ifstream("/sys/fs/cgroup/memory.max") >> limit)
+    ram = std::min(ram, limit);
+  rlimit addresses{};
+  getrlimit(RLIMIT_AS, &addresses);
+  return std::min<std::size_t>(ram + machine.totalswap * machine.mem_unit, addresses.rlim_cur);
+}
+
 // Allocators are never destroyed, since a static tensor may outlive any other static.
 CachingAllocator* make_allocator(Device device) {
   auto* made = new CachingAllocator(std::make_shared<DeviceMemory>(device));
@@ -63,10 +80,23 @@ CachingAllocator& allocator(Device device) {
   }
   static const auto* const gpus = [] {
     auto* all = new std::vector<CachingAllocator*>(cuda_device_count());
-    for (int i = 0; i < cuda_device_count(); ++i) (*all)[i] = make_allocator(Device::cuda(i));
+    for (int i = 0; i < cuda_device_count(); ++i) {
+      if (runtime::inventory().gpus[i].is_usable()) (*all)[i] = make_allocator(Device::cuda(i));
+    }
     return all;
   }();
   return *(*gpus)[device.index()];
+}
+
+std::size_t total_memory(Device device) {
+  static const std::size_t host = host_memory();
+  return device.is_cpu() ? host : runtime::gpu(device).memory_bytes;
+}
+
+void require_memory(Device device, double bytes, std::string_view what) {
+  if (bytes <= static_cast<double>(total_memory(device))) return;
+  fail<OutOfMemory>("{} needs at least {:.1f} GiB, but {} has {}", what, bytes / 0x1p30, device,
+                    format_bytes(total_memory(device)));
 }
 
 }  // namespace fusel

@@ -9,6 +9,13 @@ namespace fusel {
 /// environment has FUSEL_NO_CACHE=1.
 CachingAllocator& allocator(Device device);
 
+/// All the memory that a device has, whether or not it is in use.
+std::size_t total_memory(Device device);
+
+/// Throws OutOfMemory if `bytes` could never fit, so that work is refused before it fills the
+/// device. The message starts with `what`.
+void require_memory(Device device, double bytes, std::string_view what);
+
 inline MemoryStats memory_stats(Device device) { return allocator(device).stats(); }
 inline void reset_peak_memory(Device device) { allocator(device).reset_peak(); }
 inline void empty_cache(Device device) { allocator(device).empty_cache(); }

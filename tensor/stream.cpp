@@ -60,14 +60,16 @@ StreamGuard::StreamGuard(Stream stream) : stream_(stream), outer_(innermost_guar
 
 StreamGuard::~StreamGuard() { innermost_guard = outer_; }
 
-Event::Event(Stream stream) : time_(std::chrono::steady_clock::now()) {
-  if (stream.device().is_cuda()) handle_ = {runtime::record_event(stream), runtime::destroy_event};
+Event::Event(Stream stream) : device_(stream.device()), time_(std::chrono::steady_clock::now()) {
+  if (device_.is_cpu()) return;
+  handle_ = {runtime::record_event(stream),
+             [device = device_](void* event) { runtime::destroy_event(device, event); }};
 }
 
-bool Event::done() const { return !handle_ || runtime::event_done(handle_.get()); }
+bool Event::done() const { return !handle_ || runtime::event_done(device_, handle_.get()); }
 
 void Event::synchronize() const {
-  if (handle_) runtime::wait_for_event(handle_.get());
+  if (handle_) runtime::wait_for_event(device_, handle_.get());
 }
 
 double elapsed_ms(const Event& start, const Event& end) {
@@ -77,7 +79,7 @@ double elapsed_ms(const Event& start, const Event& end) {
   }
   start.synchronize();
   end.synchronize();
-  return runtime::elapsed_ms(start.handle_.get(), end.handle_.get());
+  return runtime::elapsed_ms(end.device_, start.handle_.get(), end.handle_.get());
 }
 
 void synchronize(Device device) {

@@ -21,7 +21,7 @@ class Stream {
   Device device() const { return device_; }
   void* handle() const { return handle_; }
 
-  /// Waits for the work queued so far, and throws if a kernel has met a bad index.
+  /// Waits for the work queued so far, and throws if a kernel of this thread has met a bad index.
   void synchronize() const;
   /// Makes later work on this stream wait, without blocking the host.
   void wait(const Event& event) const;
@@ -61,14 +61,15 @@ class Event {
  private:
   friend class Stream;
   friend double elapsed_ms(const Event& start, const Event& end);
-  std::shared_ptr<void> handle_;  // null on the CPU, where time_ serves
+  Device device_;
+  std::shared_ptr<void> handle_;  // It is null on the CPU, where time_ serves.
   std::chrono::steady_clock::time_point time_;
 };
 
 /// Waits for both events, which must be of one device.
 double elapsed_ms(const Event& start, const Event& end);
 
-/// Waits for all the device's streams, and throws if a kernel has met a bad index.
+/// Waits for all the device's streams, and throws if a kernel of this thread has met a bad index.
 void synchronize(Device device);
 
 }  // namespace fusel

@@ -40,6 +40,12 @@ const std::shared_ptr<TensorImpl>& TensorImpl::of(const Tensor& tensor) {
   return tensor.impl_;
 }
 
+Tensor& Tensor::operator=(Tensor other) noexcept {
+  if (impl_ && impl_->parameter && impl_ != other.impl_) impl_->parameter->handle_reassigned = true;
+  impl_ = std::move(other.impl_);
+  return *this;
+}
+
 const Shape& Tensor::shape() const { return impl(*this).shape; }
 const Shape& Tensor::strides() const { return impl(*this).strides; }
 std::int64_t Tensor::size(int dim) const { return shape()[wrap_dim("size", dim, *this)]; }
@@ -71,6 +77,11 @@ void* Tensor::data_ptr() const {
 
 void Tensor::require_one_element() const {
   if (numel() != 1) fail("item: needs one element, but the shape is {}", shape());
+}
+
+void Tensor::require_host_memory(std::size_t element_bytes) const {
+  require_memory({}, static_cast<double>(numel()) * static_cast<double>(element_bytes),
+                 "to_vector: the result");
 }
 
 void Tensor::record_stream(Stream stream) const {

@@ -6,6 +6,7 @@
 #include <fusel/tensor/shape.h>
 #include <fusel/tensor/stream.h>
 
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -25,6 +26,11 @@ struct BackwardOptions {
 class Tensor {
  public:
   Tensor() = default;
+  Tensor(const Tensor&) = default;
+  Tensor(Tensor&&) noexcept = default;
+  ~Tensor() = default;
+  /// Points this handle at another tensor. To change the elements, use copy_().
+  Tensor& operator=(Tensor other) noexcept;
 
   bool defined() const { return impl_ != nullptr; }
   const Shape& shape() const;
@@ -44,6 +50,7 @@ class Tensor {
   /// The elements in row-major order, converted to T. Waits for the current stream.
   template <class T>
   std::vector<T> to_vector() const {
+    require_host_memory(sizeof(T));
     if constexpr (std::is_same_v<T, bool>) {
       std::vector<char> bytes(numel());
       read(bytes.data(), DType::boolean);
@@ -87,9 +94,16 @@ class Tensor {
   /// An undefined tensor drops the gradient.
   void set_grad(const Tensor& grad) const;
   /// Adds this tensor's gradient to each leaf behind it. `grad`, the upstream gradient, has this
-  /// tensor's shape, and may be left out if there is only one element.
+  /// tensor's shape, and may be left out if there is only one element. Several threads may add to
+  /// one leaf at once.
   void backward(const Tensor& grad = {}, BackwardOptions options = {}) const;
   void backward(BackwardOptions options) const { backward({}, options); }
+
+  /// Calls hook(leaf) in each backward pass, as soon as that pass has added all that it has for
+  /// this leaf. Later ops have then yet to run, so a reduction between GPUs can overlap them. The
+  /// result is a function that removes the hook.
+  std::function<void()> register_post_accumulate_grad_hook(
+      std::function<void(const Tensor& leaf)> hook) const;
 
   /// Says that `stream`, which did not allocate this tensor, uses it. Its memory is then not reused
   /// before that stream has caught up.
@@ -99,6 +113,7 @@ class Tensor {
   friend struct TensorImpl;
   void read(void* values, DType dtype) const;
   void require_one_element() const;
+  void require_host_memory(std::size_t element_bytes) const;
 
   std::shared_ptr<TensorImpl> impl_;
 };

@@ -3,9 +3,11 @@ include(GoogleTest)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_executable(fusel-tests ${sources})
-target_link_libraries(fusel-tests PRIVATE fusel::fusel GTest::gtest_main fmt::fmt)
+target_link_libraries(fusel-tests PRIVATE fusel::fusel GTest::gtest_main fmt::fmt
+                                          $<$<BOOL:${FUSEL_CUDA}>:CUDA::cudart_static>)
 set_target_properties(fusel-tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
-target_compile_definitions(fusel-tests PRIVATE FUSEL_STORED="${CMAKE_CURRENT_SOURCE_DIR}/stored")
+target_compile_definitions(fusel-tests PRIVATE ${fusel_definitions}
+                                               FUSEL_STORED="${CMAKE_CURRENT_SOURCE_DIR}/stored")
 fusel_warnings(fusel-tests)
 
 # Optimising the tests would triple their build time; only the oracle has loops that need it.
@@ -14,7 +16,8 @@ set_source_files_properties(oracle.cpp PROPERTIES COMPILE_OPTIONS -O2)
 gtest_discover_tests(fusel-tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES)
 
 if(TARGET fusel-compare)
-  add_test(NAME Minimal.Runs COMMAND fusel-minimal)
+  add_test(NAME Minimal.Learns
+           COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/minimal_test.sh $<TARGET_FILE:fusel-minimal>)
   add_test(NAME Tour.Runs COMMAND fusel-tour)
   add_test(NAME Compare.CommandLine
            COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/compare_test.sh $<TARGET_FILE:fusel-compare>)
@@ -27,5 +30,5 @@ fusel_warnings(fusel-logits)
 
 # Always compiled, so that it does not rot. scripts/fuzz links it with libFuzzer.
 add_library(fusel-fuzz OBJECT fuzz/fuzz.cpp)
-target_link_libraries(fusel-fuzz PRIVATE fusel::fusel)
+target_link_libraries(fusel-fuzz PRIVATE fusel::fusel nlohmann_json::nlohmann_json)
 fusel_warnings(fusel-fuzz)

@@ -163,6 +163,94 @@ TEST(Autograd, MisuseIsNamed) {
   EXPECT_TRUE(is_grad_enabled());
 }
 
+TEST(Autograd, GradTouchesNoLeafAndSkipsWhatItDoesNotNeed) {
+  const Tensor x = leaf(full({}, 3)), w = leaf(full({}, 5)), y = x * x;
+  const Tensor other =
+      probe(w, [](const Backward&) -> Grads { throw Error("this must be skipped"); });
+  const Tensor out = record("both", y.detach() * w.detach(), {.inputs = {y, other}},
+                            [](const Backward& pass) {
+                              EXPECT_FALSE(pass.needs_grad(1));
+                              return Grads{5 * pass.grad(), {}};
+                            }) +
+                     y;
+  const Tensors grads = grad(out, {x, y, out}, {.grad_output = full({}, 2), .retain_graph = true});
+  EXPECT_EQ(values(stack(grads)), (Values{72, 12, 2}));
+  EXPECT_FALSE(x.grad().defined() || w.grad().defined());
+  EXPECT_TRUE(
+      throws([&] { grad(y, {w}, {.retain_graph = true}); }, {"grad", "input 0", "allow_unused"}));
+  EXPECT_FALSE(grad(y, {w}, {.allow_unused = true})[0].defined());
+  EXPECT_TRUE(throws([&] { grad(y, {x, ones({})}); }, {"input 1 does not require"}));
+}
+
+TEST(Autograd, OpWithSeveralOutputsRunsOnce) {
+  const Tensor x = leaf(full({}, 3));
+  int runs = 0;
+  const auto outputs = [&] {
+    return record(
+        "three", {2 * x.detach(), 3 * x.detach(), arange(1)}, {.inputs = {x}},
+        [&](const Backward& pass) {
+          ++runs;
+          return Grads{(pass.grad(0).defined() ? 2 * pass.grad(0) : zeros({})) + 3 * pass.grad(1)};
+        });
+  };
+  const Tensors y = outputs();
+  EXPECT_FALSE(y[2].requires_grad());
+  (y[0] * y[1] + y[1]).backward();
+  EXPECT_EQ(x.grad().item<double>(), 39);
+  EXPECT_EQ(runs, 1);
+  EXPECT_EQ(grad(outputs()[1], {x})[0].item<double>(), 3);
+}
+
+TEST(Autograd, HookRunsOnceALeafsGradientIsComplete) {
+  const Tensor early = leaf(full({}, 2)), late = leaf(full({}, 3));
+  Values seen;
+  const auto remove = late.register_post_accumulate_grad_hook([&](const Tensor& own) {
+    seen.push_back(own.grad().item<double>());
+    EXPECT_FALSE(early.grad().defined()) << "the earlier ops should have yet to run";
+  });
+  const auto loss = [&] { return (early * 5) * late * late; };
+  grad(loss(), {late});
+  loss().backward();
+  EXPECT_EQ(seen, Values{60});
+  remove();
+  loss().backward();
+  EXPECT_EQ(seen.size(), 1);
+  EXPECT_TRUE(throws([&] { loss().register_post_accumulate_grad_hook({}); }, {"leaf"}));
+}
+
+ON_EACH_DEVICE(Threads);
+
+TEST_P(Threads, BackwardOnOneLeafGivesTheWholeSum) {
+  const Tensor x = leaf(ones({5000}, DType::f32, device));
+  synchronize(device);
+  std::vector<std::jthread> threads(8);
+  for (bool own_stream = false; std::jthread & thread : threads) {
+    thread = std::jthread([&, own = own_stream = !own_stream] {
+      const StreamGuard guard(own ? Stream(device) : current_stream(device));
+      for (int i = 0; i < 200; ++i) sum(x * 2).backward();
+    });
+  }
+  threads.clear();
+  synchronize(device);
+  EXPECT_EQ(values(x.grad()), Values(5000, 3200));
+}
+
+TEST(Gradcheck, FunctionThatIgnoresTheCopiesIsAnError) {
+  nn::Linear layer(2, 2);
+  layer.to(DType::f64);
+  const Tensor x = leaf(ones({2}, DType::f64));
+  const GradcheckOptions quiet{.raise_exception = false};
+  EXPECT_TRUE(throws(
+      [&] { gradcheck([&](auto&) { return square(layer(x), 3); }, layer.parameters(), quiet); },
+      {"gradcheck", "uses input 0 itself"}));
+  EXPECT_TRUE(throws([&] { gradcheck([&](auto& in) { return layer(in[0]); }, {x, layer.bias}); },
+                     {"uses input 1 itself"}));
+  EXPECT_TRUE(throws([&] { gradcheck([&](auto&) { return x.detach(); }, {x}); },
+                     {"depends on no given input"}));
+  EXPECT_TRUE(gradcheck([&](auto& in) { return layer(in[0]); }, {x}));
+  EXPECT_FALSE(layer.weight.grad().defined());
+}
+
 TEST(Gradcheck, PassesARightOpAndReportsAWrongOne) {
   const Tensors inputs{ones({}), leaf(from_vector(std::vector{0.F, 0.F, 1.5F, 0.F}, {2, 2}))};
   EXPECT_TRUE(gradcheck([](const Tensors& x) { return square(x[1], 2); }, inputs));

@@ -72,12 +72,33 @@ TEST(DecoderConfig, WhatCannotBeHonouredIsRefusedByName) {
         R"("use_sliding_window": true)", R"("partial_rotary_factor": 0.5)", R"("head_dim": 3)",
         R"("quantization_config": {})", R"("rms_norm_eps": "small")", R"("model_type": "gemma")",
         R"("num_key_value_heads": 3)", R"("vocab_size": 0)",
-        R"("layer_types": ["sliding_attention"])"}) {
+        R"("layer_types": ["sliding_attention"])", R"("pad_token_id": 11)",
+        R"("transformers_weights": "x")",
+        R"("rope_parameters": {"full_attention": {"rope_theta": 5.0}})",
+        R"("num_attention_heads": 6, "head_dim": 4)"}) {
     EXPECT_TRUE(throws([&] { nn::Decoder(std::string(llama).append(", " + field + "}")); },
                        {field.substr(1, field.find('"', 1) - 1)}));
   }
   EXPECT_TRUE(throws([&] { nn::Decoder(gpt2 + R"(, "scale_attn_by_inverse_layer_idx": true})"); },
                      {"scale_attn_by"}));
+}
+
+// Checkpoints of version 1 store the optimizer's state by position.
+TEST(DecoderConfig, ParametersKeepTheirOrder) {
+  const auto names = [](const std::string& config) {
+    std::string all;
+    for (const auto& [name, x] : nn::Decoder(config).named_parameters()) {
+      if (name.find(".1.") == std::string::npos && name.ends_with(".weight")) {
+        const std::string module = name.substr(0, name.rfind('.'));
+        all += module.substr(module.rfind('.') + 1) + " ";
+      }
+    }
+    return all;
+  };
+  EXPECT_EQ(names(llama + "}"),
+            "embed_tokens input_layernorm q_proj k_proj v_proj o_proj post_attention_layernorm "
+            "gate_proj up_proj down_proj norm lm_head ");
+  EXPECT_EQ(names(gpt2 + "}"), "wte wpe ln_1 c_attn c_proj ln_2 c_fc c_proj ln_f ");
 }
 
 using DecoderFolder = InFolder;

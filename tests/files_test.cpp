@@ -1,8 +1,10 @@
-// Safetensors, token files, the teacher cache and imports.
+// Safetensors, token files, the teacher cache and batches.
 
 #include "support.h"
 
 #include <fmt/core.h>
+
+#include <fstream>
 
 namespace fusel::test {
 namespace {
@@ -160,67 +162,121 @@ TEST_F(Files, BadCacheIsNamed) {
   EXPECT_TRUE(throws([&] { altered([](auto& s) { s.tensors.erase("ids"); }); }, {"ids"}));
 }
 
-struct Import : InFolder {
-  /// Every line's tokens, ids and log-probabilities, end to end.
-  Values read(const std::string& text) const {
-    Values all;
-    data::read_logprob_lines(write("lines", text), [&](const CachedSequence& s) {
-      for (const Tensor& x : {s.tokens, s.ids, s.logprobs})
-        std::ranges::copy(values(x), std::back_inserter(all));
-    });
-    return all;
-  }
-};
-
-TEST_F(Import, EachProducerGivesTheSameRows) {
-  const Values expected{4, 5, 6, 5, -1, 6, 7, -1, -1, -0.25, -inf, -0.5, -inf, -inf, -inf};
-  const std::string vllm =
-      R"({"prompt_logprobs": [null, {"5": {"logprob": -0.25, "rank": 1, "decoded_token": "\ud83d NaN \""}},)"
-      R"( {"7": {"logprob": -Infinity}, "6": {"logprob": -0.5}}], "prompt_token_ids": [4, 5, 6]})";
-  EXPECT_EQ(read(vllm + "\n"), expected);
-  EXPECT_EQ(read("\xef\xbb\xbf" + vllm + "\r\n\r\n \n"), expected);
-  EXPECT_EQ(read("\n" + vllm + "\r" + vllm).size(), 2 * expected.size());
-  EXPECT_EQ(
-      read(
-          R"({"text": "", "meta_info": {"id": "x", "input_token_logprobs": [[null, 4, null], [-1, 5, "a"], [-1, 6, "b"]],)"
-          R"( "input_top_logprobs": [null, [[-0.25, 5, "a"], [-0.25, 5, "a"]], [[-0.5, 6, "b"], [-Infinity, 7, "c"]]]}})"),
-      expected);
-  EXPECT_EQ(
-      read(
-          R"({"input_ids": [4.0, 5, 6], "messages": [{"role": "user"}], "logprobs": [[{"logprob": -0.25, "token": "token_id:5"}],)"
-          R"( [{"logprob": -0.5, "token": "token_id:6"}, {"logprob": -Infinity, "token": "token_id:7"}]]})"),
-      expected);
-}
-
-TEST_F(Import, LongSequence) {
-  std::string tokens = "0", entries = "null";
-  for (int i = 0; i < 120000; ++i) {
-    tokens += ",1";
-    entries += R"(,{"1":{"logprob":-1}})";
-  }
-  EXPECT_EQ(read(R"({"outputs":[{"ignored":[)" + entries + R"(]}],"prompt_token_ids":[)" + tokens +
-                 R"(],"prompt_logprobs":[)" + entries + "]}")
-                .size(),
-            3 * 120001);
-}
-
-TEST_F(Import, BadLinesAreNamed) {
-  const std::vector<std::pair<std::string, std::string>> cases{
-      {R"({"prompt_token_ids": [1, 2], "prompt_logprobs": [null)", "bad JSON"},
-      {R"({"prompt_token_ids": [1, 2], "prompt_logprobs": [null]})", "1 entries for 2 tokens"},
-      {R"({"prompt_token_ids": [1, -2], "prompt_logprobs": [null, {}]})", "prompt_token_ids[1]"},
-      {R"({"prompt_token_ids": [1, 2], "prompt_logprobs": [null, {"2": {"logprob": NaN}}]})",
-       "prompt_logprobs[1]"},
-      {R"({"input_ids": [1, 2], "logprobs": [[{"logprob": -1, "token": "12"}]]})", "token_id:"},
-      {R"({"logprobs": [[]]})", "input_ids"},
-      {R"({"choices": [{"logprobs": {}}]})", "OpenAI"},
-      {R"({"prompt_token_ids": [1, 2], "prompt_logprobs": null, "logprobs": [{"3": -1}]})",
-       "no prompt_logprobs"},
-      {"[1]", "object"},
+TEST_F(Files, NumPyArraysAndWideIds) {
+  const auto all = [&](const std::string& bytes, std::optional<int> bits = {}) {
+    const data::TokenFile file(write("tokens", bytes), bits);
+    return file.read(0, file.size(), 1 << 20);
   };
-  for (const auto& bad : cases)
-    EXPECT_TRUE(throws([&] { read("\n" + bad.first); }, {"lines:2: ", bad.second}));
-  EXPECT_TRUE(throws([&] { read("\r\n"); }, {"empty"}));
+  const auto npy = [](const char* type, const char* shape, const char* fortran = "False") {
+    const std::string header = fmt::format(
+        "{{'descr': '{}', 'fortran_order': {}, 'shape': {}, }}\n", type, fortran, shape);
+    return std::string("\x93NUMPY\x01\0", 8) +
+           bytes_of<std::uint16_t>({static_cast<std::uint16_t>(header.size())}) + header;
+  };
+  const Ids expected{7, 300, 70000, 25, 9, 4000};
+  const std::string wide = bytes_of<std::int32_t>({7, 300, 70000, 25, 9, 4000}),
+                    widest = bytes_of(expected);
+  EXPECT_EQ(all(wide, 32), expected);
+  EXPECT_EQ(all(widest, 64), expected);
+  EXPECT_EQ(all(wide, 16).size(), 12);
+  EXPECT_EQ(all(npy("<u4", "(6,)") + wide), expected);
+  EXPECT_EQ(all(npy("<i8", "(2, 3)") + widest), expected);
+  EXPECT_EQ(all(bytes_of<std::uint16_t>({0, 1, 1, 0, 2, 1, 0, 2})).size(), 8);
+  for (const auto& bad : std::vector<std::pair<std::string, std::string>>{
+           {wide, "--token-bits 32"},
+           {widest, "--token-bits 64"},
+           {npy("<f4", "(6,)") + wide, "<f4"},
+           {npy(">i4", "(6,)") + wide, "little-endian"},
+           {npy("<i4", "(7,)") + wide, "promises 7"},
+           {npy("<i4", "(2, 3)", "True") + wide, "Fortran"},
+           {npy("<i4", "(1,)") + bytes_of<int>({-100}), "token -100"},
+           {"\x1f\x8b\x08\x01", "gzip"},
+           {"PK\x03\x04", ".npz"},
+           {with_header("{\"a\": 1}"), "safetensors"},
+           {"Hello!", "fusel-prepare"},
+           {fmt::format("{}{}{}", "没有空格的文字", "没有空格的文字",
+                        "没有空格的文字没有空格的文字"),
+            "text"}}) {
+    EXPECT_TRUE(throws([&] { all(bad.first); }, {"/tokens: ", bad.second}));
+  }
+}
+
+TEST_F(Files, NoFlippedBitOfAShardGoesUnnoticed) {
+  const CachedSequence original = sequence(3, 2);
+  CacheWriter writer(folder, {9, 1, "source"}, 4, {{"tokenizer.model", "\xff\x01"}});
+  writer.add(original);
+  writer.finish();
+  const std::string checksum = TeacherCache(folder).checksum();
+  EXPECT_EQ(TeacherCache(folder).teacher_files().at("tokenizer.model"), "\xff\x01");
+  EXPECT_EQ(load_safetensors(folder / "shard-00000.safetensors").tensors.size(), 5);
+
+  std::stringstream whole;
+  whole << std::ifstream(folder / "shard-00000.safetensors").rdbuf();
+  const std::string bytes = whole.str();
+  for (std::size_t i = 0; i < bytes.size(); ++i) {
+    std::string damaged = bytes;
+    damaged[i] = static_cast<char>(damaged[i] ^ 1 << i % 8);
+    write("shard-00000.safetensors", damaged);
+    // A flip in the checksum's own name leaves a file without one, whose tensors are whole.
+    const std::size_t name = bytes.find("fusel_checksum");
+    if (i >= name && i < name + 14) continue;
+    try {
+      EXPECT_EQ(TeacherCache(folder).checksum(), checksum) << "byte " << i;
+      EXPECT_LT(i, bytes.rfind("]}}")) << "a flip in a tensor was accepted";
+    } catch (const Error& error) {
+      EXPECT_NE(std::string(error.what()).find("shard-00000"), std::string::npos);
+    }
+  }
+}
+
+TEST_F(Files, CacheHasOneWriterAndReplacesOnlyItsOwnShards) {
+  {
+    const CacheWriter first(folder, {9});
+    EXPECT_TRUE(throws([&] { CacheWriter(folder, {9}); }, {"another run"}));
+  }
+  save_safetensors(folder / "shard-00002.safetensors", {{{"weight", ones({1})}}});
+  EXPECT_TRUE(throws([&] { CacheWriter(folder, {9}); }, {"shard-00002", "not a shard"}));
+}
+
+TEST_F(Files, CacheKeepsFewShardsMapped) {
+  constexpr int count = 5000;
+  Safetensors shard = load_safetensors(stored / "cache-v1/shard-00000.safetensors");
+  std::stringstream whole;
+  shard.metadata["last"] = "false";
+  shard.metadata["shard"] = "0####";
+  save_safetensors(folder / "model", shard);
+  whole << std::ifstream(folder / "model").rdbuf();
+  for (int i = 0; i < count; ++i) {
+    std::string bytes = whole.str();
+    bytes.replace(bytes.find("0####"), 5, fmt::format("{:05}", i));
+    if (i == count - 1) bytes.replace(bytes.find("\"false\""), 7, "\"true\" ");
+    write(fmt::format("shard-{:05}.safetensors", i), bytes);
+  }
+  const TeacherCache cache(folder);
+  for (int i = 0; i < count; ++i)
+    ASSERT_EQ(values(cache.read(2 * i + 1).tokens), (Values{4, 5, 6}));
+  std::ifstream maps("/proc/self/maps");
+  int mapped = 0;
+  for (std::string line; std::getline(maps, line);)
+    mapped += line.find(folder / "shard-") != std::string::npos;
+  EXPECT_LE(mapped, 4096);
+}
+
+TEST_F(Files, BatchesCoverEachWindowOnceInAPass) {
+  const data::TokenFile file(write("tokens", bytes_of<std::uint16_t>({20, 21, 22, 23, 24, 25})));
+  data::Batches batches(file, {.batch_size = 3, .seq_len = 2});
+  const data::Batch batch = batches[4];
+  Values labels = values(batch.labels);
+  EXPECT_EQ(values(where(batch.labels < 0, 1, batch.labels - batch.tokens)), Values(6, 1));
+  std::ranges::sort(labels);
+  EXPECT_EQ(labels, (Values{-100, 21, 22, 23, 24, 25}));
+  EXPECT_EQ(batch.counted, 5);
+  batches[0];
+  EXPECT_EQ(values(batches[4].tokens), values(batch.tokens));
+
+  const data::Batch cached = data::Batches(TeacherCache(stored / "cache-v1"), {.batch_size = 2})[0];
+  EXPECT_EQ(cached.counted, 3);  // The teacher says nothing of one of the four rows.
+  EXPECT_EQ(cached.ids.shape(), (Shape{2, 2, 2}));
 }
 
 }  // namespace

@@ -52,6 +52,7 @@ TEST_P(LossAtSize, ConfidentRowsAndDistantLogits) {
   const Tensor teacher = linear(x, weight, {}, DType::f32) / 16;
   EXPECT_TRUE(accurate({head, {}, {.labels = labels}}));
   for (const Tail tail : tails) EXPECT_TRUE(accurate({head, top_k_of(teacher, 5, tail)}));
+  EXPECT_EQ(losses::last_path() == losses::Path::exp_epilogue, takes_exp_epilogue(device));
   select(head.hidden.detach(), 0, 7).fill_(not_a_number);
   EXPECT_TRUE(std::isnan(cross_entropy(head, labels).value.item<double>()));
 }

@@ -1,5 +1,7 @@
 #include "loss_support.h"
 
+#include <thread>
+
 namespace fusel::test {
 namespace {
 
@@ -18,9 +20,9 @@ TEST_P(LossError, NamesTheArgumentAndTheNextCallWorks) {
       {{sum(z), t}, {"student's logits", "[]"}},
       {{z, normal({3, 5})}, {"teacher", "[3, 5]", "[2]"}},
       {{z, Probs{normal({2, 6})}}, {"5", "6", "vocab_size"}},
-      {{z, t, {.vocab_size = 6}}, {"vocab_size", "6"}},
-      {{z, t, {.vocab_size = 0}}, {"vocab_size", "0"}},
-      {{normal({2, 0}), normal({2, 0})}, {"vocabulary", "0"}},
+      {{z, t, {.vocab_size = 6}}, {"vocab_size is 6"}},
+      {{z, t, {.vocab_size = 0}}, {"vocab_size is 0"}},
+      {{normal({2, 0}), normal({2, 0})}, {"vocabulary has 0"}},
       {{Head{head.hidden, normal({5, 4})}, t}, {"hidden", "[2, 3]", "[5, 4]"}},
       {{Head{head.hidden, head.weight.to(DType::bf16)}, t}, {"hidden", "f32", "weight", "bf16"}},
       {{Head{head.hidden}, t}, {"weight", "undefined"}},
@@ -30,14 +32,15 @@ TEST_P(LossError, NamesTheArgumentAndTheNextCallWorks) {
       {{z, {}, {}}, {"cross_entropy", "labels", "undefined"}},
       {{z, {}, {.labels = ids({1})}}, {"labels", "[1]", "[2]"}},
       {{z, {}, {.labels = floats({1, 2}, {2})}}, {"labels", "f32"}},
-      {{z, {}, {.labels = ids({1, 5})}}, {"cross_entropy", "labels", "5", "[0, 5)"}},
+      {{z, {}, {.labels = ids({1, 5})}}, {"cross_entropy", "labels has 5", "[0, 5)"}},
+      {{z, {}, {.labels = ids({1, 8})}}, {"labels has 8", "[0, 5)"}},
       {{head, {}, {.labels = ids({-7, 1})}}, {"labels", "-7"}},
       {{z, {}, {.labels = ids({1, 1LL << 40})}}, {"labels", "1099511627776"}},
-      {{z, {}, {.labels = y, .vocab_size = 4}}, {"labels", "[0, 4)"}},
+      {{z, {}, {.labels = y, .vocab_size = 4}}, {"labels has 4", "[0, 4)"}},
       {{z, {}, {.temperature = 2, .labels = y}}, {"temperature", "distill"}},
       {{z, {}, {.divergence = Divergence::jsd, .labels = y}}, {"divergence", "jsd"}},
       {{z, {}, {.labels = y, .hard_weight = 1}}, {"hard_weight"}},
-      {{z, TopK{ids({0, 1, 5, 2}, {2, 2}), top.logprobs}}, {"distill", "ids", "5"}},
+      {{z, TopK{ids({0, 1, 5, 2}, {2, 2}), top.logprobs}}, {"distill", "ids has 5"}},
       {{head, TopK{ids({0, -2, 1, 2}, {2, 2}), top.logprobs}}, {"ids", "-2"}},
       {{z, TopK{top.ids, normal({2, 3})}}, {"ids", "[2, 2]", "[2, 3]"}},
       {{z, TopK{top.logprobs, top.logprobs}}, {"ids", "f32"}},
@@ -47,7 +50,7 @@ TEST_P(LossError, NamesTheArgumentAndTheNextCallWorks) {
        {"drop", "reverse_kl"}},
       {{z, top_k_of(t, 2, Tail::renormalize_teacher), {.divergence = Divergence::jsd}},
        {"renormalize_teacher", "jsd"}},
-      {{z, t, {.temperature = 0}}, {"temperature", "0"}},
+      {{z, t, {.temperature = 0}}, {"temperature", "is 0"}},
       {{z, t, {.temperature = not_a_number}}, {"temperature", "nan"}},
       {{z, t, {.beta = 1.5}}, {"beta", "1.5"}},
       {{z, t, {.soft_weight = inf}}, {"soft_weight", "inf"}},
@@ -57,9 +60,9 @@ TEST_P(LossError, NamesTheArgumentAndTheNextCallWorks) {
       {{z, {}, {.labels = y, .z_loss = -1}}, {"z_loss", "-1"}},
       {{z, t, {.weights = normal({3})}}, {"weights", "[3]"}},
       {{z, t, {.weights = floats({1, -0.5}, {2})}}, {"weights", "-0.5"}},
-      {{z, t, {.divisor = 0}}, {"divisor", "0"}},
+      {{z, t, {.divisor = 0}}, {"divisor is 0", "2 rows count"}},
       {{z, t, {.reduction = Reduction::sum, .divisor = 2}}, {"divisor", "mean"}},
-      {{head, t, {.chunk_rows = 0}}, {"chunk_rows", "0"}},
+      {{head, t, {.chunk_rows = 0}}, {"chunk_rows", "is 0"}},
       {{Head{wide({1LL << 40, 1}), wide({1 << 24, 1})}, {}, {.labels = y}}, {"overflows"}},
       {{wide({1LL << 30, 2}), wide({1LL << 30, 2})}, {"1073741824", "limit"}},
   };
@@ -70,6 +73,50 @@ TEST_P(LossError, NamesTheArgumentAndTheNextCallWorks) {
       EXPECT_EQ(cross_entropy(z, y).value.item<double>(), right);
     }
   }
+}
+
+TEST_P(LossError, DivisorOfZeroIsFineIfNoRowCounts) {
+  for (const Method method : {Method::dense, Method::fused}) {
+    const Head head{leaf(normal({2, 3}, 1, DType::bf16)), leaf(normal({5, 3}, 1, DType::bf16))};
+    const Loss loss = cross_entropy(head, ids({-100, -100}), {.divisor = 0, .method = method});
+    loss.value.backward();
+    EXPECT_EQ(loss.value.item<double>(), 0);
+    EXPECT_EQ(values(head.weight.grad()), Values(15));
+  }
+}
+
+TEST_P(LossError, FailedCallLeavesLogitsWholeOrMarked) {
+  const Tensor z = leaf(normal({2, 5}));
+  const Values before = values(z);
+  const TopK bad{ids({0, 1, 2, 9}, {2, 2}), floats({-1, -2, -1, -2}, {2, 2})};
+  EXPECT_TRUE(throws([&] { distill(z, bad, {.overwrite_logits = true}); }, {"ids has 9"}));
+  if (device.is_cpu()) {
+    EXPECT_EQ(values(z), before);
+  } else {
+    EXPECT_TRUE(throws([&] { values(z); }, {"overwrite_logits"}));
+  }
+
+  const Tensor wide = leaf(normal({1024, 8000})), weights = arange(1024, DType::i64, device) > 0;
+  const Head teacher{normal({1024, 4}), normal({8000, 4})};
+  const auto total = sum(wide).item<double>();
+  empty_cache(device);
+  set_memory_limit(device, memory_stats(device).reserved_bytes + (8 << 20));
+  std::vector<Tensor> filling;  // A cached segment might have room for the chunk.
+  EXPECT_THROW(while (true) filling.push_back(empty({4 << 20}, DType::f32, device)), OutOfMemory);
+  const LossOptions options{.weights = weights, .chunk_rows = 1024, .overwrite_logits = true};
+  EXPECT_THROW(distill(wide, teacher, options), OutOfMemory);
+  EXPECT_EQ(sum(wide).item<double>(), total);
+}
+
+TEST_P(LossError, FaultIsThrownInTheThreadThatCausedIt) {
+  if (device.is_cpu()) GTEST_SKIP() << "the CPU throws at once";
+  const Tensor z = normal({2, 5});
+  cross_entropy(z, ids({1, 99}));
+  std::thread([&] { EXPECT_NO_THROW(cross_entropy(z, ids({1, 2})).value.item<double>()); }).join();
+  EXPECT_TRUE(throws([] {}, {"labels has 99"}));
+  // The fault of a thread that has ended is not lost.
+  std::thread([&] { cross_entropy(z, ids({1, 77})); }).join();
+  EXPECT_TRUE(throws([] {}, {"labels has 77"}));
 }
 
 TEST_P(LossError, DevicesThatDiffer) {

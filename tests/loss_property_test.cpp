@@ -204,11 +204,13 @@ TEST_P(LossProperty, MatchesTheOracle) {
   const Int first = environment_number("FUSEL_PROPERTY_SEED", 0);
   const Int cases = environment_number("FUSEL_PROPERTY_CASES", 400);
   std::map<DType, Errors> worst;
+  std::map<losses::Path, Int> runs;
   for (Int seed = first; seed < first + cases && !HasFailure(); ++seed) {
     Drawer drawer(seed, device);
     const Call call = drawer.call();
     const DType dtype = call.inputs()[0].dtype();
-    const Scale scale = drawer.is_real() ? Scale::real : Scale::tiny;
+    const Scale scale =
+        drawer.is_real() && !is_jsd_at_its_ceiling(call) ? Scale::real : Scale::tiny;
     SCOPED_TRACE(fmt::format("FUSEL_PROPERTY_SEED={}\n{}", seed, describe(call)));
 
     // Dense goes first, as fused may overwrite the logits. In 16 bits only its loss is promised.
@@ -217,6 +219,7 @@ TEST_P(LossProperty, MatchesTheOracle) {
     EXPECT_TRUE(within(measure(call.with(Method::dense), scale), dense_limits)) << "dense";
     const Errors errors = measure(call, scale);
     EXPECT_TRUE(within(errors, promised(dtype))) << "fused";
+    ++runs[losses::last_path()];
     worst[dtype] = {std::max(worst[dtype].loss, errors.loss),
                     std::max(worst[dtype].gradient, errors.gradient)};
   }
@@ -224,6 +227,17 @@ TEST_P(LossProperty, MatchesTheOracle) {
     fmt::print("worst {}: loss {:.1e}, gradient {:.1e}\n", to_string(dtype), errors.loss,
                errors.gradient);
   }
+  for (const auto& [path, count] : runs) fmt::print("{}: {} cases\n", to_string(path), count);
+  if (cases >= 400 && !HasFailure()) {
+    EXPECT_EQ(runs.size(), takes_exp_epilogue(device) ? 3 : 2) << "a path was never taken";
+  }
+}
+
+TEST_P(LossProperty, JsdAtItsCeilingIsHeldToTheSizeOfItsTerms) {
+  const Call call = Drawer(60064, device).call();
+  ASSERT_TRUE(is_jsd_at_its_ceiling(call));
+  EXPECT_TRUE(accurate(call.with(Method::dense), Scale::tiny));
+  EXPECT_TRUE(accurate(call, Scale::tiny));
 }
 
 }  // namespace

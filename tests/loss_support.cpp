@@ -22,10 +22,6 @@ Shape batch_of(const Call& call) {
   return shape.without(shape.size() - 1);
 }
 
-std::string name_of(Reduction reduction) {
-  return reduction == Reduction::mean ? "mean" : reduction == Reduction::sum ? "sum" : "none";
-}
-
 oracle::Problem restate(const Call& call) {
   const LossOptions& o = call.options;
   const Shape batch = batch_of(call);
@@ -33,7 +29,7 @@ oracle::Problem restate(const Call& call) {
                     .length = batch.empty() ? 1 : batch[batch.size() - 1],
                     .student = std::visit([](const auto& s) { return model(s); }, call.student),
                     .divergence = to_string(o.divergence),
-                    .reduction = name_of(o.reduction),
+                    .reduction = to_string(o.reduction),
                     .beta = o.beta,
                     .temperature = o.temperature,
                     .soft_weight = o.soft_weight,
@@ -131,9 +127,24 @@ std::string describe(const Call& call) {
       std::visit(any, call.student), call.teacher ? std::visit(any, *call.teacher) : "labels",
       o.method == Method::dense ? "dense" : "fused", to_string(o.divergence), o.beta, o.temperature,
       o.soft_weight, o.hard_weight, o.label_smoothing, o.z_loss, show(o.labels), show(o.weights),
-      o.shift, o.vocab_size.value_or(0), name_of(o.reduction), o.divisor.value_or(0),
+      o.shift, o.vocab_size.value_or(0), to_string(o.reduction), o.divisor.value_or(0),
       o.chunk_rows.value_or(0), o.overwrite_logits, o.metrics);
 }
+
+bool is_jsd_at_its_ceiling(const Call& call) {
+  const double beta = call.options.beta;
+  if (!call.teacher || call.options.divergence != Divergence::jsd || beta == 0 || beta == 1)
+    return false;
+  Call summed = call;
+  summed.options.reduction = Reduction::sum;
+  summed.options.divisor = {};
+  summed.upstream = ones({});
+  const oracle::Answer exact = oracle::solve(restate(summed));
+  const double ceiling = -beta * std::log(beta) - (1 - beta) * std::log1p(-beta);
+  return exact.soft[0] > (1 - 1e-3) * ceiling * exact.weight_sum;
+}
+
+bool takes_exp_epilogue(Device device) { return losses::capabilities_of(device).hopper; }
 
 Errors promised(DType dtype) {
   return dtype == DType::f64   ? Errors{1e-12, 1e-10}
@@ -166,7 +177,9 @@ Errors measure(Call call, Scale scale) {
     const double size = std::max(norm(expected), scale == Scale::tiny ? 1.0 : 0.0);
     keep_worst(errors.loss, ratio(distance(values(actual), expected), size));
   }
-  if (!loss.value.requires_grad()) return errors;
+  const bool learns = std::ranges::any_of(inputs, needs_grad);
+  EXPECT_EQ(loss.value.requires_grad(), learns);
+  if (!learns || !loss.value.requires_grad()) return errors;
 
   for (const Tensor& x : inputs) {
     if (x.defined()) x.set_grad({});

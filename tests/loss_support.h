@@ -1,6 +1,9 @@
 #pragma once
 // A call of a loss as data, and its comparison with the oracle.
 
+#include <fusel/losses/detail/pass.h>
+#include <fusel/losses/kernels/math/divergences.h>
+
 #include "support.h"
 
 namespace fusel::test {
@@ -28,6 +31,13 @@ struct Errors {
   double loss = 0, gradient = 0;
 };
 
+/// JSD is at most the entropy of (β, 1 - β). A row within a share g of that has a gradient of about
+/// g times its terms, whose f32 rounding is then 1e-7 / g of it. So past g = 1e-3 it cancels.
+bool is_jsd_at_its_ceiling(const Call& call);
+
+/// Whether this device has the path for bf16 heads, which tests must then show that they reach.
+bool takes_exp_epilogue(Device device);
+
 /// The accuracy that the fused losses promise.
 Errors promised(DType dtype);
 
@@ -40,14 +50,13 @@ testing::AssertionResult within(Errors errors, Errors limits);
 /// Whether the call keeps the promise for its student's dtype.
 testing::AssertionResult accurate(const Call& call, Scale scale = Scale::real);
 
-inline const std::vector<Divergence> divergences{Divergence::cross_entropy, Divergence::forward_kl,
-                                                 Divergence::reverse_kl, Divergence::jsd};
+inline const std::vector<Divergence> divergences = all_divergences();
 inline const std::vector<Tail> tails{Tail::bucket, Tail::renormalize_both, Tail::drop,
                                      Tail::renormalize_teacher};
 
 inline bool allows(Divergence divergence, Tail tail) {
   return tail == Tail::bucket || tail == Tail::renormalize_both ||
-         divergence == Divergence::cross_entropy || divergence == Divergence::forward_kl;
+         kernels::traits_of(divergence).takes_any_mass;
 }
 
 TopK top_k_of(const Tensor& logits, std::int64_t k, Tail tail = Tail::bucket);

@@ -40,6 +40,76 @@ TEST_P(Nn, ModuleNamesAndMovesItsParameters) {
   EXPECT_FALSE(net.first.bias.requires_grad());
 }
 
+struct Untied : nn::Module {
+  nn::Embedding embed{5, 3};
+  nn::Linear out{3, 5, false};
+  Tensor scale = register_parameter("scale", ones({}));
+
+  Untied() {
+    register_module("embed", embed);
+    register_module("out", out);
+  }
+  void backward() const { sum(out(embed(arange(5))) * scale).backward(); }
+};
+
+TEST(Module, LayersFollowAssignmentsToTheirMembers) {
+  Untied model;
+  model.out.weight = model.embed.weight;
+  EXPECT_EQ(model.parameters().size(), 2);
+  model.out.weight = full({5, 3}, 2).requires_grad_();
+  model.out.bias = zeros({5}).requires_grad_();
+  EXPECT_EQ(values(model.state_dict().at("out.weight")), Values(15, 2));
+  nn::SGD sgd(model.parameters(), {.lr = 1});
+  model.backward();
+  sgd.step();
+  EXPECT_EQ(values(model.out.bias), Values(5, -5));
+}
+
+TEST(Module, ParameterThatIsReplacedBehindAnOptimizerIsAnError) {
+  const std::vector<std::function<void(Untied&)>> changes{
+      [](Untied& model) { model.out.weight = randn({5, 3}).requires_grad_(); },
+      [](Untied& model) { model.out.weight = model.embed.weight, model.zero_grad(); },
+      [](Untied& model) { model.out.weight = randn({5, 3}).requires_grad_() * 0.02; },
+      [](Untied& model) { model.out.weight = model.out.weight * 0.5; },
+      [](Untied& model) { model.scale = ones({}).requires_grad_(); }};
+  for (const auto& change : changes) {
+    Untied model;
+    nn::SGD sgd(model.parameters());
+    change(model);
+    const auto train = [&] {
+      for (int i = 0; i < 2; ++i) model.backward(), sgd.step();
+    };
+    EXPECT_TRUE(throws(train, {"SGD", "assigned in place of the parameter", "copy_()"}));
+  }
+  Untied model;
+  model.scale = ones({}).requires_grad_();
+  EXPECT_TRUE(throws([&] { model.state_dict(); }, {"\"scale\"", "&member"}));
+}
+
+TEST(Module, WeightMayBeComputedAnewAtEachStep) {
+  Untied model;
+  const Tensor base = model.out.weight;
+  const Values before = values(base);
+  nn::SGD sgd(model.parameters());
+  for (int i = 0; i < 3; ++i) {
+    model.out.weight = base * 2;
+    model.zero_grad();
+    model.backward();
+    sgd.step();
+  }
+  EXPECT_NE(values(base), before);
+}
+
+TEST(Optimizer, GroupHasItsOwnWeightDecay) {
+  const Tensor a = leaf(ones({})), b = leaf(ones({}));
+  nn::AdamW adam({a}, {.lr = 0.5, .weight_decay = 0.5});
+  adam.add_param_group({.params = {b}, .weight_decay = 0});
+  EXPECT_TRUE(throws([&] { adam.add_param_group({{b}}); }, {"twice"}));
+  sum(0 * (a + b)).backward();
+  adam.step();
+  EXPECT_EQ(values(stack({a, b})), (Values{0.75, 1}));
+}
+
 TEST_P(Nn, OptimizersMatchTheirFormulas) {
   const Tensor a = leaf(normal({37}, 1, DType::f64)), b = leaf(a);
   nn::SGD sgd({a}, {.lr = 0.1, .momentum = 0.9, .weight_decay = 0.01});

@@ -174,11 +174,22 @@ TEST_P(Ops, NumbersCompareInTheTensorsDtype) {
 
 TEST_P(Ops, BadIndexThrowsAndLeavesTheDeviceUsable) {
   const Tensor x = normal({8, 4}), bad = ids({1, 4}, {1, 2});
-  EXPECT_TRUE(throws([&] { gather(x, 1, bad); }, {"gather", "4", "[0, 4)"}));
-  EXPECT_TRUE(throws([&] { scatter(x, 1, -bad, 0); }, {"scatter", "-"}));
-  EXPECT_TRUE(throws([&] { scatter_add(x, 1, bad, 1); }, {"scatter_add", "4"}));
+  EXPECT_TRUE(throws([&] { gather(x, 1, bad); }, {"gather", "index 4 ", "[0, 4)"}));
+  EXPECT_TRUE(throws([&] { scatter(x, 1, -bad, 0); }, {"scatter", "index -"}));
+  EXPECT_TRUE(throws([&] { scatter_add(x, 1, bad, 1); }, {"scatter_add", "index 4 "}));
   EXPECT_TRUE(throws([&] { embedding(x, ids({800})); }, {"embedding", "800", "[0, 8)"}));
   EXPECT_EQ(values(embedding(x, arange(8, DType::i64, device))), values(x));
+}
+
+TEST_P(Ops, PaddingRowIsReadButGetsNoGradient) {
+  for (const std::int64_t padding_idx : {1, -2}) {
+    const Tensor table = leaf(floats({1, 2, 3}, {3, 1})),
+                 rows = embedding(table, ids({1, 2, 1}), padding_idx);
+    sum(rows).backward();
+    EXPECT_EQ(values(rows), (Values{2, 3, 2}));
+    EXPECT_EQ(values(table.grad()), (Values{0, 0, 1}));
+    EXPECT_TRUE(throws([&] { embedding(table, ids({1}), 3); }, {"padding_idx is 3"}));
+  }
 }
 
 TEST(OpErrors, NameTheOpAndTheValues) {

@@ -6,6 +6,11 @@
 #include <fstream>
 
 namespace fusel::test {
+namespace {
+
+const bool portable_by_environment = portable_kernels();
+
+}  // namespace
 
 void OnDevice::SetUp() {
   manual_seed(0);
@@ -14,12 +19,12 @@ void OnDevice::SetUp() {
     if (environment_number("FUSEL_REQUIRE_GPU", 0) != 0) FAIL() << "there is no GPU";
     GTEST_SKIP() << "there is no GPU";
   }
-  device = Device::cuda();
-  set_portable_kernels(GetParam() == Where::portable);
+  device = Device::best();
+  set_portable_kernels(portable_by_environment || GetParam() == Where::portable);
 }
 
 void OnDevice::TearDown() {
-  set_portable_kernels(false);
+  set_portable_kernels(portable_by_environment);
   set_memory_limit(device, SIZE_MAX);
   synchronize(device);
 }

@@ -4,6 +4,9 @@
 #include <fusel/losses/losses.h>
 
 #include <CLI/CLI.hpp>
+#include <fmt/core.h>
+
+#include <cstring>
 
 namespace flags {
 
@@ -22,30 +25,71 @@ void add_choice(CLI::App& app, const char* flag, T& value, std::vector<T> choice
 }
 
 inline void add_device(CLI::App& app, std::string& name) {
-  app.add_option("--device", name, "Default: cuda if there is a GPU")
+  app.add_option("--device", name, "The device (default: the first usable GPU, or else the CPU)")
       ->check(CLI::IsMember({"cpu", "cuda"}));
 }
 
 inline fusel::Device device_named(const std::string& name) {
   using fusel::Device;
-  return name.empty() ? Device::best() : name == "cuda" ? Device::cuda() : Device::cpu();
+  if (name == "cpu") return Device::cpu();
+  // If no GPU is usable, cuda() throws and says why.
+  return name == "cuda" && Device::best().is_cpu() ? Device::cuda() : Device::best();
+}
+
+/// Names a device, and says why any GPU was passed over. Asking for the CPU leaves CUDA alone.
+inline std::string describe(fusel::Device device, const std::string& asked) {
+  std::string text =
+      device.is_cpu() ? "CPU" : fmt::format("{} ({})", device.name(), to_string(device));
+  if (asked == "cpu") return text;
+  for (const std::string& reason : fusel::unusable_gpus())
+    text += "; a GPU was passed over: " + reason;
+  return text;
 }
 
 inline void add_objective(CLI::App& app, fusel::LossOptions& objective, fusel::Tail& tail) {
-  using fusel::Divergence, fusel::Tail;
-  add_choice(
-      app, "--divergence", objective.divergence,
-      {Divergence::cross_entropy, Divergence::forward_kl, Divergence::reverse_kl, Divergence::jsd},
-      "The soft term");
+  add_choice(app, "--divergence", objective.divergence, fusel::all_divergences(),
+             "The divergence from the teacher, which is the soft term");
   app.add_option("--beta", objective.beta, "The teacher's share of jsd's mixture")
       ->capture_default_str();
-  app.add_option("--temperature", objective.temperature, "Of the soft term")->capture_default_str();
-  app.add_option("--soft-weight", objective.soft_weight, "Of the soft term")->capture_default_str();
-  app.add_option("--hard-weight", objective.hard_weight, "Of the cross-entropy on the next token")
+  app.add_option("--temperature", objective.temperature, "Divides the logits in the soft term")
       ->capture_default_str();
-  add_choice(app, "--tail", tail,
-             {Tail::bucket, Tail::drop, Tail::renormalize_teacher, Tail::renormalize_both},
-             "What a top-k loss does about the other ids");
+  app.add_option("--soft-weight", objective.soft_weight, "The weight of the soft term")
+      ->capture_default_str();
+  app.add_option("--hard-weight", objective.hard_weight,
+                 "The weight of the hard term, the cross-entropy on the next token")
+      ->capture_default_str();
+  add_choice(app, "--tail", tail, fusel::all_tails(), "What a top-k loss does about the other ids");
+}
+
+inline void require_a_term(const fusel::LossOptions& objective) {
+  if (objective.soft_weight != 0 || objective.hard_weight != 0) return;
+  throw fusel::Error("--soft-weight and --hard-weight are both 0, so there is nothing to learn");
+}
+
+/// Call this once all options are there. Left to itself, CLI11 takes an empty value, as from a
+/// shell variable that is not set, for a missing one or for 0, and it reads 010 as octal.
+inline void parse_strictly(CLI::App& app) {
+  for (CLI::Option* option : app.get_options()) {
+    if (option->get_items_expected_max() == 0) continue;
+    const bool integer = option->get_type_name().find("INT") < 2;
+    option->transform(CLI::Validator(
+        [integer](std::string& text) {
+          if (text.empty()) return "the value is empty";
+          const std::size_t first = text.find_first_not_of("+- ");
+          while (integer && first + 1 < text.size() && first != text.npos && text[first] == '0' &&
+                 std::isdigit(static_cast<unsigned char>(text[first + 1])) != 0)
+            text.erase(first, 1);
+          return "";
+        },
+        ""));
+  }
+  for (CLI::App* command : app.get_subcommands(nullptr)) parse_strictly(*command);
+}
+
+/// A result that could not be written, as to a full disk, must not look like a success.
+inline void flush_output() {
+  if (std::fflush(stdout) == 0 && std::ferror(stdout) == 0) return;
+  throw fusel::Error(fmt::format("standard output: {}", std::strerror(errno)));
 }
 
 }  // namespace flags

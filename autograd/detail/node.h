@@ -6,11 +6,12 @@
 
 namespace fusel {
 
-/// One recorded op. Its output owns it, and it owns the nodes of its inputs.
+/// One recorded op. Its outputs own it, and it owns the nodes of its inputs.
 struct Node {
-  /// Where an input's gradient goes: to the node that made it, to a leaf, or nowhere.
+  /// An input's gradient goes to the node that made the input, to a leaf, or nowhere.
   struct Edge {
     std::shared_ptr<Node> node{};
+    int output = 0;  // Which of that node's outputs the input is.
     Tensor leaf{};
     Shape shape{};
     DType dtype{};
@@ -25,7 +26,8 @@ struct Node {
   };
 
   std::string name;
-  std::uint64_t sequence = 0;
+  std::uint64_t sequence = 0;  // Nodes are replayed in falling order of this number.
+  int outputs = 1;
   std::vector<Edge> inputs;
   std::vector<Saved> saved;
   bool saved_freed = false;
@@ -33,5 +35,8 @@ struct Node {
 
   ~Node();
 };
+
+/// Where the gradient of `x` goes.
+Node::Edge edge_to(const Tensor& x);
 
 }  // namespace fusel

@@ -12,6 +12,9 @@ namespace compare {
 /// mark, and at most 256 MiB. Throws if it is missing or binary.
 std::string read_text(const std::string& path);
 
+/// Two million words of a made-up language.
+std::string builtin_text();
+
 struct Corpus {
   std::vector<std::int64_t> train{}, held_out{};  // the first nine tenths, and the last
   std::int64_t vocab = 0;                         // id 0 stands for every word left out

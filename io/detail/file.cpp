@@ -1,40 +1,48 @@
 #include <fusel/io/detail/file.h>
 
 #include <fcntl.h>
+#include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
 #include <cstring>
+#include <random>
 
 namespace fusel {
 namespace {
 
-class Descriptor {
- public:
-  Descriptor(const std::filesystem::path& path, int flags)
-      : path_(path), number_(open(path.c_str(), flags | O_CLOEXEC, 0666)) {
-    require(number_ >= 0);
-  }
-  ~Descriptor() { close(number_); }
-  Descriptor(const Descriptor&) = delete;
-  Descriptor& operator=(const Descriptor&) = delete;
+namespace fs = std::filesystem;
 
-  int number() const { return number_; }
-  void require(bool succeeded) const {
-    if (!succeeded) fail("{}: {}", path_.native(), +std::strerror(errno));
-  }
+fs::path partial_name(const fs::path& path) {
+  const std::string stem = path.filename().native().substr(0, 100);
+  return path.parent_path() /
+         fmt::format(".{}.{:08x}{}", stem, std::random_device()(), partial_suffix);
+}
 
- private:
-  std::filesystem::path path_;
-  int number_;
-};
+bool make_if_missing(const fs::path& folder) {
+  std::error_code error;
+  const bool made = fs::create_directories(folder, error);
+  if (error) fail("{}: {}", folder.native(), error.message());
+  return made;
+}
 
 }  // namespace
 
+Descriptor::Descriptor(const fs::path& path, int flags, fs::path shown)
+    : shown_(std::move(shown)), number_(open(path.c_str(), flags | O_CLOEXEC, 0666)) {
+  require(number_ >= 0);
+}
+
+Descriptor::~Descriptor() { close(number_); }
+
+void Descriptor::require(bool succeeded) const {
+  if (!succeeded) fail("{}: {}", shown_.native(), +std::strerror(errno));
+}
+
 MappedFile::MappedFile(const std::filesystem::path& path) {
-  const Descriptor file(path, O_RDONLY | O_NONBLOCK);  // a pipe would wait for its writer
+  const Descriptor file(path, O_RDONLY | O_NONBLOCK, path);  // Opening a pipe would block.
   struct stat status{};
   file.require(fstat(file.number(), &status) == 0);
   if (!S_ISREG(status.st_mode)) fail("{}: this is a folder or a pipe, not a file", path.native());
@@ -49,31 +57,69 @@ MappedFile::MappedFile(const std::filesystem::path& path) {
   }
 }
 
-void write_atomically(const std::filesystem::path& path,
-                      const std::function<void(const Append&)>& fill) {
-  const std::string partial = path.native() + ".partial";
-  try {
-    const Descriptor file(partial, O_WRONLY | O_CREAT | O_TRUNC);
-    fill([&](std::string_view bytes) {
-      while (!bytes.empty()) {
-        const ssize_t written = write(file.number(), bytes.data(), bytes.size());
-        file.require(written >= 0 || errno == EINTR);
-        if (written > 0) bytes.remove_prefix(written);
-      }
-    });
-    file.require(fsync(file.number()) == 0 && rename(partial.c_str(), path.c_str()) == 0);
-  } catch (...) {
-    unlink(partial.c_str());
-    throw;
-  }
-  // Makes the new name last, on the file systems that can.
-  fsync(Descriptor(path.has_parent_path() ? path.parent_path() : ".", O_RDONLY).number());
+OutputFile::OutputFile(fs::path path)
+    : path_(std::move(path)),
+      partial_(partial_name(path_)),
+      file_(partial_, O_WRONLY | O_CREAT | O_EXCL, path_) {}
+
+OutputFile::~OutputFile() { unlink(partial_.c_str()); }
+
+void OutputFile::append(std::string_view bytes) {
+  overwrite(size_, bytes);
+  size_ += bytes.size();
 }
 
-void make_folder(const std::filesystem::path& path) {
-  std::error_code error;
-  std::filesystem::create_directories(path, error);
-  if (error) fail("{}: {}", path.native(), error.message());
+void OutputFile::overwrite(std::size_t offset, std::string_view bytes) const {
+  while (!bytes.empty()) {
+    const ssize_t written =
+        pwrite(file_.number(), bytes.data(), bytes.size(), static_cast<off_t>(offset));
+    file_.require(written >= 0 || errno == EINTR);
+    if (written <= 0) continue;
+    bytes.remove_prefix(written);
+    offset += written;
+  }
+}
+
+void OutputFile::sync() const { file_.require(fsync(file_.number()) == 0); }
+
+void OutputFile::commit() {
+  sync();
+  file_.require(rename(partial_.c_str(), path_.c_str()) == 0);
+  // This makes the new name last through a power cut, on the file systems that can.
+  fsync(Descriptor(path_.has_parent_path() ? path_.parent_path() : ".", O_RDONLY, path_).number());
+}
+
+void write_atomically(const fs::path& path, std::string_view bytes) {
+  OutputFile file(path);
+  file.append(bytes);
+  file.commit();
+}
+
+void make_folder(const fs::path& path) { make_if_missing(path); }
+
+FolderLock::FolderLock(const fs::path& folder)
+    : folder_(folder),
+      made_(make_if_missing(folder)),
+      descriptor_(folder, O_RDONLY | O_DIRECTORY, folder) {
+  // Some network file systems have no locks, and must still be usable.
+  if (flock(descriptor_.number(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
+    fail("{}: another run is writing to this folder", folder.native());
+  std::error_code read_only;
+  for (const fs::path& entry : fs::directory_iterator(folder)) {
+    if (entry.native().ends_with(partial_suffix)) fs::remove_all(entry, read_only);
+  }
+}
+
+FolderLock::~FolderLock() {
+  if (made_) rmdir(folder_.c_str());
+}
+
+bool is_model_file(std::string_view name) {
+  const bool weights = name.starts_with("model") || name.starts_with("pytorch_model") ||
+                       name.starts_with("adapter_model");
+  return name == "config.json" ||
+         (weights && (name.ends_with(".safetensors") || name.ends_with(".bin") ||
+                      name.ends_with(".index.json")));
 }
 
 }  // namespace fusel

@@ -3,7 +3,6 @@
 #include <fusel/tensor/detail/fail.h>
 
 #include <filesystem>
-#include <functional>
 #include <memory>
 #include <string_view>
 
@@ -19,13 +18,66 @@ struct MappedFile {
   std::size_t size = 0;
 };
 
-using Append = std::function<void(std::string_view)>;
+class Descriptor {
+ public:
+  /// Errors name `shown`, which is the file that the user knows.
+  Descriptor(const std::filesystem::path& path, int flags, std::filesystem::path shown);
+  ~Descriptor();
+  Descriptor(const Descriptor&) = delete;
+  Descriptor& operator=(const Descriptor&) = delete;
 
-/// Whatever happens, `path` holds either its old content or all that `fill` appended.
-void write_atomically(const std::filesystem::path& path,
-                      const std::function<void(const Append&)>& fill);
+  int number() const { return number_; }
+  /// Throws with the cause in errno unless the call succeeded.
+  void require(bool succeeded) const;
+
+ private:
+  std::filesystem::path shown_;
+  int number_;
+};
+
+/// Work in progress has a hidden name with this ending. Nothing else has, so it is safe to delete.
+inline constexpr std::string_view partial_suffix = ".fusel-partial";
+
+/// A file that is written under another name and then renamed. Whatever happens, its path holds
+/// either the old content or all of the new, and a reader that has the old one mapped keeps it.
+class OutputFile {
+ public:
+  explicit OutputFile(std::filesystem::path path);
+  /// Deletes the file unless it was committed.
+  ~OutputFile();
+
+  void append(std::string_view bytes);
+  void overwrite(std::size_t offset, std::string_view bytes) const;
+  /// Waits until the disk has the bytes. After this, a full disk cannot fail commit().
+  void sync() const;
+  void commit();
+
+ private:
+  std::filesystem::path path_, partial_;
+  Descriptor file_;
+  std::size_t size_ = 0;
+};
+
+void write_atomically(const std::filesystem::path& path, std::string_view bytes);
 
 void make_folder(const std::filesystem::path& path);
+
+/// Makes a folder if it is missing, and keeps other writers out of it. It also deletes the partial
+/// files of a writer that was killed.
+class FolderLock {
+ public:
+  explicit FolderLock(const std::filesystem::path& folder);
+  /// Removes a folder that it has made, if that is still empty.
+  ~FolderLock();
+
+ private:
+  std::filesystem::path folder_;
+  bool made_;
+  Descriptor descriptor_;
+};
+
+/// Whether a file of this name makes its folder a Hugging Face model.
+bool is_model_file(std::string_view name);
 
 /// Runs `work`, and puts `place` before the message of any Error.
 template <class F>

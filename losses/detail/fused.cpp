@@ -1,108 +1,139 @@
-// Method::fused, as autograd sees it. As a rule the forward sweep forms the gradients too, which
-// keeps a head at three products, and backward only scales them. Where that cannot be exact,
-// backward sweeps again, knowing the upstream gradient.
+// As a rule the forward pass forms the gradients too, which keeps a head at three GEMMs, and
+// backward only scales them. Where that cannot be exact, backward makes a pass of its own.
 
-#include <fusel/autograd/record.h>
-#include <fusel/losses/detail/sweep.h>
+#include <fusel/losses/detail/fused.h>
+#include <fusel/losses/detail/pass.h>
 #include <fusel/losses/kernels/bookkeeping.h>
 #include <fusel/ops/detail/raw.h>
-#include <fusel/ops/views.h>
 #include <fusel/tensor/backend/launch.h>
-#include <fusel/tensor/factories.h>
 
 namespace fusel::losses {
 namespace {
 
-bool must_wait_for_upstream(const Problem& p) {
-  const DType dtype = p.student.values.dtype();
-  // f16 would underflow before the loss scale arrives. bf16 logits would be rounded twice, which
-  // takes many rows to average out.
-  return p.reduction == Reduction::none || dtype == DType::f16 ||
-         (dtype == DType::bf16 && !p.student.is_head() && p.rows < 128);
+auto tensors_of(Saved& saved) {
+  Problem& p = saved.problem;
+  return std::array{
+      &p.student.values,        &p.student.weight,      &p.student.bias,  &p.teacher.values,
+      &p.teacher.weight,        &p.teacher.bias,        &p.ids,           &p.tail_logprob,
+      &p.mask.labels,           &p.mask.weights,        &p.mask.scale,    &saved.unit_grads.values,
+      &saved.unit_grads.weight, &saved.unit_grads.bias, &saved.label_grad};
 }
 
-/// Logits are taken only whole, and only if the teacher is no view of them.
-bool may_overwrite(Problem& p) {
-  const Tensor& logits = p.student.values;
-  if (!p.overwrite_logits || p.student.is_head() || !spans_storage(logits)) return false;
-  return std::ranges::none_of(p.tensors(), [&](const Tensor* x) {
-    return x != &logits && x->defined() && impl(*x).storage == impl(logits).storage;
-  });
-}
-
-Loss summarize(const Problem& p, const Tensor& report) {
-  const bool metrics = p.objective.metrics, by_row = p.reduction == Reduction::none;
-  Loss loss{.count = p.plan.count, .weight_sum = p.plan.weight_sum};
-  Tensor totals;
-  if (metrics || !by_row) {
-    totals = empty({kernels::statistics}, p.compute, p.device);
-    if (metrics) loss.correct = empty({}, DType::i64, p.device);
-    launch(p.device, {metrics ? kernels::statistics : kernels::soft + 1, p.rows, p.compute},
-           kernels::Totals{span(report), span(p.plan.scale), span(totals), span(loss.correct)});
-    if (metrics) loss.entropy = alias(totals, {}, {}, kernels::entropy);
+/// Allocates what summarize() fills. That is done before the pass, which may overwrite the logits,
+/// so that no allocation can fail after it.
+void allocate_results(const Problem& p, Loss& loss) {
+  if (p.reduction != Reduction::none) {
+    for (Tensor* term : {&loss.value, &loss.hard, &loss.soft}) *term = p.new_result({}, p.compute);
   }
-  const auto reduced = [&](kernels::Statistic which) {
-    return by_row ? alias(report, p.batch, contiguous_strides(p.batch), which * p.rows)
-                  : alias(totals, {}, {}, which);
+  if (!p.objective.metrics) return;
+  loss.correct = p.new_result({}, DType::i64);
+  loss.entropy = p.new_result({}, p.compute);
+}
+
+/// Reduces the kernels' report on each row to the fields of the loss.
+void summarize(const Problem& p, const Tensor& report, Loss& loss) {
+  const bool by_row = p.reduction == Reduction::none;
+  if (p.objective.metrics || !by_row) {
+    const Index count = p.objective.metrics ? kernels::statistics : kernels::soft + 1;
+    launch(p.device, {count, p.rows, p.compute},
+           kernels::Totals{.report = span(report),
+                           .scale = span(p.mask.scale),
+                           .out = {span(loss.value), span(loss.hard), span(loss.soft),
+                                   span(loss.correct), span(loss.entropy)}});
+  }
+  if (!by_row) return;
+  const auto row_of = [&](kernels::Statistic which) {
+    return alias(report, p.batch, contiguous_strides(p.batch), which * p.rows);
   };
-  loss.value = reduced(kernels::value);
-  loss.hard = reduced(kernels::hard);
-  loss.soft = reduced(kernels::soft);
-  return loss;
+  loss.value = row_of(kernels::value);
+  loss.hard = row_of(kernels::hard);
+  loss.soft = row_of(kernels::soft);
 }
 
-/// Saved: the three gradients for an upstream of 1, the exact entries at the labels, the labels.
-Grads rescale(const Backward& pass, const std::array<DType, 3>& dtypes) {
-  Grads grads(3);
-  const Tensor& label_gradient = pass.saved(3);
-  for (std::size_t i = 0; i < 3; ++i) {
-    const Tensor& unit = pass.saved(i);
-    if (!unit.defined()) continue;
-    const bool reuse = !pass.retained() && unit.dtype() == dtypes[i];
-    grads[i] = reuse ? unit : empty(unit.shape(), dtypes[i], unit.device());
-    const Index size = unit.numel();
-    // Few, long runs, so that finding nothing to do is quick.
-    const Index run =
-        label_gradient.defined() ? unit.size(-1) : kernels::round_up(size / 4096 + 1, 1 << 15);
-    launch(unit.device(), {kernels::ceil_div(size, run), run, compute_dtype(unit.dtype())},
-           kernels::Rescale{span(unit), span(grads[i]), span(pass.grad()), size,
-                            static_cast<const Index*>(span(pass.saved(4)).data),
-                            span(label_gradient)});
-  }
-  return grads;
+Saved save(Pass& pass, PerInput<bool> wanted) {
+  Saved saved{.problem = std::move(pass.problem),
+              .recompute = pass.plan.recompute,
+              .unit_grads = pass.grads,
+              .label_grad = pass.label_grad};
+  Problem& p = saved.problem;
+  p.wanted = wanted;
+  const auto dtype = [](const Tensor& x) { return x.defined() ? x.dtype() : DType{}; };
+  saved.dtypes = {dtype(p.student.values), dtype(p.student.weight), dtype(p.student.bias)};
+  p.overwrite_logits = pass.plan.in_place;  // Backward may overwrite only what forward has taken.
+  if (saved.recompute && wanted.any()) return saved;
+  p.student = p.teacher = {};
+  p.ids = p.tail_logprob = {};
+  p.mask = {.labels = saved.label_grad.defined() ? p.mask.labels : Tensor{}};
+  return saved;
+}
+
+/// unit * upstream in `dtype`.
+Tensor rescale(const Saved& saved, const Tensor& unit, DType dtype, const Tensor& upstream,
+               bool retained) {
+  if (!unit.defined()) return {};
+  const Problem& p = saved.problem;
+  Tensor grad = !retained && unit.dtype() == dtype ? unit : p.new_result(unit.shape(), dtype);
+  const Index size = unit.numel();
+  // The runs are few and long, so that a launch with nothing to do ends quickly.
+  const Index run =
+      saved.label_grad.defined() ? unit.size(-1) : kernels::round_up(size / 4096 + 1, 1 << 15);
+  launch(p.device, {kernels::ceil_div(size, run), run, compute_dtype(unit.dtype())},
+         kernels::Rescale{.in = span(unit),
+                          .out = span(grad),
+                          .upstream = span(upstream),
+                          .size = size,
+                          .labels = static_cast<const Index*>(span(p.mask.labels).data),
+                          .label_gradient = span(saved.label_grad)});
+  return grad;
 }
 
 }  // namespace
 
-Loss fused_loss(Problem p) {
-  const std::vector<Tensor> inputs{p.student.values, p.student.weight, p.student.bias};
-  const Wanted wanted{needs_grad(inputs[0]), needs_grad(inputs[1]), needs_grad(inputs[2])};
-  if (wanted == Wanted{}) return summarize(p, sweep(p, {}).report);
+std::vector<Tensor> Saved::release() {
+  std::vector<Tensor> all;
+  for (Tensor* x : tensors_of(*this)) all.push_back(std::move(*x));
+  return all;
+}
 
-  const bool in_place = may_overwrite(p), later = must_wait_for_upstream(p);
-  if (in_place) p.student.values = take_storage(inputs[0]);
-  const Swept swept = sweep(p, later ? SweepOptions{} : SweepOptions{wanted, {}, in_place});
-  Loss loss = summarize(p, swept.report);
+Saved Saved::with(const std::function<Tensor(std::size_t)>& tensor) const {
+  Saved filled = *this;
+  for (std::size_t i = 0; Tensor * x : tensors_of(filled)) *x = tensor(i++);
+  return filled;
+}
 
-  if (later) {
-    Recording recording{.inputs = inputs};
-    for (Tensor* x : p.tensors()) recording.saved.push_back(std::exchange(*x, {}));
-    loss.value = record(p.op, loss.value, recording, [p, wanted, in_place](const Backward& pass) {
-      Problem again = p;
-      for (std::size_t i = 0; Tensor * x : again.tensors()) *x = pass.saved(i++);
-      const auto grads = sweep(again, {wanted, pass.grad(), in_place && !pass.retained()}).grads;
-      return Grads(grads.begin(), grads.end());
-    });
-    return loss;
+Forward fused_forward(Problem problem, const LossOptions& options) try {
+  Loss loss = mask_rows(problem, options);
+  allocate_results(problem, loss);
+  Pass pass(problem);
+  try {
+    pass.run();
+  } catch (...) {
+    if (pass.wrote_logits) take_storage(problem.student.values);
+    throw;
   }
-  std::array<DType, 3> dtypes{};
-  for (std::size_t i = 0; i < 3; ++i) dtypes[i] = wanted[i] ? inputs[i].dtype() : DType{};
-  const Tensor labels = swept.label_gradient.defined() ? p.plan.labels : Tensor{};
-  loss.value = record(
-      p.op, loss.value,
-      {inputs, {swept.grads[0], swept.grads[1], swept.grads[2], swept.label_gradient, labels}},
-      [dtypes](const Backward& pass) { return rescale(pass, dtypes); });
-  return loss;
+  if (pass.plan.in_place) {
+    (pass.plan.recompute ? pass.problem.student.values : pass.grads.values) =
+        take_storage(problem.student.values);
+  }
+  summarize(problem, pass.report, loss);
+  return {loss, save(pass, problem.wanted)};
+} catch (const OutOfMemory& error) {
+  advise_on_memory(problem, error);
+}
+
+PerInput<Tensor> fused_backward(Saved saved, const Tensor& upstream, bool retained) try {
+  if (!saved.recompute) {
+    const auto& [values, weight, bias] = saved.unit_grads;
+    return {rescale(saved, values, saved.dtypes.values, upstream, retained),
+            rescale(saved, weight, saved.dtypes.weight, upstream, retained),
+            rescale(saved, bias, saved.dtypes.bias, upstream, retained)};
+  }
+  saved.problem.overwrite_logits &= !retained;
+  Pass pass(saved.problem, upstream);
+  pass.run();
+  return pass.grads;
+} catch (const OutOfMemory& error) {
+  advise_on_memory(saved.problem, error);
 }
 
 }  // namespace fusel::losses

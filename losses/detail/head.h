@@ -1,72 +1,54 @@
 #pragma once
-// The products of a head, a chunk of rows at a time.
+// What the paths for heads share: a chunk's hidden states, and the GEMMs that carry a chunk's
+// gradient of logits back to the head.
 
-#include <fusel/losses/detail/sweep.h>
+#include <fusel/losses/detail/pass.h>
 
 namespace fusel::losses {
 
-/// A head and the workspace for one chunk of its rows.
-class HeadChunks {
- public:
-  enum class Holds : std::uint8_t {
-    /// In at least f32: rounding them to 16 bits would ruin the gradient of a student that is close
-    /// to its teacher.
-    logits,
-    /// The same, and their gradient is not rounded either.
-    logits_and_wide_gradient,
-    /// For exp_epilogue_loss(), and `nothing` if that needs no gradient.
-    exponentials,
-    nothing,
-  };
+/// A [rows, cols] workspace whose rows are padded to `unit` elements, as fast GEMMs need.
+Tensor workspace(Index rows, Index cols, DType dtype, Device device, Index unit = 64);
 
-  HeadChunks(Side head, Index vocab, Index chunk_rows, Holds holds = Holds::logits);
+/// Calls f(first, count) over the vocabulary. A size that is not a multiple of 8 would send cuBLAS
+/// to kernels that are several times as slow, so on a GPU the last few ids go apart.
+template <class F>
+void in_aligned_parts(const Tensor& weight, F f) {
+  const Index vocab = weight.size(0);
+  const Index odd = weight.device().is_cuda() && vocab > 1024 ? vocab % 8 : 0;
+  f(0, vocab - odd);
+  if (odd > 0) f(vocab - odd, odd);
+}
 
-  /// Computes a chunk's logits, which stand until the next call.
-  kernels::Source logits(kernels::Chunk chunk);
-  /// Where the gradient of the logits goes: over them, as a rule in the head's dtype.
-  kernels::Rows gradient_rows() { return rows_of(gradient_, true); }
+/// A head, with room for the hidden states of one chunk.
+struct HeadChunk {
+  HeadChunk(Side given, const Pass& pass);
 
-  /// In place of logits() and row_loss(), for a problem that fits_exponentials().
-  void exp_epilogue_loss(const kernels::RowLoss& args);
+  /// Copies a chunk's rows into `hidden`, and returns that part of it.
+  Tensor gather(kernels::Chunk chunk);
 
- private:
-  friend class HeadGradients;
-
-  Side head_;
-  Tensor weight_;  // the rows that count
-  Tensor hidden_, logits_, gradient_;
-  Tensor row_factors_;  // if defined, each row of gradient_ is short of this factor, and hidden_
-                        // has it
+  Side side;
+  Tensor weight;  // [vocab, H], without the rows past vocab_size
+  Tensor hidden;  // [chunk_rows, H]
 };
 
-/// Whether the Hopper product with the exponential epilogue can serve.
-bool fits_exponentials(const Problem& problem);
-
-/// Turns each chunk's gradient of logits into the head's own gradients.
+/// Fills pass.grads for a student that is a head.
 class HeadGradients {
  public:
-  struct Plan {
-    Index counted;
-    kernels::Chunk skipped;
-    double factor;   // for all three gradients
-    bool exact_sum;  // never sum the weight's gradient in 16 bits
-  };
+  /// Tells the pass's kernels to write each chunk's gradient of logits to `grad_logits`.
+  HeadGradients(Pass& pass, const HeadChunk& head, Tensor grad_logits);
 
-  HeadGradients(const HeadChunks& head, Wanted wanted, Plan plan);
-
-  void add(kernels::Chunk chunk);
-  /// Of hidden, weight and bias.
-  std::array<Tensor, 3> totals() const { return {hidden_, weight_, bias_}; }
+  /// If `row_factors` is given, each row of the gradient of logits lacks its factor, and the
+  /// head's chunk of hidden states has it.
+  void add(kernels::Chunk chunk, const Tensor& row_factors = {});
 
  private:
-  /// `whole` is in the head's dtype. A remainder is what an earlier one of this chunk lost to
-  /// rounding.
-  void add_products(const Tensor& whole, bool first_chunk, bool remainder);
+  /// `grad` is in the head's dtype. A low half is what the high half lost to rounding.
+  void add_gemms(const Tensor& grad, bool first_chunk, bool low_half);
 
-  const HeadChunks& head_;
+  const HeadChunk& head_;
+  PerInput<Tensor>& grads_;
   double factor_;
-  Tensor hidden_, weight_, bias_;
-  Tensor chunk_hidden_, ones_;
+  Tensor grad_logits_, grad_hidden_, ones_;
 };
 
 }  // namespace fusel::losses

@@ -8,8 +8,8 @@
 namespace fusel::losses {
 namespace {
 
-constexpr Index max_vocab = 1 << 24;  // columns are counted in f32
-constexpr Index max_rows = 1 << 26;   // a launch has up to 16 blocks for each
+constexpr Index max_vocab = 1 << 24;  // The kernels count columns in f32.
+constexpr Index max_rows = 1 << 26;   // A launch has up to 16 blocks for each row.
 
 void require(const char* op, bool holds, const char* name, const char* rule, double value) {
   if (!holds) fail("{}: {} must be {}, but is {}", op, name, rule, value);
@@ -27,8 +27,8 @@ void check_options(const char* op, const LossOptions& o) {
   require(op, o.label_smoothing >= 0 && o.label_smoothing <= 1, "label_smoothing", "in [0, 1]",
           o.label_smoothing);
   require(op, o.z_loss >= 0 && is_finite(o.z_loss), "z_loss", "finite and not negative", o.z_loss);
-  require(op, is_positive(o.divisor.value_or(1)), "divisor", "positive and finite",
-          o.divisor.value_or(1));
+  require(op, o.divisor == 0 || is_positive(o.divisor.value_or(1)), "divisor",
+          "positive and finite", o.divisor.value_or(1));
   if (o.chunk_rows && *o.chunk_rows < 1) {
     fail("{}: chunk_rows must be at least 1, but is {}", op, *o.chunk_rows);
   }
@@ -44,9 +44,27 @@ void check_options(const char* op, const LossOptions& o) {
   }
 }
 
+/// JSD is 0 at both ends of beta, where Liger and TRL give the two KLs, and so do we.
 Divergence effective_divergence(const LossOptions& o) {
   if (o.divergence != Divergence::jsd || (o.beta > 0 && o.beta < 1)) return o.divergence;
   return o.beta == 0 ? Divergence::forward_kl : Divergence::reverse_kl;
+}
+
+kernels::Objective objective_of(const char* op, const LossOptions& o) {
+  const auto traits = kernels::traits_of(effective_divergence(o));
+  if (traits.name == nullptr)
+    fail("{}: there is no divergence {}", op, static_cast<int>(o.divergence));
+  return {.divergence = effective_divergence(o),
+          .tail = Tail::bucket,
+          .beta = o.beta,
+          .inv_temperature = 1 / o.temperature,
+          .soft_weight = o.soft_weight,
+          .hard_weight = o.hard_weight,
+          .smoothing = o.label_smoothing,
+          .z_loss = o.z_loss,
+          .metrics = o.metrics,
+          .takes_any_mass = traits.takes_any_mass,
+          .least_tail = traits.least_tail};
 }
 
 Side plain_side(const char* op, const Tensor& values, const std::string& name) {
@@ -83,7 +101,7 @@ void require_rows(const Problem& p, const Tensor& x, const char* name, const Sha
   fail("{}: {} has shape {}, but the student's rows are {}", p.op, name, x.shape(), p.batch);
 }
 
-void take_top_k(Problem& p, const TopK& top) {
+void take(Problem& p, const TopK& top) {
   p.teacher = plain_side(p.op, top.logprobs, "TopK logprobs");
   require_integer(p.op, top.ids, "TopK ids");
   require_same_device(p.op, top.logprobs, "TopK logprobs", top.ids, "TopK ids");
@@ -91,7 +109,7 @@ void take_top_k(Problem& p, const TopK& top) {
   if (top.ids.size(-1) > max_top_k) {
     fail("{}: TopK has K = {}, but the limit is {}", p.op, top.ids.size(-1), max_top_k);
   }
-  if (!kernels::takes_any_mass(p.objective.divergence) &&
+  if (!p.objective.takes_any_mass &&
       (top.tail == Tail::drop || top.tail == Tail::renormalize_teacher)) {
     fail("{}: the divergence {} does not allow the tail {}; use bucket or renormalize_both", p.op,
          p.objective.divergence, top.tail);
@@ -107,31 +125,37 @@ void take_top_k(Problem& p, const TopK& top) {
   p.target = Target::top_k;
 }
 
-void take_teacher(Problem& p, const Teacher& teacher) {
+// There is one of these for each kind of Teacher, so a new kind does not compile without its own.
+void take(Problem& p, const Tensor& logits) {
+  p.teacher = plain_side(p.op, logits, "the teacher's logits");
   p.target = Target::logits;
-  if (const auto* top = std::get_if<TopK>(&teacher)) {
-    take_top_k(p, *top);
-  } else if (const auto* probs = std::get_if<Probs>(&teacher)) {
-    p.teacher = plain_side(p.op, probs->values, "Probs values");
-    p.target = Target::probs;
-  } else if (const auto* head = std::get_if<Head>(&teacher)) {
-    p.teacher = head_side(p.op, *head, "the teacher's");
-  } else {
-    p.teacher = plain_side(p.op, std::get<Tensor>(teacher), "the teacher's logits");
-  }
+}
+
+void take(Problem& p, const Head& head) {
+  p.teacher = head_side(p.op, head, "the teacher's");
+  p.target = Target::logits;
+}
+
+void take(Problem& p, const Probs& probs) {
+  p.teacher = plain_side(p.op, probs.values, "Probs values");
+  p.target = Target::probs;
+}
+
+void take_teacher(Problem& p, const Teacher& teacher) {
+  std::visit([&](const auto& given) { take(p, given); }, teacher);
   require_rows(p, p.teacher.values, "the teacher", batch_of(p.teacher.values));
   for (Tensor* x : {&p.teacher.values, &p.teacher.weight, &p.teacher.bias}) {
     if (!x->defined()) continue;
     *x = x->detach();
-    // A product in less would cost an f64 student its precision.
+    // A GEMM in a narrower dtype would cost an f64 student its precision.
     if (p.teacher.is_head() && p.compute == DType::f64) *x = x->to(DType::f64);
   }
 }
 
 Index vocabulary(const Problem& p, std::optional<Index> given) {
-  const Index own = p.student.width();
+  const Index own = p.student.columns();
   const Index other =
-      p.target == Target::logits || p.target == Target::probs ? p.teacher.width() : own;
+      p.target == Target::logits || p.target == Target::probs ? p.teacher.columns() : own;
   if (!given && own != other) {
     fail(
         "{}: the student has {} columns but the teacher has {}; set vocab_size to those that count",
@@ -144,64 +168,43 @@ Index vocabulary(const Problem& p, std::optional<Index> given) {
   if (vocab < 1 || vocab > max_vocab) {
     fail("{}: the vocabulary has {} columns, but must have 1 to {}", p.op, vocab, max_vocab);
   }
-  p.batch.appending(own).numel();  // throws if the logits' size overflows
+  p.batch.appending(own).numel();  // This throws if the size of the logits overflows.
   if (p.rows > max_rows) fail("{}: there are {} rows, but the limit is {}", p.op, p.rows, max_rows);
   return vocab;
 }
 
-Plan make_plan(const Problem& p, const LossOptions& o) {
-  Tensor labels = o.labels, weights = o.weights;
-  if (labels.defined()) {
-    require_integer(p.op, labels, "labels");
-    require_rows(p, labels, "labels", labels.shape());
-    labels = packed(labels);
-  }
-  if (weights.defined()) {
-    require_rows(p, weights, "weights", weights.shape());
-    weights = packed(weights);
-  }
-  // Two allocations and not five, as each costs microseconds where the memory is PyTorch's.
-  const Tensor rows = empty({2 * p.rows + 1}, DType::i64, p.device),
-               sums = empty({2}, DType::i64, p.device);
-  const auto part = [](const Tensor& whole, Index first, const Shape& shape, DType dtype) {
-    return TensorImpl::make(
-        {impl(whole).storage, shape, contiguous_strides(shape), first * 8 / size_of(dtype), dtype});
-  };
-  Plan plan{part(rows, 0, {p.rows}, DType::i64), part(rows, p.rows, {p.rows}, p.compute),
-            part(rows, 2 * p.rows, {}, p.compute), part(sums, 0, {}, DType::i64),
-            part(sums, 1, {}, p.compute)};
-  const Index length = p.batch.empty() ? 1 : p.batch[p.batch.size() - 1];
-  const kernels::PlanRows kernel{
-      .labels = span(labels),
-      .weights = span(weights),
-      .ignore_index = o.ignore_index,
-      .vocab = p.vocab,
-      .shifted_length = o.shift ? length : 0,
-      .mean = o.reduction == Reduction::mean,
-      .divisor = o.divisor.value_or(0),
-      .fault = kernels::alarm(p.device, p.op,
-                              "labels has {:.0f}, which is neither in [0, {}) nor ignore_index"),
-      .weight_fault =
-          kernels::alarm(p.device, p.op, "weights has {}, but must be finite and not negative"),
-      .row_labels = static_cast<Index*>(plan.labels.data_ptr()),
-      .row_weights = span(plan.weights),
-      .count = span(plan.count),
-      .weight_sum = span(plan.weight_sum),
-      .scale = span(plan.scale)};
-  launch(p.device, {1, p.rows, p.compute}, kernel);
-  return plan;
+template <class T>
+void refuse_unless_usual(const char* name, const T& value, const T& usual) {
+  if (value == usual) return;
+  fail("cross_entropy: {} is set to {}, but it is an option of distill() alone", name, value);
 }
 
 }  // namespace
 
+LossOptions hard_term_only(const Tensor& labels, LossOptions options) {
+  const LossOptions usual;
+  refuse_unless_usual("divergence", options.divergence, usual.divergence);
+  refuse_unless_usual("beta", options.beta, usual.beta);
+  refuse_unless_usual("temperature", options.temperature, usual.temperature);
+  refuse_unless_usual("soft_weight", options.soft_weight, usual.soft_weight);
+  refuse_unless_usual("hard_weight", options.hard_weight, usual.hard_weight);
+  if (options.labels.defined()) {
+    fail("cross_entropy: labels is an option of distill() alone; pass them as the second argument");
+  }
+  require_defined("cross_entropy", labels, "labels");
+  options.labels = labels;
+  options.hard_weight = 1;
+  options.soft_weight = 0;
+  return options;
+}
+
 Problem make_problem(const char* op, const Student& student, const Teacher* teacher,
                      const LossOptions& o) {
   check_options(op, o);
-  Problem p{};
+  Problem p;
   p.op = op;
-  p.objective = {effective_divergence(o), Tail::bucket,  o.beta,
-                 1 / o.temperature,       o.soft_weight, o.hard_weight,
-                 o.label_smoothing,       o.z_loss,      o.metrics};
+  p.objective = objective_of(op, o);
+  p.method = o.method;
   p.reduction = o.reduction;
   p.divisor = o.divisor;
   p.chunk_rows = o.chunk_rows;
@@ -223,8 +226,49 @@ Problem make_problem(const char* op, const Student& student, const Teacher* teac
     p.teacher = {};
     p.ids = p.tail_logprob = {};
   }
-  p.plan = make_plan(p, o);
+  if (o.labels.defined()) {
+    require_integer(op, o.labels, "labels");
+    require_rows(p, o.labels, "labels", o.labels.shape());
+  }
+  if (o.weights.defined()) require_rows(p, o.weights, "weights", o.weights.shape());
   return p;
+}
+
+Loss mask_rows(Problem& p, const LossOptions& o) {
+  const Tensor labels = o.labels.defined() ? packed(o.labels) : Tensor{};
+  const Tensor weights = o.weights.defined() ? packed(o.weights) : Tensor{};
+  p.mask = {.labels = p.new_result({p.rows}, DType::i64),
+            .weights = p.new_result({p.rows}, p.compute),
+            .scale = p.new_result({}, p.compute)};
+  Loss loss{.count = p.new_result({}, DType::i64), .weight_sum = p.new_result({}, p.compute)};
+  const Index length = p.batch.empty() ? 1 : p.batch[p.batch.size() - 1];
+  const kernels::Alarm fault = kernels::alarm(
+      p.device, p.op, "labels has {:.0f}, which is neither in [0, {}) nor ignore_index");
+  const kernels::MaskRows kernel{
+      .labels = span(labels),
+      .weights = span(weights),
+      .ignore_index = o.ignore_index,
+      .vocab = p.vocab,
+      .shifted_length = o.shift ? length : 0,
+      .divisor = p.reduction != Reduction::mean ? 1 : p.divisor.value_or(-1),
+      .fault = fault,
+      .weight_fault = {fault.fault, p.op, "weights has {}, but must be finite and not negative"},
+      .divisor_fault = {fault.fault, p.op, "divisor is 0, but {:.0f} rows count"},
+      .row_labels = static_cast<Index*>(p.mask.labels.data_ptr()),
+      .row_weights = span(p.mask.weights),
+      .count = span(loss.count),
+      .weight_sum = span(loss.weight_sum),
+      .scale = span(p.mask.scale)};
+  launch(p.device, {1, p.rows, p.compute}, kernel);
+  return loss;
+}
+
+void advise_on_memory(const Problem& p, const OutOfMemory& error) {
+  const bool chunked = p.student.is_head() || p.teacher.is_head();
+  fail<OutOfMemory>("{}: {}; use fewer rows, or {}", p.op, error.what(),
+                    p.method == Method::fused && chunked
+                        ? "a smaller chunk_rows"
+                        : "a fused loss on a Head, which holds only chunk_rows of the logits");
 }
 
 kernels::Rows rows_of(Tensor& x, bool of_chunk) {

@@ -1,77 +1,88 @@
 #pragma once
-// A call of a loss, checked and in the one form that both methods work from.
+// A call of a loss, checked and in the one form that every method and path works from.
 
 #include <fusel/losses/kernels/row_loss.h>
 #include <fusel/losses/losses.h>
-
-#include <array>
+#include <fusel/tensor/factories.h>
 
 namespace fusel::losses {
 
 using kernels::Index;
 using kernels::Target;
 
-/// A student or a teacher: a head, or just `values` (logits, probabilities or log-probabilities).
+/// A student or a teacher. Without a weight, `values` holds logits, probabilities or the
+/// log-probabilities of a top k. With one, it holds the hidden states of a head.
 struct Side {
   Tensor values{}, weight{}, bias{};
   double scale = 1, softcap = 0;
 
   bool is_head() const { return weight.defined(); }
-  Index width() const { return is_head() ? weight.size(0) : values.size(-1); }
+  Index columns() const { return is_head() ? weight.size(0) : values.size(-1); }
 };
 
-/// Which rows count, after shifting and masking. All on the device.
-struct Plan {
-  Tensor labels;   // [rows], -1 for none
-  Tensor weights;  // [rows], 0 for a skipped row
-  Tensor scale;    // what the reduction multiplies the sum by
-  Tensor count, weight_sum;
+/// One T for each of the student's tensors that can get a gradient.
+template <class T>
+struct PerInput {
+  T values{}, weight{}, bias{};
+
+  bool any() const { return values || weight || bias; }
+};
+
+/// Which rows count, and by how much. Once mask_rows() has made it, nothing knows of `shift` or
+/// `ignore_index`. All of it is on the device.
+struct RowMask {
+  Tensor labels{};   // [rows], with -1 for no label
+  Tensor weights{};  // [rows], with 0 for a skipped row
+  Tensor scale{};    // The reduction multiplies the sum by this.
 };
 
 struct Problem {
-  const char* op;
-  kernels::Objective objective;
-  Reduction reduction;
+  const char* op = nullptr;
+  kernels::Objective objective{};
+  Method method{};
+  Reduction reduction{};
   std::optional<double> divisor;
   std::optional<Index> chunk_rows;
-  bool overwrite_logits;
+  bool overwrite_logits = false;
 
-  Shape batch;  // the leading dimensions
-  Index rows, vocab;
-  bool vocab_given;
+  Shape batch;  // These are the leading dimensions.
+  Index rows = 0, vocab = 0;
+  bool vocab_given = false;
   Device device;
-  DType compute;
+  DType compute{};
 
   Side student;
-  Target target;  // none if the soft term has weight 0
+  PerInput<bool> wanted;         // The caller sets which gradients to form.
+  Target target = Target::none;  // It is `none` too if the soft term has weight 0.
   Side teacher;
-  Tensor ids, tail_logprob;  // of a top-k teacher
-  Plan plan;
+  Tensor ids, tail_logprob;  // Only a top-k teacher has these.
+  RowMask mask;
 
-  /// Everything that a backward pass may need, so that it can be saved and put back.
-  std::array<Tensor*, 13> tensors() {
-    return {&student.values, &student.weight, &student.bias, &teacher.values,
-            &teacher.weight, &teacher.bias,   &ids,          &tail_logprob,
-            &plan.labels,    &plan.weights,   &plan.scale,   &plan.count,
-            &plan.weight_sum};
+  /// Makes the tensors that outlive the call. The PyTorch binding puts torch.empty here.
+  std::function<Tensor(const Shape&, DType, Device)> allocate = empty;
+  Tensor new_result(const Shape& shape, DType dtype) const {
+    return allocate(shape, dtype, device);
   }
 };
 
-/// `teacher` is null for cross_entropy(), whose labels and weights are then in `options`.
+/// The options of cross_entropy() as those of distill(). It throws if one has no meaning there.
+LossOptions hard_term_only(const Tensor& labels, LossOptions options);
+
+/// Checks a call, and launches no kernel of the loss. `teacher` is null for the hard term alone.
 Problem make_problem(const char* op, const Student& student, const Teacher* teacher,
                      const LossOptions& options);
+
+/// Fills problem.mask, and returns a Loss that has only `count` and `weight_sum` so far.
+Loss mask_rows(Problem& problem, const LossOptions& options);
 
 /// x's rows as a kernel finds them. If two strides cannot say where they are, x is replaced by a
 /// contiguous copy.
 kernels::Rows rows_of(Tensor& x, bool of_chunk = false);
 
-/// The top-k teacher as a kernel finds it; empty for any other.
+/// The top-k teacher as a kernel finds it. For any other teacher the view is empty.
 kernels::TopKView top_k_view(Problem& problem);
 
-/// A head's first `vocab` logits for some rows of hidden states, through the public ops.
-Tensor dense_logits(const Side& head, const Tensor& hidden, Index vocab, DType dtype);
-
-Loss dense_loss(Problem problem);
-Loss fused_loss(Problem problem);
+/// Rethrows `error` with advice on how this call could take less memory.
+[[noreturn]] void advise_on_memory(const Problem& problem, const OutOfMemory& error);
 
 }  // namespace fusel::losses

@@ -5,23 +5,29 @@
 
 namespace fusel::kernels {
 
-/// Decides each row's label and weight. One group takes the whole batch, as a single row.
-struct PlanRows {
+/// Gives each row its final label and weight, and finds the factor of the reduction:
+///
+///   row_labels[i], row_weights[i] = labels[j], weights[j]    with j = i + 1 under `shift`, else i
+///   row_weights[i] = 0  if that label is ignore_index, or j would start the next sequence
+///   scale = 1 / divisor, or 0 if no row counts
+///
+/// A bad label or weight raises a fault and makes the row's weight NaN, so the loss shows it too.
+/// The grid is [1, rows]: one group takes the whole batch, so the sums need no second launch.
+struct MaskRows {
   static constexpr bool scattered = true;
 
-  Span labels, weights;  // contiguous, or null
+  Span labels, weights;  // Each is contiguous or null.
   Index ignore_index, vocab;
-  Index shifted_length;  // of a sequence; 0 without `shift`
-  bool mean;
-  double divisor;  // 0 for the sum of the weights
-  Alarm fault, weight_fault;
+  Index shifted_length;  // This is a sequence's length under `shift`, and otherwise 0.
+  double divisor;        // A negative one stands for the sum of the weights.
+  Alarm fault, weight_fault, divisor_fault;
 
   Index* row_labels;
   Span row_weights, count, weight_sum, scale;
 
   template <class R, class T = typename R::Value>
   FUSEL_HD void row(R row) const {
-    constexpr int at_once = 8;  // a lane's loads are in flight together
+    constexpr int at_once = 8;  // This many of a lane's loads are in flight together.
     const int lanes = row.group.lanes(), rows = static_cast<int>(row.cols);
     const auto length = static_cast<int>(shifted_length);
     Pair<double> sums{};
@@ -47,8 +53,10 @@ struct PlanRows {
     if (!row.is_leader()) return;
     count.set(0, sums.first);
     weight_sum.set(0, sums.second);
-    const double denominator = !mean ? 1 : divisor > 0 ? divisor : sums.second;
-    scale.set(0, denominator == 0 ? 0 : 1 / denominator);
+    const double denominator = divisor < 0 ? sums.second : divisor;
+    const bool divides_by_zero = divisor == 0 && sums.first > 0;
+    if (divides_by_zero) divisor_fault.raise(sums.first);
+    scale.set(0, divides_by_zero ? not_a_number<double>() : denominator == 0 ? 0 : 1 / denominator);
   }
 
   /// Checks and stores one row's label and weight, and returns the weight.
@@ -68,10 +76,11 @@ struct PlanRows {
   }
 };
 
-/// Lists the counted rows in order, and the skipped ones backwards from the end. One group takes
-/// the whole batch, as a single row.
+/// Partitions the row numbers by a prefix sum: order[0, counted) lists the counted rows in rising
+/// order, and the skipped ones fill `order` backwards from its end. It also gathers all that the
+/// host must know into `summary`, so that one copy fetches it. The grid is [1, rows].
 struct PackRows {
-  enum Summary : std::uint8_t { counted, heaviest, total, size };
+  enum Summary : std::uint8_t { counted, max_weight, weight_sum, size };
 
   Span row_weights;
   Index* order;
@@ -105,27 +114,30 @@ struct PackRows {
     sum = row.group.all(sum, Add{});
     if (!row.is_leader()) return;
     summary[counted] = static_cast<double>(placed);
-    summary[heaviest] = most;
-    summary[total] = sum;
+    summary[max_weight] = most;
+    summary[weight_sum] = sum;
   }
 };
 
-/// Sums each statistic over the batch, in f64 and in a fixed order.
+/// out[s] = Σ over the batch of report[s, row], times `scale` for the three terms of the loss. The
+/// sum is in f64 and in a fixed order. The grid is [statistics, rows], and a null `out` is skipped.
 struct Totals {
-  Span report, scale, out, correct_count;
+  Span report, scale;
+  std::array<Span, statistics> out;
 
   template <class R, class T = typename R::Value>
   FUSEL_HD void row(R row) const {
+    if (!out[row.index]) return;
     const double total =
         row.reduce(0.0, Add{}, [](T x) { return double{x}; }, report.at(row.index * row.cols));
-    if (!row.is_leader()) return;
-    out.set(row.index, row.index <= soft ? total * scale.get<double>(0) : total);
-    if (row.index == correct) correct_count.set(0, total);
+    if (row.is_leader())
+      out[row.index].set(0, row.index <= soft ? total * scale.get<double>(0) : total);
   }
 };
 
-/// Copies rows between the batch and a chunk, each times its own factor if there are any. With
-/// nothing to copy from, it writes zeros.
+/// to[row] = from[row] * factors[row], for the rows of a chunk. One side is indexed by batch row
+/// and the other by chunk row, so this is a gather or a scatter. Without `from` it writes zeros.
+/// The grid is [chunk rows, columns].
 struct MoveRows {
   Chunk chunk;
   Rows from, to;
@@ -140,13 +152,15 @@ struct MoveRows {
   }
 };
 
-/// out = in * upstream over `size` elements, in runs of the grid's width. In place and with
-/// upstream 1, which the host cannot know without waiting, it touches no memory.
+/// out = in * upstream, over `size` elements in runs of the grid's width. The upstream is usually
+/// 1, but the host cannot know that without waiting. So the kernel looks, and if it works in place
+/// it then touches no other memory.
 struct Rescale {
   Span in, out, upstream;
   Index size;
-  // If set, the runs are rows of logits. A label's entry is the largest of its row and nearly the
-  // same in all, so a second rounding would not average out: it is redone from its exact value.
+  // If these are set, each run is a row of bf16 logits. The label's entry is the largest of its row
+  // and nearly the same in every row, so a second rounding of it would not average out. It is
+  // computed again from its f32 value.
   const Index* labels = nullptr;
   Span label_gradient{};
 
@@ -156,7 +170,7 @@ struct Rescale {
     if (factor == 1 && in.data == out.data) return;
     const Index start = row.index * row.cols;
     if (row.cols > size - start) row.cols = size - start;
-    // A zero stays one even if upstream is not finite, as in skipped rows it must.
+    // A skipped row's zeros must stay zero even if the upstream is not finite.
     row.map(out.at(start), [=](T x) { return x == 0 ? x : x * factor; }, in.at(start));
     if (labels == nullptr || labels[row.index] < 0) return;
     row.group.sync();
@@ -165,7 +179,8 @@ struct Rescale {
   }
 };
 
-/// A top-k teacher as the dense method takes it: checked, and with every empty slot at id `vocab`.
+/// Copies a top k into [rows, K] arrays for Method::dense. Ids are checked, and every empty slot
+/// gets the id `vocab` and the log-probability -inf.
 struct CleanSlots {
   static constexpr bool scattered = true;
 

@@ -1,6 +1,7 @@
 #pragma once
-// The fused loss of a chunk of rows, with its gradient, in one launch. The mathematics is in
-// row_program.h; row_loss.cpp and card_team.cuh hold a row for it, each in its device's way.
+// The row kernel: the loss of each row of a chunk, and its gradient, in one launch. It reads
+// [rows, V] logits and a target, and writes a [statistics, rows] report and a [rows, V] gradient.
+// The mathematics is in math/row_program.h. cpu/ and cuda/ each hold a row for it in their own way.
 
 #include <fusel/losses/kernels/rows.h>
 #include <fusel/losses/losses.h>
@@ -13,6 +14,8 @@ struct Objective {
   Tail tail;
   double beta, inv_temperature, soft_weight, hard_weight, smoothing, z_loss;
   bool metrics;
+  bool takes_any_mass;  // These two are copied from the divergence's traits.
+  double least_tail;
 };
 
 enum class Target : std::uint8_t { none, logits, probs, top_k };
@@ -22,11 +25,11 @@ struct TopKView {
   Rows ids{}, logprobs{}, tail_logprob{};
   int k = 0;
   Index vocab = 0;
-  bool cut = false;  // whether ids past `vocab` are empty slots, and not faults
+  bool cut = false;  // Whether an id past `vocab` is an empty slot, and not a fault.
   Alarm fault{};
 
   struct Slot {
-    int id;  // -1 if empty
+    int id;  // It is -1 if the slot is empty.
     double logprob;
   };
 
@@ -52,22 +55,22 @@ struct RowLoss {
   int vocab;
   DType compute;
 
-  Source student, teacher;  // `teacher` for the targets logits and probs
+  Source student, teacher;  // `teacher` is set if has_full_teacher().
   TopKView top_k;
 
-  // One for each row of the batch.
-  const Index* labels;  // -1 for none
-  Span weights;         // 0 skips the row
-  Span report;          // [statistics, batch_rows]
+  // These have an entry for each row of the batch, as MaskRows has left them.
+  const Index* labels;
+  Span weights;
+  Span report;  // [statistics, batch_rows]
   Index batch_rows;
 
-  /// Null if no gradient is wanted. It may lie over the student's rows, in the same dtype or, with
-  /// the same first byte, in a narrower one.
+  /// This is null if no gradient is wanted. It may lie over the student's rows, in the same dtype
+  /// or, with the same first byte, in a narrower one.
   Rows gradient;
-  /// The gradient's factors, beside the row's weight. A null span counts as 1.
+  /// The gradient is multiplied by these three and by the row's weight. A null span counts as 1.
   Span upstream, mean_scale;
   double factor;
-  Span label_gradient;  // if not null, gets each row's entry at its label before it is rounded
+  Span label_gradient;  // Unless it is null, this gets each label's entry before it is rounded.
 
   template <class T>
   FUSEL_HD T weight(RowId id) const {

@@ -24,7 +24,7 @@ struct Chunk {
 struct Rows {
   Span base{};
   Index row_stride = 0;
-  Index length = 0, sequence_stride = 0;  // length is 0 if all the rows are evenly spaced
+  Index length = 0, sequence_stride = 0;  // `length` is 0 if all the rows are evenly spaced.
   bool of_chunk = false;
 
   FUSEL_HD explicit operator bool() const { return static_cast<bool>(base); }
@@ -37,7 +37,8 @@ struct Rows {
   }
 };
 
-/// Rows of logits, to which a head's bias and softcap may be still to apply.
+/// Rows of logits as a GEMM has left them. Loading applies z = softcap · tanh((x + bias_scale ·
+/// bias) / softcap), which saves the bias and the softcap a pass of their own.
 struct Source {
   Rows rows{};
   Span bias{};

@@ -29,9 +29,10 @@ struct Weights {
   }
 };
 
+/// v = momentum · v + g + weight_decay · p, and p -= lr · v. The grid is [1, elements].
 struct SgdUpdate {
   Weights weights;
-  Span velocity;  // null without momentum
+  Span velocity;  // It is null without momentum.
   double lr, momentum, weight_decay;
 
   template <class T, int Width>
@@ -48,12 +49,16 @@ struct SgdUpdate {
   }
 };
 
+/// At step t, over a grid of [1, elements]:
+///
+///   m += (1 - β₁)(g - m),   v += (1 - β₂)(g² - v)
+///   p -= lr · weight_decay · p + lr / (1 - β₁ᵗ) · m / (√(v / (1 - β₂ᵗ)) + eps)
 struct AdamWUpdate {
   Weights weights;
   Span first, second;
   double rate1, rate2;  // 1 - beta
   double eps, decay;
-  double step_size, second_scale;  // with the corrections for the moments' start at 0
+  double step_size, second_scale;  // These are lr / (1 - β₁ᵗ) and 1 / (1 - β₂ᵗ).
 
   template <class T, int Width>
   FUSEL_HD void tile(Tile<T, Width> tile) const {

@@ -16,17 +16,22 @@ struct CausalSoftmax {
     R seen = row;
     seen.cols = first + row.index % queries / group + 1;
     const Pair<T> found = exponential_sum(seen, x);
-    const T top = found.first, inverse = 1 / found.second;
+    const T max = found.first, inverse = 1 / found.second;
     row.map(
         out.at(row.index * row.cols),
         [=, end = seen.cols](T v, Index key) {
-          return key < end ? fast_exp(v - top) * inverse : 0;
+          return key < end ? fast_exp(v - max) * inverse : 0;
         },
         x, ColumnNumbers{});
   }
 };
 
-/// The grid has a row for each head at each position, and a column for each pair.
+/// RoPE on [batch, time, heads, 2 · pairs]. With a = x[i] and b = x[i + pairs]:
+///
+///   y[i] = a cos - b sin,   y[i + pairs] = b cos + a sin
+///
+/// A rotation's transpose is its inverse, so backward is the same with direction -1. The grid has a
+/// row for each head at each position, and a column for each pair.
 struct Rotate {
   Span in, out, cos, sin;
   Index heads, time, pairs;

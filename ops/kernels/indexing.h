@@ -5,7 +5,11 @@
 
 namespace fusel::kernels {
 
-/// Moves `values`, which have the index's shape, out of or into the table.
+/// Moves `values`, which have the index's shape, out of or into the table. Along dimension 1:
+///
+///   gather   values[i][j] = table[i][index[i][j]]
+///   put      table[i][index[i][j]] = values[i][j]
+///   add      the same with +=, which is atomic on a GPU
 struct Indexed {
   static constexpr bool integers = true, scattered = true;
   enum class Move : std::uint8_t { gather, put, add };

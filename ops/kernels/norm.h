@@ -6,7 +6,7 @@ namespace fusel::kernels {
 
 /// What the forward and backward kernels share. Rows are contiguous.
 struct Normalizer {
-  Span in, weight;  // weight may be null
+  Span in, weight;  // The weight may be null.
   bool centred;
   double eps;
 
@@ -26,8 +26,10 @@ struct Normalizer {
   }
 };
 
+/// y = (x - mean) / σ · weight + bias over each row of [rows, width], with σ = √(variance + eps).
+/// RMSNorm takes the mean as 0.
 struct Norm : Normalizer {
-  Span bias, out;  // bias may be null
+  Span bias, out;  // The bias may be null.
 
   template <class R, class T = typename R::Value>
   FUSEL_HD void row(R row) const {
@@ -42,16 +44,19 @@ struct Norm : Normalizer {
   }
 };
 
+/// With n the normalised input, g the upstream gradient and u = g · weight:
+///
+///   dx = (u - mean(u) - n · mean(u n)) / σ,   weight_terms = g · n
+///
+/// RMSNorm has no mean(u). The terms sum over the rows to the weight's gradient.
 struct NormBackward : Normalizer {
   Span upstream;
-  Span dx, weight_terms;  // either may be null; the terms sum over rows to the weight's gradient
+  Span dx, weight_terms;  // Either may be null.
 
   template <class R, class T = typename R::Value>
   FUSEL_HD void row(R row) const {
     const Index offset = row.index * row.cols;
     const Pair<T> m = moments(row, in.at(offset));
-    // With n the normalised input and u the weighted upstream: dx = (u - mean(u) - n mean(u n)) /
-    // σ.
     const auto each_tile = [&](auto f) {
       row.each_tile([&](const auto& tile) {
         auto n = tile.load(in.at(offset)), u = load_or(tile, weight, T{1});

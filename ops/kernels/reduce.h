@@ -48,6 +48,7 @@ struct SumSlabs {
   }
 };
 
+/// out[lane] is the first column that holds the lane's maximum, where NaN counts as the largest.
 struct Argmax {
   static constexpr bool integers = true;
 

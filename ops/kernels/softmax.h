@@ -9,10 +9,12 @@ enum class Form : std::uint8_t { softmax, log_softmax, logsumexp };
 /// The row's largest value, and the sum of exp(x - largest).
 template <class R, class T = typename R::Value>
 FUSEL_HD Pair<T> exponential_sum(const R& row, Span x) {
-  const T top = finite_or_zero(row.reduce(-infinity<T>(), Larger{}, [](T v) { return v; }, x));
-  return {top, row.sum([=](T v) { return fast_exp(v - top); }, x)};
+  const T max = finite_or_zero(row.reduce(-infinity<T>(), Larger{}, [](T v) { return v; }, x));
+  return {max, row.sum([=](T v) { return fast_exp(v - max); }, x)};
 }
 
+/// Along one dimension, with lse = max + log Σ exp(x - max): y = exp(x - lse), x - lse, or lse
+/// itself. The grid has a row for each run along that dimension.
 struct Softmax {
   Form form;
   Lanes in, out;
@@ -21,17 +23,22 @@ struct Softmax {
   FUSEL_HD void row(R row) const {
     const Span x = in[row.index], y = out[row.index];
     const Pair<T> found = exponential_sum(row, x);
-    const T top = found.first, log_sum = std::log(found.second), inverse = 1 / found.second;
+    const T max = found.first, log_sum = std::log(found.second), inverse = 1 / found.second;
     if (form == Form::softmax) {
-      row.map(y, [=](T v) { return fast_exp(v - top) * inverse; }, x);
+      row.map(y, [=](T v) { return fast_exp(v - max) * inverse; }, x);
     } else if (form == Form::log_softmax) {
-      row.map(y, [=](T v) { return (v - top) - log_sum; }, x);
+      row.map(y, [=](T v) { return (v - max) - log_sum; }, x);
     } else if (row.is_leader()) {
-      y.set(0, top + log_sum);
+      y.set(0, max + log_sum);
     }
   }
 };
 
+/// With g the upstream gradient, and the output y saved (the input x for logsumexp):
+///
+///   softmax       dx = y · (g - Σ g y)
+///   log_softmax   dx = g - exp(y) · Σ g
+///   logsumexp     dx = g · softmax(x)
 struct SoftmaxBackward {
   Form form;
   Lanes upstream, saved, out;

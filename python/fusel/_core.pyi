@@ -1,20 +1,28 @@
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-input_names: list[str]
+from torch import Tensor
+
+divergences: list[str]
 
 class Error(RuntimeError): ...
 class OutOfMemory(Error): ...
+class Context: ...
 
-Described = tuple[Any, str, int, list[int]] | None
+def forward(
+    fields: dict[str, Any], on_overwrite: Callable[[], None] | None = None
+) -> tuple[list[Any], Context]:
+    """The seven fields of Loss, followed by the tensors to save for a fused loss's backward()."""
 
-class History:
-    def forward(
-        self, capsules: tuple[object, ...], settings: object, stream: int
-    ) -> list[Described]: ...
-    def backward(self, upstream: object, retain: bool, stream: int) -> list[Described]: ...
-    def held(self) -> list[int]: ...
-    def follow(self, input: int, capsule: object) -> bool: ...
+def backward(
+    context: Context, saved: Sequence[Tensor | None], upstream: Tensor, retained: bool
+) -> list[Any]:
+    """The gradients of the student's values, weight and bias, or None for those not wanted."""
 
-def take_memory_from(allocate: Callable[[int, int], object]) -> None: ...
+def forward_with_gradients(fields: dict[str, Any]) -> list[Any]:
+    """The fields of a fused Loss, followed by the three gradients for an upstream of 1."""
+
+def gradients(fields: dict[str, Any], upstream: Tensor) -> list[Any]:
+    """As backward(), but computed from the call's inputs alone."""
+
 def synchronize(gpu: int) -> None: ...

@@ -1,9 +1,12 @@
 #pragma once
 // How a kernel reports a bad value. A device-side assert would destroy the CUDA context, so the
-// kernel carries on without it, and the next call that waits for the device throws.
+// kernel carries on without it, and the next call of the same thread that waits for the device
+// throws.
 
 #include <fusel/tensor/backend/portable.h>
 #include <fusel/tensor/device.h>
+
+#include <thread>
 
 namespace fusel::kernels {
 
@@ -18,12 +21,13 @@ struct Fault {
 
 /// One thing that a kernel may complain of. Both strings are static, and only the host reads them.
 struct Alarm {
-  Fault* fault;
+  Fault* fault;  // Null silences the alarm.
   const char* op;
-  const char* message;  // a format for the value, and then the limit if it has a use for it
+  const char* message;  // This formats the value, and then the limit if it has a use for that.
 
   /// The first complaint wins.
   FUSEL_HD void raise(double value, Index limit = 0) const {
+    if (fault == nullptr) return;
 #ifdef __CUDA_ARCH__
     if (atomicCAS(&fault->state, Fault::clear, Fault::claimed) != Fault::clear) return;
 #else
@@ -44,7 +48,7 @@ struct Alarm {
 
 Alarm alarm(Device device, const char* op, const char* message);
 
-/// Throws the device's pending fault, if it has one, and clears it.
-void throw_if_faulted(Device device);
+/// Throws the pending fault of a thread's kernels on this device, if there is one, and clears it.
+void throw_if_faulted(Device device, std::thread::id thread = std::this_thread::get_id());
 
 }  // namespace fusel::kernels

@@ -3,6 +3,8 @@
 #include <fusel/tensor/backend/runtime.h>
 #include <fusel/tensor/detail/fail.h>
 
+#include <unistd.h>
+
 namespace fusel::runtime {
 namespace {
 
@@ -11,22 +13,24 @@ namespace {
 }  // namespace
 
 const Inventory& inventory() {
-  static const Inventory none{{}, "fusel was built without CUDA"};
+  static const Inventory none{.gpus = {},
+                              .why_none = "this build of fusel has no CUDA kernels",
+                              .has_hidden_gpus = access("/dev/nvidiactl", F_OK) == 0};
   return none;
 }
 
 void* allocate(Device, std::size_t) { unavailable(); }
 void release(Device, void*) noexcept {}
-void* allocate_mapped(std::size_t) { unavailable(); }
+void* allocate_mapped(Device, std::size_t) { unavailable(); }
 void copy(Stream, void*, const void*, std::size_t) { unavailable(); }
 void* create_stream(Device) { unavailable(); }
 void synchronize(Stream) { unavailable(); }
 void synchronize(Device) { unavailable(); }
 void* record_event(Stream) { unavailable(); }
-bool event_done(void*) { unavailable(); }
-void wait_for_event(void*) { unavailable(); }
+bool event_done(Device, void*) { unavailable(); }
+void wait_for_event(Device, void*) { unavailable(); }
 void wait_for_event(Stream, void*) { unavailable(); }
-double elapsed_ms(void*, void*) { unavailable(); }
-void destroy_event(void*) noexcept {}
+double elapsed_ms(Device, void*, void*) { unavailable(); }
+void destroy_event(Device, void*) noexcept {}
 
 }  // namespace fusel::runtime

@@ -8,7 +8,17 @@
 
 namespace fusel {
 
+struct LeafState;
 struct Node;
+
+/// What a tensor knows of the module that registered it. With this, a parameter that the user has
+/// replaced is noticed, and not trained or saved in vain.
+struct ParameterLink {
+  std::string name;
+  const Tensor* member = nullptr;  // This is null if the module cannot see its own handle.
+  bool replaced = false;           // The module has since taken another tensor from that member.
+  std::atomic<bool> handle_reassigned = false;
+};
 
 /// Memory that the views of one tensor share.
 struct Storage {
@@ -36,8 +46,11 @@ struct TensorImpl {
   DType dtype;
 
   bool requires_grad = false;
-  std::shared_ptr<Node> node{};  // the op that made this tensor; null for a leaf
+  int output = 0;                // Which of its op's outputs this tensor is.
+  std::shared_ptr<Node> node{};  // The op that made this tensor, or null for a leaf.
   Tensor grad{};
+  std::shared_ptr<LeafState> leaf{};
+  std::shared_ptr<ParameterLink> parameter{};
 
   static Tensor make(TensorImpl impl);
   /// Throws if the tensor is undefined.
@@ -45,6 +58,10 @@ struct TensorImpl {
 };
 
 inline TensorImpl& impl(const Tensor& tensor) { return *TensorImpl::of(tensor); }
+
+inline bool is_same(const Tensor& a, const Tensor& b) {
+  return a.defined() && b.defined() && &impl(a) == &impl(b);
+}
 
 /// Another view of x's storage, starting `offset` elements after x, with no history.
 Tensor alias(const Tensor& x, const Shape& shape, const Shape& strides, std::int64_t offset = 0);

@@ -5,6 +5,7 @@
 
 namespace fusel::kernels {
 
+/// out[i] = i.
 struct Arange {
   static constexpr bool integers = true, scattered = true;
 
@@ -24,6 +25,7 @@ constexpr std::uint64_t scramble(std::uint64_t position) {
   return x ^ x >> 31;
 }
 
+/// out[i] is drawn from scramble(position + i), so it does not depend on the device or the grid.
 struct Random {
   static constexpr bool integers = true, scattered = true;
   enum class Law : std::uint8_t { uniform, normal, integer };

@@ -2,7 +2,7 @@
 // result or a one-line fusel::Error is a finding.
 
 #include <fusel/fusel.h>
-#include <fusel/nn/detail/config.h>
+#include <fusel/nn/models/spec.h>
 
 #include <unistd.h>
 
@@ -39,7 +39,7 @@ void run(std::string_view target, std::string_view bytes) {
   } else if (target == "lines") {
     data::read_logprob_lines(file("file"), [](const data::CachedSequence&) {});
   } else if (target == "config") {
-    nn::DecoderConfig(bytes).saved_with(DType::f32);
+    nn::read_spec(nn::read_spec(bytes).complete.dump());
   } else {
     throw std::invalid_argument(
         "FUSEL_FUZZ_TARGET is safetensors, index, tokens, cache, lines or config");

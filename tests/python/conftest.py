@@ -1,5 +1,9 @@
+import array
+import json
 import os
 import subprocess
+import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -9,18 +13,69 @@ ROOT = Path(__file__).parents[2]
 BIN = Path(os.environ.get("FUSEL_BIN", ROOT / "build/release/bin"))
 
 
-def run(program, *args, status=0, **options):
-    """Returns stderr if it must fail, and else stdout."""
+STORED = ROOT / "tests/stored"
+TRAIN = "train --tokens tokens --vocab-size 50 --layers 1 --width 16 --seq-len 16 --batch 4"
+
+
+def run(program, *args, status=0, stderr=False, **options):
+    """Returns stderr if it must fail or is asked to, and else stdout."""
     done = subprocess.run(
         [BIN / program, *map(str, args)], capture_output=True, text=True, timeout=600, **options
     )
     assert done.returncode == status, done.stderr
-    return done.stderr if status else done.stdout
+    return done.stderr if status or stderr else done.stdout
 
 
 def distill(command, *more, **options):
-    device = [] if command.startswith("import") else ["--device", "cpu"]
+    device = [] if command.startswith(("import", "export")) else ["--device", "cpu"]
     return run("fusel-distill", *command.split(), *more, *device, **options)
+
+
+def refused(command, *more, **options):
+    """The one line with which fusel-distill refuses a command, having changed no file."""
+    before = snapshot()
+    message = distill(command, *more, status=1, **options)
+    assert message.count("\n") == 1, message
+    assert snapshot() == before
+    return message
+
+
+def prepare(flags, **options):
+    return run(sys.executable, ROOT / "examples/prepare.py", *flags.split(), **options)
+
+
+def snapshot(folder="."):
+    return {path: path.is_file() and path.read_bytes() for path in Path(folder).rglob("*")}
+
+
+def start(command):
+    return subprocess.Popen(
+        [BIN / "fusel-distill", *command.split(), "--device", "cpu"], stderr=subprocess.PIPE
+    )
+
+
+def wait_until(process, condition):
+    while not condition():
+        assert process.poll() is None
+        time.sleep(0.001)
+
+
+def lines(folder):
+    log = Path(folder, "log.jsonl")
+    return log.read_text().count("\n") if log.exists() else 0
+
+
+def log(folder, key):
+    return [json.loads(line)[key] for line in Path(folder, "log.jsonl").read_text().splitlines()]
+
+
+def read_json(path):
+    return json.loads(Path(path).read_text())
+
+
+@pytest.fixture
+def token_file(in_scratch_folder):
+    Path("tokens").write_bytes(array.array("H", [i * i % 47 for i in range(3000)]).tobytes())
 
 
 @pytest.fixture(autouse=True)

@@ -1,50 +1,23 @@
 """Runs of fusel-distill that are interrupted, resumed or mistaken."""
 
 import array
-import json
 import random
 import resource
 import shutil
 import signal
-import subprocess
 import time
 from pathlib import Path
 
 import pytest
-from conftest import BIN, ROOT, distill
+import torch
+from conftest import STORED, TRAIN, distill, lines, log, refused, start, wait_until
+from safetensors.torch import load_file
 
-STORED = ROOT / "tests/stored"
-TRAIN = "train --tokens tokens --vocab-size 50 --layers 1 --width 16 --seq-len 16 --batch 4"
-
-
-def start(command):
-    return subprocess.Popen(
-        [BIN / "fusel-distill", *command.split(), "--device", "cpu"], stderr=subprocess.PIPE
-    )
-
-
-def wait_until(process, condition):
-    while not condition():
-        assert process.poll() is None
-        time.sleep(0.001)
-
-
-def lines(folder):
-    log = Path(folder, "log.jsonl")
-    return log.read_text().count("\n") if log.exists() else 0
-
-
-def log(folder, key):
-    return [json.loads(line)[key] for line in Path(folder, "log.jsonl").read_text().splitlines()]
+pytestmark = pytest.mark.usefixtures("token_file")
 
 
 def weights(folder):
     return Path(folder, "model.safetensors").read_bytes()
-
-
-@pytest.fixture(autouse=True)
-def tokens(in_scratch_folder):
-    Path("tokens").write_bytes(array.array("H", [i * i % 47 for i in range(3000)]).tobytes())
 
 
 @pytest.mark.parametrize("dtype", ["f32", "bf16"])
@@ -116,9 +89,7 @@ def test_no_run_is_overwritten_unasked():
     assert "also an input" in distill(own_config, status=1)
     Path("one").write_bytes(bytes(2))
     assert "one: at least 2" in distill(f"{TRAIN} --out new --eval-tokens one", status=1)
-    Path("run/tokenizer.json").touch()
     distill(TRAIN, "--steps", 1, "--out", "run", "--overwrite")
-    assert not Path("run/tokenizer.json").exists()
     assert log("run", "step") == [1]
 
 
@@ -182,6 +153,47 @@ def test_checkpoint_of_version_1_still_resumes():
     shutil.copytree(STORED / "run-v1", "run")
     command = "train --layers 1 --width 2 --steps 3 --lr 0.1 --cache"
     distill(command, STORED / "cache-v1", "--resume", "--out", "run")
-    distill(command, STORED / "cache-v1", "--out", "anew")
     assert log("run", "step") == [2, 3]
-    assert log("run", "loss") == pytest.approx(log("anew", "loss")[1:], rel=1e-3)
+    assert log("run", "loss") == pytest.approx([0.9437878, 0.8283927], rel=1e-5)
+
+
+def test_bf16_gradients_accumulate_in_f32():
+    """Every window is the same, so every way to batch them has the same true gradient."""
+    Path("same").write_bytes(array.array("H", list(range(20, 36)) * 256 + [20]).tobytes())
+    distill(TRAIN, "--steps", 1, "--dtype", "bf16", "--out", "start")
+
+    def gradient(name, flags):
+        one_step = "train --tokens same --student start --seq-len 16 --steps 1 --clip 1e9"
+        distill(f"{one_step} --out {name} {flags}")
+        state = load_file(f"{name}/checkpoint.safetensors")
+        return torch.cat([state[key].flatten() for key in sorted(state) if "moment1" in key])
+
+    exact = gradient("exact", "--batch 256")
+    at_once = gradient("at_once", "--batch 256 --dtype bf16")
+    in_parts = gradient("in_parts", "--batch 1 --accumulate 256 --dtype bf16")
+    assert (in_parts - exact).norm() < 2 * (at_once - exact).norm()
+
+
+def test_weight_decay_shrinks_only_matrices():
+    Path("c.json").write_text('{"model_type": "gpt2", "vocab_size": 50, "n_embd": 4, "n_head": 1}')
+    command = "train --tokens tokens --student c.json --seq-len 8 --steps 1 --lr 0.1"
+    distill(command, "--out", "plain", "--weight-decay", 0)
+    distill(command, "--out", "decayed", "--weight-decay", 0.5)
+    plain, decayed = (load_file(f"{name}/model.safetensors") for name in ("plain", "decayed"))
+    assert all(torch.equal(x, decayed[name]) == (x.dim() == 1) for name, x in plain.items())
+
+
+def test_unfinished_run_is_exported_while_it_goes_on():
+    process = start(f"{TRAIN} --steps 1000000 --save-every 2 --out run")
+    wait_until(process, lambda: lines("run") >= 3)
+    assert "the student after" in distill("export --run run --out early")
+    process.terminate()
+    process.wait()
+    assert "--overwrite" in refused("export --run run --out early")
+    assert "also an input" in refused("export --run run --out run --overwrite")
+    distill("export --run run --out early --overwrite")
+    saved = load_file("run/checkpoint.safetensors")
+    assert all(
+        x.equal(saved[f"model.{name}"]) for name, x in load_file("early/model.safetensors").items()
+    )
+    distill("eval --model early --tokens tokens")

@@ -2,16 +2,19 @@
 
 In tests/stored/runs-v1, that release stopped a run of each family after step 4 of 8 and then
 finished it. `teacher` is one of its finished runs, and `cache` one of its caches.
+tests/stored/checksums has a file of each format that came after it.
 """
 
+import resource
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
-from conftest import ROOT, distill
+from conftest import STORED, distill, read_json, refused
 from safetensors.torch import load_file
 
-COMMON = "--steps 8 --save-every 4 --batch 2 --seq-len 8 --lr 0.03 --weight-decay 0.5"
+COMMON = "--steps 8 --batch 2 --seq-len 8 --lr 0.03 --weight-decay 0.5"
 RUNS = {
     "gpt2": "--tokens tokens.bin",
     "llama": "--teacher teacher --tokens tokens.bin --dtype bf16 --accumulate 3",
@@ -21,7 +24,7 @@ RUNS = {
 
 @pytest.fixture(autouse=True)
 def stored(in_scratch_folder):
-    shutil.copytree(ROOT / "tests/stored/runs-v1", ".", dirs_exist_ok=True)
+    shutil.copytree(STORED / "runs-v1", ".", dirs_exist_ok=True)
 
 
 def resume(family, *more, **options):
@@ -36,3 +39,55 @@ def test_run_resumes_to_the_same_weights(family):
     found = load_file(f"{family}/interrupted/model.safetensors")
     # Another processor may round otherwise. Decaying a norm or not moves it by 3e-2.
     torch.testing.assert_close(found, expected, rtol=0, atol=4e-3 if family == "llama" else 1e-5)
+
+
+def test_run_that_is_saved_again_still_trains_as_it_began():
+    def limit():  # The checkpoint is saved after step 5, and the log then finds the disk full.
+        resource.setrlimit(resource.RLIMIT_FSIZE, (40000,) * 2)
+
+    log = Path("llama/interrupted/log.jsonl")
+    log.write_text(log.read_text()[:-1].ljust(39700) + "\n")
+    assert "too large" in resume("llama", "--save-every", 1, status=1, preexec_fn=limit)
+    assert load_file("llama/interrupted/checkpoint.safetensors")["step"] == 5
+    test_run_resumes_to_the_same_weights("llama")
+    assert read_json("llama/interrupted/config.json")["pad_token_id"] == 1
+
+
+def test_cache_is_finished_with_its_old_hashes():
+    command = "cache --teacher teacher --tokens tokens.bin --seq-len 8 --shard-rows 50 --out cache"
+    last = Path("cache/shard-00001.safetensors")
+    expected = {name: x.clone() for name, x in load_file(last).items()}
+    last.unlink()
+    assert "another source" in refused(command, "--top-k", 4)
+    distill(command, "--top-k", 3)
+    torch.testing.assert_close({name: load_file(last)[name] for name in expected}, expected)
+
+
+def test_teacher_of_an_old_cache_is_no_output():
+    command = "train --cache cache --layers 1 --width 2 --seq-len 8 --out teacher --overwrite"
+    assert "is the teacher of cache" in refused(command)
+
+
+def test_finished_run_is_resumed_exported_and_overwritten():
+    command = "train --tokens tokens.bin --vocab-size 12 --layers 1 --width 2 --seq-len 8 --lr 0.1"
+    weights = Path("teacher/model.safetensors").read_bytes()
+    shutil.copytree("teacher", "again")
+    distill(f"{command} --steps 3 --out teacher --resume")
+    distill("export --run again --out exported")
+    for folder in ("teacher", "exported"):
+        assert Path(folder, "model.safetensors").read_bytes() == weights
+    distill(f"{command} --steps 1 --out again --overwrite")
+    assert Path("again/model.safetensors").read_bytes() != weights
+
+
+def test_files_with_checksums_still_open():
+    shutil.copytree(STORED / "checksums", "new")
+    resumed = f"train --cache new/cache {COMMON} --layers 1 --width 2 --out new/run-v2 --resume"
+    distill(resumed, "--eval-tokens", "new/tokens-v1.bin")
+    found = load_file("new/run-v2/model.safetensors")
+    torch.testing.assert_close(found, load_file("new/model/model.safetensors"), rtol=0, atol=1e-5)
+    assert (
+        Path("new/run-v2/tokenizer.json").read_bytes()
+        == Path("new/model/tokenizer.json").read_bytes()
+    )
+    distill("export --run new/run-v2 --out new/model --overwrite")  # Its manifest allows this.

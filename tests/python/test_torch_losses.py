@@ -1,6 +1,7 @@
 """fusel.torch computes what f64 PyTorch does, and names what is wrong."""
 
-from dataclasses import replace
+from dataclasses import astuple, replace
+from typing import get_args
 
 import pytest
 import torch
@@ -147,3 +148,25 @@ def test_errors_name_the_cause(device):
         with pytest.raises(Error, match=message):
             call()
         assert cross_entropy(z, labels).value.isfinite()
+
+
+def test_the_type_hint_lists_every_divergence():
+    assert list(get_args(fusel.torch.Divergence)) == fusel._core.divergences
+
+
+def test_results_are_ordinary_tensors(device):
+    labels = torch.zeros(3, 7, dtype=torch.long, device=device)
+    with torch.no_grad():
+        loss = cross_entropy(draw("logits", device), labels, metrics=True)
+    torch.save(list(vars(loss).values()), "loss.pt")
+    torch.testing.assert_close(tuple(torch.load("loss.pt")), astuple(loss))
+
+
+def test_divisor_of_zero_is_fine_if_no_row_counts(device):
+    head, labels = draw("head", device), torch.full((3, 7), -100, device=device)
+    for divisor in (0, torch.tensor(0, device=device)):
+        value = cross_entropy(head, labels, divisor=divisor).value
+        value.backward()
+        assert value == 0 and not head.weight.grad.any() and not head.hidden.grad.any()
+    with pytest.raises(Error, match="divisor is 0, but 21 rows count"):
+        cross_entropy(head, labels * 0, divisor=0)

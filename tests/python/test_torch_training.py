@@ -7,10 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from definition import draw, error, hard_rows, in_f64, soft_rows, tensors_of
+from definition import draw, error, hard_rows, in_f64, logits_of, soft_rows, tensors_of
 from torch.utils.checkpoint import checkpoint
 
-from fusel.torch import Error, Head, TopK, cross_entropy, distill
+from fusel import _core
+from fusel.torch import Error, Head, TopK, cross_entropy, distill, synchronize
 
 on_gpu = pytest.mark.parametrize("device", ["cuda"], indirect=True)
 
@@ -115,20 +116,37 @@ def test_inputs_are_held_and_watched_only_if_backward_reads_them(device, tokens)
         value.backward()
 
 
-@pytest.mark.parametrize("method", ["fused", "dense"])
-def test_a_weight_that_is_freed_and_gathered_again_as_fsdp_does(device, tokens, method):
-    head = draw("head", device)
-    wide = in_f64(head)
-    hard_rows(wide, tokens).sum().backward()
-    value = cross_entropy(head, tokens, reduction="none", method=method).value.sum()
-    memory = head.weight.untyped_storage()
-    size, first = memory.nbytes(), memory.data_ptr()
-    head.weight.data.fill_(torch.nan)
-    memory.resize_(1000 * size)
-    head.weight.data.copy_(wide.weight)
-    assert memory.data_ptr() != first
-    value.backward()
-    assert error(head.hidden.grad, wide.hidden.grad) < 1e-10
+@pytest.mark.parametrize("options", [{}, {"reduction": "none"}, {"method": "dense"}], ids=str)
+def test_pytorch_owns_what_is_saved(model, tokens, options):
+    kept = []
+
+    def pack(x):
+        kept.append(x.detach().clone())
+        return len(kept) - 1
+
+    head = model(tokens)
+    with torch.autograd.graph.saved_tensors_hooks(pack, kept.__getitem__):
+        value = cross_entropy(head, tokens, **options).value.mean()
+    head.hidden.detach().fill_(torch.nan)
+    found = torch.autograd.grad(value, head.hidden)[0]
+    again = model(tokens)
+    assert (
+        kept
+        and error(found, torch.autograd.grad(hard_rows(again, tokens).mean(), again.hidden)[0])
+        < 1e-5
+    )
+
+
+def test_a_failed_call_leaves_logits_whole_or_their_next_use_raises(device):
+    x, top = draw("logits", device), draw("bucket", device)
+    z = x * 1
+    with pytest.raises(Error, match="ids has"):
+        distill(z, TopK(top.ids + 37, top.logprobs), overwrite_logits=True)
+        synchronize(device)
+    if device == "cpu":
+        assert distill(z, top, overwrite_logits=True).value == distill(x, top).value
+    with pytest.raises(Error, match="turn overwrite_logits off"):
+        distill(z, top, overwrite_logits=True)
 
 
 @pytest.mark.parametrize("reduction", ["sum", "none"])
@@ -201,19 +219,19 @@ def test_compiles_into_one_graph(device, model, reduction):
         torch.testing.assert_close(gradient(model, own[0]), gradient(model, plain[0]))
 
 
-def test_compiled_backward_takes_up_the_forward_run(model, tokens, monkeypatch):
-    from fusel.torch._call import Run
+@pytest.mark.parametrize("kind", ["head", "logits", "dense"])
+def test_compiled_backward_recomputes_only_without_a_fused_head(model, tokens, monkeypatch, kind):
+    def step():
+        head = model(tokens)
+        student = logits_of(head) if kind == "logits" else head
+        return cross_entropy(student, tokens, method="dense" if kind == "dense" else "fused").value
 
-    runs, forward = [], Run.forward
-    monkeypatch.setattr(Run, "forward", lambda *given: runs.append(1) or forward(*given))
-    step = torch.compile(lambda: cross_entropy(model(tokens), tokens).value, fullgraph=True)
-    exact = exact_gradient(model, tokens)
-    assert error(gradient(model, step()), exact) < 1e-5
-    assert len(runs) == 1
-    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda x: x):
-        value = step()
-    assert error(gradient(model, value), exact) < 1e-5
-    assert len(runs) == 3
+    runs, gradients = [], _core.gradients
+    monkeypatch.setattr(_core, "gradients", lambda *given: runs.append(1) or gradients(*given))
+    torch.compiler.reset()
+    value = torch.compile(step, fullgraph=True)()
+    assert error(gradient(model, 3 * value), 3 * exact_gradient(model, tokens)) < 1e-5
+    assert len(runs) == (kind != "head")
 
 
 @on_gpu

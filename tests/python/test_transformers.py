@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
-from conftest import ROOT, distill, run
-from safetensors.torch import load_file, save_file
+from conftest import ROOT, distill, refused, run
+from models import edit_json
+from safetensors.torch import load_file, save_file, save_model
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 GPT2 = {
@@ -55,7 +56,8 @@ CONFIGS = {
         hidden_act="gelu",
         rope_parameters={"rope_type": "linear", "factor": 3.0, "rope_theta": 100.0},
     ),
-    "qwen2": hf.Qwen2Config(**LLAMA),
+    "llama with padding": hf.LlamaConfig(**LLAMA, pad_token_id=5),
+    "qwen2": hf.Qwen2Config(**LLAMA, pad_token_id=96),
 }
 
 
@@ -100,6 +102,43 @@ def test_tiny_models(name):
     torch.manual_seed(0)
     save_tiny(name, "model", max_shard_size="20KB" if "llama" in name else "1GB")
     compare("model")
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"rope_scaling": {}},
+        {"original_max_position_embeddings": 32},
+        {"rope_theta": 50.0, "rope_scaling": {"type": "linear", "factor": 2.0}},
+        {"rope_theta": 50.0, "rope_parameters": {"rope_type": "default"}},
+        {"rope_parameters": {k: v for k, v in LLAMA3_ROPE.items() if "original" not in k}},
+    ],
+    ids=str,
+)
+def test_each_way_to_write_rope(fields):
+    torch.manual_seed(0)
+    save_tiny("llama 3", "model")
+    edit_json("model/config.json", lambda config: config.update(fields))
+    compare("model")
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama 3"])
+def test_tied_weights_as_safetensors_saves_them(name):
+    torch.manual_seed(0)
+    save_tiny(name, "model")
+    save_model(load("model"), "tied", {"format": "pt"})
+    os.replace("tied", "model/model.safetensors")
+    assert "lm_head.weight" in load_file("model/model.safetensors")
+    compare("model")
+
+
+def test_a_student_that_transformers_would_refuse_is_refused_at_the_start(token_file):
+    config = LLAMA | {"num_attention_heads": 3, "num_key_value_heads": 3, "head_dim": 4}
+    with pytest.raises(Exception, match="not a multiple"):
+        hf.LlamaConfig(**config)
+    with open("config.json", "w") as file:
+        json.dump(config | {"model_type": "llama"}, file)
+    assert "num_attention_heads" in refused("train --tokens tokens --student config.json --out run")
 
 
 @pytest.mark.parametrize("folder", os.environ.get("FUSEL_REAL_MODELS", "").split())

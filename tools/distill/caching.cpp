@@ -1,27 +1,65 @@
-#include "batches.h"
+#include <fusel/io/detail/archive.h>
+
+#include "output_folder.h"
 #include "progress.h"
 
 namespace distill {
+namespace {
 
-using namespace fusel;
+/// Names all that decides a cache's content. A cache that was begun with the sampled hashes keeps
+/// its name, so that it can be finished.
+std::string source_of(const Settings& s, const data::TokenFile& tokens, Int total) {
+  const auto named = [&](const std::string& teacher, const std::string& file) {
+    return fmt::format("teacher {} in {}, {} tokens of {}, windows of {}, top {}", teacher,
+                       to_string(s.dtype), total, file, s.seq_len, s.top_k);
+  };
+  const std::optional<data::CacheInfo> begun = data::cache_info(s.out);
+  if (begun && !begun->source.starts_with("teacher xxh3:"))
+    return named(sampled_hash(s.teacher), sampled_hash(s.tokens, s.token_bits));
+  return named("xxh3:" + model_hash(s.teacher),
+               fmt::format("{} in xxh3:{}", tokens.size(), tokens.checksum()));
+}
+
+void advise(const data::ImportSummary& found, const Settings& s) {
+  if (s.objective.temperature != 1 && found.prompt_rows > 0) {
+    say("warning: vLLM and SGLang score a prompt at temperature 1, whatever the request says; "
+        "--temperature {} only labels these rows, and does not change them\n",
+        s.objective.temperature);
+  }
+  if (found.left_out_rows > 0) {
+    say("{} generated tokens after scored prompts were left out; --keep-generated teaches them "
+        "too\n",
+        found.left_out_rows);
+  }
+  if (found.renormalized_rows > 0) {
+    say("axolotl has renormalised these rows, so they have no tail: train with --tail "
+        "renormalize_teacher, or with --tail renormalize_both for axolotl's kd_normalize_topk\n");
+  }
+}
+
+}  // namespace
 
 void make_cache(const Settings& s) {
-  const data::TokenFile tokens(s.tokens);
+  const data::TokenFile tokens(s.tokens, s.token_bits);
+  const nn::ModelSpec spec = read_config(s.teacher);
+  const Int total = std::min(tokens.size(), s.max_tokens.value_or(INT64_MAX));
+  const Tokenizer tokenizer = Tokenizer::read(s.teacher);
+  require_room_to_run({spec}, total, s);
+  require_same_ids(tokens, tokenizer, s);
+  tokens.require_below(spec.vocab_size);
+  refuse_model_in(s.out);
   const auto teacher = nn::Decoder::load(s.teacher, s.dtype, s.device);
-  const Int vocab = teacher->vocab_size(),
-            total = std::min(tokens.size(), s.max_tokens.value_or(INT64_MAX));
-  tokens.require_below(vocab);
-  const std::string source = fmt::format("teacher {} in {}, {} tokens of {}, windows of {}, top {}",
-                                         fingerprint(s.teacher), to_string(s.dtype), total,
-                                         fingerprint(s.tokens), s.seq_len, s.top_k);
-  data::CacheWriter writer(s.out, {vocab, s.objective.temperature, source}, s.shard_rows);
+  data::CacheWriter writer(s.out,
+                           {spec.vocab_size, s.objective.temperature, source_of(s, tokens, total)},
+                           s.shard_rows, tokenizer.files);
+  announce_device(s);
 
   const NoGrad no_grad;
   const Int first = std::min(total, writer.size() * s.seq_len);
   if (first > 0) say("{} has {} of the {} tokens already\n", s.out, first, total);
   Int done = first;
   Progress progress(first, total);
-  each_batch(tokens, first, total, vocab, s, [&](const Tensor& batch) {
+  const auto store = [&](const Tensor& batch) {
     const TopK top = top_k(teacher->head(batch), s.top_k, {.temperature = s.objective.temperature});
     for (Int i = 0; i < batch.size(0); ++i) {
       writer.add({select(batch, 0, i), select(top.ids, 0, i), select(top.logprobs, 0, i),
@@ -30,26 +68,63 @@ void make_cache(const Settings& s) {
     done += batch.numel();
     progress.show(done, fmt::format("{}/{} tokens, {:.0f} a second", done, total,
                                     static_cast<double>(done - first) / progress.seconds()));
-  });
+  };
+  with_memory_advice(
+      [&] { data::for_each_batch(tokens, first, total, s.batching(spec.vocab_size), store); });
   writer.finish();
   progress.end_line();
   fmt::print("{}: {} sequences, {} tokens\n", s.out, writer.size(), total);
 }
 
 void import_cache(const Settings& s) {
-  data::CacheWriter writer(s.out,
-                           {s.objective.vocab_size.value_or(0), s.objective.temperature,
-                            "import of " + fingerprint(s.input)},
-                           s.shard_rows);
-  Int sequences = 0, tokens = 0;
+  const Int vocab_size = s.objective.vocab_size.value_or(0);
+  const Tokenizer tokenizer = Tokenizer::named(s, vocab_size);
+  refuse_model_in(s.out);
+  // The input may change between two tries, as when a bad line is mended. So the cache is named
+  // after its first sequence alone, and those that it has already are compared with the file's.
+  const std::optional<data::CacheInfo> begun = data::cache_info(s.out);
+  // An earlier release read some lines otherwise, but named the cache after the whole file.
+  const bool older = begun && begun->source.starts_with("import of "),
+             same_file = older && begun->source == "import of " + sampled_hash(s.input);
+  std::optional<data::CacheWriter> writer;
+  const auto refuse_other_source = [&] {
+    fail("{} holds a cache of another source; choose another folder", s.out);
+  };
+
+  Int stored = 0, sequences = 0, tokens = 0, read_otherwise = 0;
   Progress progress(0, 0);
-  data::read_logprob_lines(s.input, [&](const data::CachedSequence& sequence) {
-    if (sequences++ >= writer.size()) writer.add(sequence);
+  const auto store = [&](const data::CachedSequence& sequence) {
+    if (!writer) {
+      const std::string first = hash_of(
+          {{"tokens", sequence.tokens}, {"ids", sequence.ids}, {"logprobs", sequence.logprobs}});
+      const std::string source = older ? begun->source : "import that starts with xxh3:" + first;
+      writer.emplace(s.out, data::CacheInfo{vocab_size, s.objective.temperature, source},
+                     s.shard_rows, tokenizer.files);
+      stored = writer->size();
+    }
+    const bool differs = sequences < stored && !writer->holds(sequences, sequence);
+    if (sequences < stored ? differs && !same_file : writer->finished()) refuse_other_source();
+    read_otherwise += differs ? 1 : 0;
+    if (sequences++ >= stored) writer->add(sequence);
     tokens += sequence.tokens.numel();
     if (progress.seconds() > 1) progress.show(sequences, fmt::format("{} sequences", sequences));
-  });
-  writer.finish();
+  };
+  const data::ImportSummary found =
+      data::read_logprob_lines(s.input, store, {.keep_generated = s.keep_generated});
+  if (sequences < stored) refuse_other_source();
+  if (!writer || found.prompt_rows + found.generated_rows == 0)
+    fail("{}: no line has a log-probability to learn from", s.input);
+  if (writer->finished() && tokenizer.exists())
+    say("{} was finished already, and takes no other tokenizer; train takes --tokenizer too\n",
+        s.out);
+  writer->finish();
   progress.end_line();
+  if (read_otherwise > 0) {
+    say("warning: {} sequences stay as an earlier release read them; choose another --out to read "
+        "them anew\n",
+        read_otherwise);
+  }
+  advise(found, s);
   fmt::print("{}: {} sequences, {} tokens\n", s.out, sequences, tokens);
 }
 

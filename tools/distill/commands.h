@@ -1,23 +1,27 @@
 #pragma once
-// The four commands of fusel-distill. docs/distill.md describes their flags.
+// The commands of fusel-distill. docs/distill.md describes their flags.
 
 #include <fusel/fusel.h>
-
-#include <fmt/core.h>
+#include <fusel/io/detail/json.h>
 
 namespace distill {
 
+namespace fs = std::filesystem;
+using namespace fusel;
 using Int = std::int64_t;
 
 /// Every command's flags. An empty path is one that was not given.
 struct Settings {
-  std::string teacher, student, tokens, cache, input, out, json, eval_tokens;
-  fusel::Device device;
-  fusel::DType dtype = fusel::DType::f32;
+  std::string teacher, student, tokenizer, tokens, cache, input, run, out, json, eval_tokens;
+  std::optional<int> token_bits;
+  bool allow_tokenizer_mismatch = false, keep_generated = false;
+  std::string device_name;
+  Device device;
+  DType dtype = DType::f32;
   Int seq_len = 512, batch = 8, top_k = 32, shard_rows = 1 << 16;
   std::optional<Int> max_tokens;
-  fusel::LossOptions objective;
-  fusel::Tail tail = fusel::Tail::bucket;
+  LossOptions objective;
+  Tail tail = Tail::bucket;
 
   Int layers = 0, width = 0, heads = 0;
   Int steps = 1000, accumulate = 1, warmup = -1;
@@ -25,26 +29,35 @@ struct Settings {
   std::uint64_t seed = 0;
   Int save_every = 200, eval_every = 200, eval_max_tokens = 1 << 16;
   bool resume = false, overwrite = false;
+
+  data::BatchOptions batching(Int vocab_size) const {
+    return {.batch_size = batch,
+            .seq_len = seq_len,
+            .vocab_size = vocab_size,
+            .seed = seed,
+            .device = device};
+  }
 };
 
 void make_cache(const Settings& settings);
 void import_cache(const Settings& settings);
-/// False if a signal stopped it early.
+/// Returns false if a signal stopped it early.
 bool train(Settings settings);
+void export_model(const Settings& settings);
 void evaluate(const Settings& settings);
 
+/// These are means over the tokens.
 struct Scores {
-  double nll = 0, kl = 0, agreement = 0;  // means
+  double nll = 0, kl = 0, agreement = 0;
   Int tokens = 0;
 };
 
-/// Over the first `most_tokens`, in consecutive windows. `teacher` may be null.
-Scores score(const fusel::nn::Decoder& model, const fusel::nn::Decoder* teacher,
-             const fusel::data::TokenFile& tokens, Int most_tokens, const Settings& settings);
+/// Scores the first `most_tokens`, in consecutive windows. `teacher` may be null.
+Scores score(const nn::Decoder& model, const nn::Decoder* teacher, const data::TokenFile& tokens,
+             Int most_tokens, const Settings& settings);
 
-template <class... Args>
-[[noreturn]] void refuse(fmt::format_string<Args...> message, Args&&... args) {
-  throw fusel::Error(fmt::format(message, std::forward<Args>(args)...));
-}
+/// Each command that runs a model calls this once its inputs are accepted, so that a refusal is
+/// still the only line that it prints.
+void announce_device(const Settings& settings);
 
 }  // namespace distill

@@ -1,13 +1,10 @@
-#include "batches.h"
 #include "progress.h"
+#include "result_file.h"
+#include "tokenizer.h"
 
 #include <cmath>
-#include <cstring>
-#include <fstream>
 
 namespace distill {
-
-using namespace fusel;
 
 Scores score(const nn::Decoder& model, const nn::Decoder* teacher, const data::TokenFile& tokens,
              Int most_tokens, const Settings& s) {
@@ -17,56 +14,61 @@ Scores score(const nn::Decoder& model, const nn::Decoder* teacher, const data::T
   Scores sums;
   Int done = 0;
   Progress progress(0, total);
-  each_batch(tokens, 0, total, options.vocab_size.value_or(model.vocab_size()), s,
-             [&](const Tensor& batch) {
-               const Int rows = batch.size(1) - 1;
-               const Tensor context = narrow(batch, 1, 0, rows), next = narrow(batch, 1, 1, rows);
-               done += batch.numel();
-               if (rows == 0) return;
-               const Head own = model.head(context);
-               sums.nll += cross_entropy(own, next, options).value.item<double>();
-               sums.tokens += next.numel();
-               if (teacher != nullptr) {
-                 const Head theirs = teacher->head(context);
-                 LossOptions against = options;
-                 against.labels =
-                     squeeze(top_k(theirs, 1, {.vocab_size = options.vocab_size}).ids, -1);
-                 against.metrics = true;
-                 const Loss loss = fusel::distill(own, theirs, against);
-                 sums.kl += loss.value.item<double>();
-                 sums.agreement += loss.correct.item<double>();
-               }
-               if (progress.seconds() > 2)
-                 progress.show(done, fmt::format("evaluating: {}/{} tokens", done, total));
-             });
-  if (sums.tokens == 0) refuse("there is nothing to score: at least 2 tokens are needed");
+  const auto add = [&](const Tensor& batch) {
+    const Int rows = batch.size(1) - 1;
+    const Tensor context = narrow(batch, 1, 0, rows), next = narrow(batch, 1, 1, rows);
+    done += batch.numel();
+    if (rows == 0) return;
+    const Head own = model.head(context);
+    sums.nll += cross_entropy(own, next, options).value.item<double>();
+    sums.tokens += next.numel();
+    if (teacher != nullptr) {
+      // With the teacher's choices as labels, the rows that are correct are those that agree.
+      const Head theirs = teacher->head(context);
+      LossOptions against = options;
+      against.labels = squeeze(top_k(theirs, 1, {.vocab_size = options.vocab_size}).ids, -1);
+      against.metrics = true;
+      const Loss loss = fusel::distill(own, theirs, against);
+      sums.kl += loss.value.item<double>();
+      sums.agreement += loss.correct.item<double>();
+    }
+    if (progress.seconds() > 2)
+      progress.show(done, fmt::format("evaluating: {}/{} tokens", done, total));
+  };
+  data::for_each_batch(tokens, 0, total,
+                       s.batching(options.vocab_size.value_or(model.vocab_size())), add);
+  if (sums.tokens == 0) fail("there is nothing to score: at least 2 tokens are needed");
   for (double* sum : {&sums.nll, &sums.kl, &sums.agreement})
     *sum /= static_cast<double>(sums.tokens);
   return sums;
 }
 
 void evaluate(const Settings& s) {
-  const data::TokenFile tokens(s.tokens);
-  std::error_code absent;
-  if (std::filesystem::equivalent(s.json, s.tokens, absent))
-    refuse("{}: --json would overwrite the tokens", s.json);
+  const data::TokenFile tokens(s.tokens, s.token_bits);
+  std::optional<flags::ResultFile> file;
+  if (!s.json.empty()) file = flags::ResultFile(s.json, {"nll", "perplexity", "tokens"});
+  const Int most_tokens = std::min(tokens.size(), s.max_tokens.value_or(INT64_MAX));
+  std::vector specs{read_config(s.student)};
+  if (!s.teacher.empty()) specs.push_back(read_config(s.teacher));
+  require_room_to_run(specs, most_tokens, s);
+  const Tokenizer own = Tokenizer::read(s.student), theirs = Tokenizer::read(s.teacher);
+  require_same_ids(theirs, own, s);
+  require_same_ids(tokens, own.exists() ? own : theirs, s);
+  tokens.require_below(specs[0].vocab_size);
   const auto model = nn::Decoder::load(s.student, s.dtype, s.device);
   const auto teacher =
       s.teacher.empty() ? nullptr : nn::Decoder::load(s.teacher, s.dtype, s.device);
-  tokens.require_below(model->vocab_size());
-  const Scores scores = score(*model, teacher.get(), tokens, s.max_tokens.value_or(INT64_MAX), s);
-  if (!std::isfinite(std::exp(scores.nll) + scores.kl))
-    refuse("{}: the nll is {}, and the KL {}", s.student, scores.nll, scores.kl);
+  announce_device(s);
 
-  const std::string line = fmt::format(
-      "{{\"nll\": {}, \"perplexity\": {}, \"tokens\": {}{}}}\n", scores.nll, std::exp(scores.nll),
-      scores.tokens,
-      teacher ? fmt::format(R"(, "kl": {}, "top1_agreement": {})", scores.kl, scores.agreement)
-              : "");
-  fmt::print("{}", line);
-  if (s.json.empty()) return;
-  std::ofstream file(s.json);
-  if (!(file << line << std::flush)) refuse("{}: {}", s.json, std::strerror(errno));
+  Scores scores;
+  with_memory_advice([&] { scores = score(*model, teacher.get(), tokens, most_tokens, s); });
+  if (!std::isfinite(std::exp(scores.nll) + scores.kl))
+    fail("{}: the nll is {}, and the KL {}", s.student, scores.nll, scores.kl);
+  nlohmann::ordered_json result{
+      {"nll", scores.nll}, {"perplexity", std::exp(scores.nll)}, {"tokens", scores.tokens}};
+  if (teacher) result.update({{"kl", scores.kl}, {"top1_agreement", scores.agreement}});
+  fmt::print("{}\n", result.dump());
+  if (file) file->write(result.dump() + '\n');
 }
 
 }  // namespace distill

@@ -2,6 +2,7 @@
 
 #include "commands.h"
 #include "flags.h"
+#include "progress.h"
 
 #include <csignal>
 
@@ -22,117 +23,165 @@ CLI::Option* add_path(CLI::App& app, const char* flag, std::string& value, const
 }
 
 /// For the commands that run a model.
-void add_running(CLI::App& app, Settings& s, std::string& device) {
-  add_device(app, device);
-  add_choice(app, "--dtype", s.dtype, {fusel::DType::f32, fusel::DType::bf16}, "Of the models");
-  add_size(app, "--seq-len", s.seq_len, "Tokens in a window", 2)->capture_default_str();
-  add_size(app, "--batch", s.batch, "Windows at a time")->capture_default_str();
+void add_running(CLI::App& app, Settings& s) {
+  add_device(app, s.device_name);
+  app.add_option("--token-bits", s.token_bits,
+                 "The width of the ids in a token file that has no header (default 16)")
+      ->check(CLI::IsMember({16, 32, 64}));
+  add_choice(app, "--dtype", s.dtype, {fusel::DType::f32, fusel::DType::bf16},
+             "The dtype of the models' weights");
+  add_size(app, "--seq-len", s.seq_len, "The tokens in each window", 2)->capture_default_str();
+  add_size(app, "--batch", s.batch, "The windows in each batch")->capture_default_str();
 }
 
 /// For the commands that write a cache.
 void add_writing(CLI::App& app, Settings& s) {
   add_path(app, "--out", s.out, "DIR", "The cache; an unfinished one is continued")->required();
-  app.add_option("--temperature", s.objective.temperature, "Of the stored distributions")
+  app.add_option("--temperature", s.objective.temperature,
+                 "The temperature of the stored distributions")
       ->capture_default_str();
-  add_size(app, "--shard-rows", s.shard_rows, "Tokens in a shard, about")->capture_default_str();
+  add_size(app, "--shard-rows", s.shard_rows, "The least number of tokens in a shard")
+      ->capture_default_str();
 }
 
 void add_training(CLI::App& app, Settings& s) {
   CLI::Option* teacher =
       add_path(app, "--teacher", s.teacher, "DIR", "A model that teaches as the student learns");
-  CLI::Option* tokens = add_path(app, "--tokens", s.tokens, "FILE",
-                                 "With no teacher, the student learns the labels alone");
+  CLI::Option* tokens =
+      add_path(app, "--tokens", s.tokens, "FILE",
+               "Token ids; without a teacher, the student learns the next token alone");
   add_path(app, "--cache", s.cache, "DIR", "A teacher cache, which has its own tokens")
       ->excludes(teacher, tokens);
   add_path(app, "--out", s.out, "DIR", "Gets the log, the checkpoint and the model")->required();
   CLI::Option* resume = app.add_flag("--resume", s.resume, "Go on from the checkpoint in --out");
-  app.add_flag("--overwrite", s.overwrite, "Replace the run in --out")->excludes(resume);
+  app.add_flag("--overwrite", s.overwrite,
+               "Replace the run in --out, at the new run's first checkpoint")
+      ->excludes(resume);
 
   CLI::Option* student = add_path(app, "--student", s.student, "PATH",
                                   "A model's folder, or a config.json to start from scratch");
-  add_size(app, "--layers", s.layers, "Of a new Llama-family student (default 6)", 1, 1024)
+  add_size(app, "--layers", s.layers, "The layers of a new Llama student (default 6)", 1, 1024)
       ->excludes(student);
-  add_size(app, "--width", s.width, "Its width (default 512)")->excludes(student);
-  add_size(app, "--heads", s.heads, "Its heads (default: one for each 64 of width)")
+  add_size(app, "--width", s.width, "Its hidden size (default 512)")->excludes(student);
+  add_size(app, "--heads", s.heads, "Its attention heads (default: --width / 64)")
       ->excludes(student);
 
   add_objective(app, s.objective, s.tail);
-  app.add_option("--label-smoothing", s.objective.label_smoothing, "Of the hard term");
-  app.add_option("--z-loss", s.objective.z_loss, "Of the hard term");
-  app.add_option_function<std::string>(
-         "--method",
-         [&](const std::string& name) {
-           s.objective.method = name == "dense" ? fusel::Method::dense : fusel::Method::fused;
-         },
-         "Default: fused")
-      ->check(CLI::IsMember({"fused", "dense"}));
-  add_size(app, "--chunk-rows", s.objective.chunk_rows, "Default: the library chooses");
+  app.add_option("--label-smoothing", s.objective.label_smoothing,
+                 "The label smoothing of the hard term");
+  app.add_option("--z-loss", s.objective.z_loss, "The factor of logsumexp² in the hard term");
+  add_choice(app, "--method", s.objective.method, {fusel::Method::fused, fusel::Method::dense},
+             "How the loss is computed");
+  add_size(app, "--chunk-rows", s.objective.chunk_rows,
+           "The rows of logits that the loss holds at once (default: chosen for the device)");
 
-  add_size(app, "--steps", s.steps, "Of the optimizer", 1, INT32_MAX)->capture_default_str();
-  add_size(app, "--accumulate", s.accumulate, "Batches in a step", 1, 1 << 16)
+  add_size(app, "--steps", s.steps, "The number of optimizer steps", 1, INT32_MAX)
       ->capture_default_str();
-  add_size(app, "--warmup", s.warmup, "Steps (default: a twentieth)", 0);
-  app.add_option("--lr", s.lr, "The peak, which falls along a cosine to a tenth")
+  add_size(app, "--accumulate", s.accumulate, "The batches whose gradients make one step", 1,
+           1 << 16)
       ->capture_default_str();
-  app.add_option("--weight-decay", s.weight_decay, "Of AdamW")->capture_default_str();
+  add_size(app, "--warmup", s.warmup,
+           "The steps over which the learning rate rises (default: --steps / 20)", 0);
+  app.add_option("--lr", s.lr, "The peak learning rate, which falls along a cosine to a tenth")
+      ->capture_default_str();
+  app.add_option("--weight-decay", s.weight_decay, "AdamW's weight decay, for the matrices only")
+      ->capture_default_str();
   app.add_option("--clip", s.clip, "The gradient's largest norm")
       ->check(CLI::Range(1e-9, 1e30))
       ->capture_default_str();
-  app.add_option("--seed", s.seed, "Of new weights and the windows' order")->capture_default_str();
+  app.add_option("--seed", s.seed, "The seed of new weights and of the windows' order")
+      ->capture_default_str();
   add_size(app, "--save-every", s.save_every, "Steps between checkpoints")->capture_default_str();
   add_path(app, "--eval-tokens", s.eval_tokens, "FILE", "Held-out tokens");
   add_size(app, "--eval-every", s.eval_every, "Steps between evaluations")->capture_default_str();
-  add_size(app, "--eval-max-tokens", s.eval_max_tokens, "How many of them to use", 2, INT64_MAX)
+  add_size(app, "--eval-max-tokens", s.eval_max_tokens,
+           "The most held-out tokens that an evaluation reads", 2, INT64_MAX)
       ->capture_default_str();
+}
+
+/// CLI11 would only say that a command is required.
+void refuse_unknown_command(const CLI::App& app, const std::string& word) {
+  std::string names;
+  for (const CLI::App* command : app.get_subcommands(nullptr)) {
+    if (word.starts_with('-') || word == command->get_name()) return;
+    names += (names.empty() ? "" : ", ") + command->get_name();
+  }
+  fusel::fail("there is no command {}; the commands are {}", fusel::brief(word), names);
 }
 
 }  // namespace
 
-int main(int argc, char** argv) try {
-  std::signal(SIGXFSZ, SIG_IGN);  // a limit on file sizes is then a write error, as a full disk is
-  std::signal(SIGPIPE, SIG_IGN);  // Ctrl-C also ends a `tee`, and the checkpoint is yet to come
-  Settings s;
+void distill::announce_device(const Settings& settings) {
+  say("device: {}\n", describe(settings.device, settings.device_name));
+}
 
-  std::string device;
+int main(int argc, char** argv) try {
+  std::signal(SIGXFSZ, SIG_IGN);  // A limit on file sizes is then a write error, as a full disk is.
+  std::signal(SIGPIPE, SIG_IGN);  // Ctrl-C also ends a `tee`, and the checkpoint is yet to come.
+  Settings s;
   CLI::App app("Distils a language model into a smaller one that transformers loads.",
                "fusel-distill");
   app.require_subcommand(1);
+  app.set_version_flag("--version", "fusel-distill " FUSEL_VERSION);
   CLI::App& cache = *app.add_subcommand("cache", "Run a teacher over tokens, and store its top-k");
   CLI::App& importing =
       *app.add_subcommand("import", "Make a cache from vLLM, SGLang or axolotl JSON Lines");
   CLI::App& train = *app.add_subcommand("train", "Distil from a teacher or a cache");
+  CLI::App& exporting = *app.add_subcommand("export", "Save the model in a run's last checkpoint");
   CLI::App& eval = *app.add_subcommand("eval", "Score a model on tokens");
 
   add_path(cache, "--teacher", s.teacher, "DIR", "A Hugging Face model")->required();
-  add_size(cache, "--top-k", s.top_k, "Ids to keep", 1, fusel::max_top_k)->capture_default_str();
-  add_path(importing, "--input", s.input, "FILE", "One sequence a line")->required();
-  add_size(importing, "--vocab-size", s.objective.vocab_size, "As in the teacher's config.json")
+  add_size(cache, "--top-k", s.top_k, "The ids to keep for each position", 1, fusel::max_top_k)
+      ->capture_default_str();
+  add_path(importing, "--input", s.input, "FILE", "JSON Lines with one request or sample a line")
       ->required();
+  add_size(importing, "--vocab-size", s.objective.vocab_size,
+           "The vocab_size in the teacher's config.json")
+      ->required();
+  importing.add_flag("--keep-generated", s.keep_generated,
+                     "Also teach what was generated after a prompt that has log-probabilities");
   add_training(train, s);
+  add_path(exporting, "--run", s.run, "DIR", "The --out of a run, which need not have finished")
+      ->required();
+  add_path(exporting, "--out", s.out, "DIR", "Gets the model and its tokenizer")->required();
+  exporting.add_flag("--overwrite", s.overwrite, "Replace an earlier export in --out");
+  for (CLI::App* command : {&importing, &train, &exporting}) {
+    add_path(*command, "--tokenizer", s.tokenizer, "DIR",
+             "A model's folder, whose tokenizer the student gets");
+  }
   add_path(eval, "--model", s.student, "DIR", "A Hugging Face model")->required();
   add_path(eval, "--teacher", s.teacher, "DIR",
            "Also report KL from this model, and top-1 agreement");
   add_path(eval, "--json", s.json, "FILE", "Also write the scores here");
   for (CLI::App* command : {&cache, &importing}) add_writing(*command, s);
-  for (CLI::App* command : {&cache, &train, &eval}) add_running(*command, s, device);
+  for (CLI::App* command : {&cache, &train, &eval}) add_running(*command, s);
   for (CLI::App* command : {&train, &eval}) {
     add_size(*command, "--vocab-size", s.objective.vocab_size,
              "The columns that count, if the two models are padded differently");
   }
   for (CLI::App* command : {&cache, &eval}) {
-    add_path(*command, "--tokens", s.tokens, "FILE", "From prepare.py, llm.c or nanoGPT")
+    add_path(*command, "--tokens", s.tokens, "FILE",
+             "Token ids from fusel-prepare, llm.c, nanoGPT or NumPy")
         ->required();
-    add_size(*command, "--max-tokens", s.max_tokens, "Use only the first so many", 2, INT64_MAX);
+    add_size(*command, "--max-tokens", s.max_tokens, "Read only this many tokens from the start", 2,
+             INT64_MAX);
   }
+  for (CLI::App* command : app.get_subcommands(nullptr)) {
+    command->add_flag("--allow-tokenizer-mismatch", s.allow_tokenizer_mismatch,
+                      "Go on though the models or the tokens disagree on what an id means");
+  }
+  parse_strictly(app);
+  if (argc > 1) refuse_unknown_command(app, argv[1]);
   CLI11_PARSE(app, argc, argv);
 
-  s.device = device_named(device);
+  if (cache || train || eval) s.device = device_named(s.device_name);
   if (cache) distill::make_cache(s);
   if (importing) distill::import_cache(s);
+  if (exporting) distill::export_model(s);
   if (eval) distill::evaluate(s);
-  if (train && s.cache.empty() && s.tokens.empty())
-    distill::refuse("train needs --cache or --tokens");
-  return train && !distill::train(s) ? 130 : 0;
+  if (train && !distill::train(s)) return 130;
+  flush_output();
+  return 0;
 } catch (const std::exception& error) {
   std::fprintf(stderr, "fusel-distill: %s\n", error.what());
   return 1;

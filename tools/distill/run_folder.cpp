@@ -1,29 +1,19 @@
 #include "run_folder.h"
 
-#include <fcntl.h>
-#include <sys/file.h>
-#include <unistd.h>
-
 #include <cstring>
 
 namespace distill {
 namespace {
 
-using namespace fusel;
-namespace fs = std::filesystem;
-
-constexpr const char *format_name = "fusel-checkpoint", *format_version = "1";
-
-constexpr std::array tokenizer_files{
-    "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "vocab.json",
-    "merges.txt",     "chat_template.jinja"};
-
-StateDict under(const std::string& prefix, const StateDict& all) {
-  StateDict part;
-  for (const auto& [name, x] : all) {
-    if (name.starts_with(prefix)) part[name.substr(prefix.size())] = x;
-  }
-  return part;
+/// Whether a log is empty, or starts with a line as ours have it.
+bool is_our_log(const fs::path& path) {
+  const MappedFile log(path);
+  const std::string_view line =
+      log.text().substr(0, std::min<std::size_t>(log.text().find('\n'), 1000));
+  const Json first = Json::parse(line, nullptr, false);
+  const bool cut_short = line.size() == log.size && line.starts_with(R"({"step":1,)");
+  return log.size == 0 || cut_short ||
+         (first.contains("grad_norm") && first.contains("peak_bytes"));
 }
 
 /// The bytes of the whole lines up to `step`. A crash may have left more, and half a line.
@@ -39,91 +29,95 @@ std::uintmax_t length_through(const fs::path& log, Int step) {
 
 }  // namespace
 
-RunFolder::RunFolder(const Settings& s, Json recipe)
-    : folder_(s.out),
-      checkpoint_(folder_ / "checkpoint.safetensors"),
-      log_path_(folder_ / "log.jsonl"),
-      resume_(s.resume),
-      recipe_(std::move(recipe)) {
-  std::error_code error;
-  for (const std::string& input : {s.teacher, s.student, s.cache}) {
-    for (const fs::path& output : {folder_, folder_ / "config.json"}) {
-      if (fs::equivalent(input, output, error))
-        refuse("{}: this output is also an input", output.native());
-    }
-  }
-  if (fs::create_directories(folder_, error); error) refuse("{}: {}", s.out, error.message());
+RunFolder::RunFolder(const Settings& s)
+    : folder_(s),
+      checkpoint_(folder_.path() / checkpoint_name),
+      log_path_(folder_.path() / "log.jsonl") {
+  const bool has_checkpoint = folder_.has(checkpoint_name), has_log = folder_.has("log.jsonl");
+  const bool has_model = folder_.has("config.json") || folder_.has("model.safetensors");
+  has_run_ = has_checkpoint || has_log;
+  resumes_ = s.resume && has_checkpoint;
+  keeps_earlier_run_ = s.overwrite && (has_run_ || has_model);
   // A run that died before its first checkpoint has a log, and no model.
-  const bool unfinished_run =
-      fs::exists(checkpoint_) || (fs::exists(log_path_) && !fs::exists(folder_ / "config.json"));
-  if (!fs::is_empty(folder_) && !s.overwrite && !(s.resume && unfinished_run)) {
-    refuse("{}: the folder is not empty{}", s.out,
-           s.resume ? ", and has no run to resume" : "; pass --resume or --overwrite");
+  const bool can_resume = has_checkpoint || (has_log && !has_model);
+  if (!fs::is_empty(folder_.path()) && !s.overwrite && !(s.resume && can_resume)) {
+    fail("{}: the folder is not empty{}", s.out,
+         s.resume ? ", and has no run to resume" : "; pass --resume or --overwrite");
   }
-  lock_ = open(folder_.c_str(), O_RDONLY | O_CLOEXEC);
-  if (flock(lock_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-    close(lock_);
-    refuse("{}: another run is using this folder", s.out);
+  for (const auto& [path, foreign] :
+       {std::pair{checkpoint_, has_checkpoint && !Checkpoint::is_one(checkpoint_)},
+        std::pair{log_path_, has_log && !is_our_log(log_path_)}}) {
+    if (foreign)
+      fail(
+          "{}: fusel-distill did not write this file, or it is damaged; move it, or choose another "
+          "--out",
+          path.native());
   }
+  if (has_model && !has_run_)
+    fail("{}: this folder holds another model, and no run; choose another --out", s.out);
+  if (has_checkpoint && has_model && !folder_.has_manifest()) claim_unlisted_model();
 }
 
-RunFolder::~RunFolder() { close(lock_); }
-
-Int RunFolder::restore(const nn::Module& model, nn::Optimizer& optimizer) const {
-  Safetensors file = load_safetensors(checkpoint_);
-  const std::string& name = checkpoint_.native();
-  const Json recipe = Json::parse(file.metadata["recipe"], nullptr, false);
-  if (file.metadata["format"] != format_name || !recipe.is_object() ||
-      !file.tensors["step"].defined()) {
-    refuse("{}: this is not a checkpoint of fusel-distill", name);
-  }
-  if (file.metadata["version"] != format_version)
-    refuse("{}: its format version is newer than {}", name, format_version);
-  // By the checkpoint's keys, so that a setting added later does not shut out an older run.
-  for (const auto& item : recipe.items()) {
-    if (recipe_.value(item.key(), Json()) == item.value()) continue;
-    refuse("{}: the run began with another {}: {:.200}", name, item.key(), item.value().dump());
-  }
-  model.load_state_dict(under("model.", file.tensors));
-  optimizer.load_state_dict(under("optimizer.", file.tensors));
-  return file.tensors["step"].item<Int>();
+/// A run from before there were manifests has none. Its model is ours if it is the checkpoint's.
+void RunFolder::claim_unlisted_model() {
+  const Checkpoint last = Checkpoint::load(checkpoint_);
+  if (folder_.has("model.safetensors") &&
+      hash_of(load_safetensors(folder_.path() / "model.safetensors").tensors) ==
+          hash_of(last.model))
+    folder_.claim("model.safetensors");
+  if (!folder_.has("config.json")) return;
+  Json saved = read_object(folder_.path() / "config.json"),
+       given = parse_object(last.student_config());
+  for (const char* added : {"dtype", "torch_dtype", "tie_word_embeddings", "architectures"})
+    saved.erase(added), given.erase(added);
+  if (saved == given) folder_.claim("config.json");
 }
 
-Int RunFolder::start(const nn::Module& model, nn::Optimizer& optimizer) {
-  const Int step = resume_ && fs::exists(checkpoint_) ? restore(model, optimizer) : 0;
-  if (!resume_) {
-    for (const char* old : tokenizer_files) fs::remove(folder_ / old);
-    for (const char* old : {"config.json", "model.safetensors", "checkpoint.safetensors"})
-      fs::remove(folder_ / old);
+void RunFolder::require_room_for(const Files& files, const Files& originals) {
+  // Such a run also has plain copies of its source's files, in which nothing can be lost.
+  for (const auto& [name, bytes] : originals) {
+    const fs::path path = folder_.path() / name;
+    if (has_run_ && !folder_.has_manifest() && is_tokenizer_file(name) &&
+        fs::is_regular_file(path) && MappedFile(path).text() == bytes)
+      folder_.claim(name);
   }
+  folder_.require_room_for(files, has_run_);
+}
+
+void RunFolder::start(Int step) {
+  if (keeps_earlier_run_) return;
   if (fs::exists(log_path_)) fs::resize_file(log_path_, length_through(log_path_, step));
   log_.open(log_path_, std::ios::app);
-  return step;
+  if (!log_) fail("{}: {}", log_path_.native(), +std::strerror(errno));
 }
 
-void RunFolder::log(const Json& record) {
-  if (!(log_ << record.dump() << '\n' << std::flush))
-    refuse("{}: {}", log_path_.native(), std::strerror(errno));
-}
-
-void RunFolder::save(Int step, const nn::Module& model, const nn::Optimizer& optimizer) const {
-  Safetensors file{
-      {{"step", from_vector(std::vector{step}, {})}},
-      {{"format", format_name}, {"version", format_version}, {"recipe", recipe_.dump()}}};
-  for (const auto& [name, x] : model.state_dict()) file.tensors["model." + name] = x;
-  for (const auto& [name, x] : optimizer.state_dict()) file.tensors["optimizer." + name] = x;
-  save_safetensors(checkpoint_, file);
-}
-
-void RunFolder::finish(const nn::Decoder& model, const Settings& s) const {
-  model.save(folder_);
-  const bool own = !s.student.empty() && fs::exists(fs::path(s.student) / "tokenizer.json");
-  const fs::path from = own ? s.student : s.teacher;
-  for (const char* name : tokenizer_files) {
-    if (from.empty() || !fs::exists(from / name)) continue;
-    fs::remove(folder_ / name);
-    fs::copy_file(from / name, folder_ / name);
+void RunFolder::log(const nlohmann::ordered_json& record) {
+  if (keeps_earlier_run_) {
+    held_log_ += record.dump() + '\n';
+  } else if (!(log_ << record.dump() + '\n' << std::flush)) {
+    fail("{}: {}", log_path_.native(), +std::strerror(errno));
   }
+}
+
+void RunFolder::save(const Checkpoint& checkpoint) {
+  OutputFile file(checkpoint_);
+  checkpoint.write(file);
+  if (!keeps_earlier_run_) return file.commit();
+
+  OutputFile log(log_path_);
+  log.append(held_log_);
+  log.sync();
+  file.sync();
+  folder_.remove_model();
+  file.commit();
+  log.commit();
+  keeps_earlier_run_ = false;
+  start(checkpoint.step);
+}
+
+const char* RunFolder::what_stands() const {
+  if (keeps_earlier_run_) return "the earlier run is as it was";
+  return fs::exists(checkpoint_) ? "the last checkpoint stands" : "there is no checkpoint yet";
 }
 
 }  // namespace distill

@@ -1,39 +1,43 @@
 #pragma once
 
-#include "commands.h"
-
-#include <nlohmann/json.hpp>
+#include "checkpoint.h"
+#include "output_folder.h"
 
 #include <fstream>
 
 namespace distill {
 
-using Json = nlohmann::ordered_json;
-
 /// A training run's folder: its checkpoint, its log, and in the end the model.
 class RunFolder {
  public:
-  /// Refuses a folder that is in use, or that holds anything unless told to resume or overwrite.
-  /// `recipe` is all that decides the weights; a run resumes only with the same.
-  RunFolder(const Settings& settings, Json recipe);
-  ~RunFolder();
-  RunFolder(const RunFolder&) = delete;
-  RunFolder& operator=(const RunFolder&) = delete;
+  /// Refuses a folder that holds anything, unless told to resume or to overwrite.
+  explicit RunFolder(const Settings& settings);
 
-  /// Loads the checkpoint if there is one to resume, opens the log, and returns the steps done.
-  Int start(const fusel::nn::Module& model, fusel::nn::Optimizer& optimizer);
-  void log(const Json& record);
-  void save(Int step, const fusel::nn::Module& model, const fusel::nn::Optimizer& optimizer) const;
-  /// Writes the model, with the student's or else the teacher's tokenizer.
-  void finish(const fusel::nn::Decoder& model, const Settings& settings) const;
+  /// Whether --resume has found a checkpoint.
+  bool resumes() const { return resumes_; }
+  const fs::path& checkpoint_path() const { return checkpoint_; }
+
+  /// Refuses now what finish() could not do. `originals` are the files of the tokenizer's source.
+  void require_room_for(const Files& files, const Files& originals);
+
+  /// Opens the log after `step`.
+  void start(Int step);
+  void log(const nlohmann::ordered_json& record);
+  /// With --overwrite, this is when the earlier run goes.
+  void save(const Checkpoint& checkpoint);
+  void finish(const nn::Decoder& model, const Files& files) { folder_.save_model(model, files); }
+
+  /// Says what the user still has, for a run that must stop.
+  const char* what_stands() const;
 
  private:
-  Int restore(const fusel::nn::Module& model, fusel::nn::Optimizer& optimizer) const;
+  void claim_unlisted_model();
 
-  std::filesystem::path folder_, checkpoint_, log_path_;
-  bool resume_;
-  Json recipe_;
-  int lock_;
+  OutputFolder folder_;
+  fs::path checkpoint_, log_path_;
+  bool has_run_, resumes_;
+  bool keeps_earlier_run_;  // Until the first checkpoint, the log then waits in held_log_.
+  std::string held_log_;
   std::ofstream log_;
 };
 

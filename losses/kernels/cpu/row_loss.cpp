@@ -1,4 +1,5 @@
-// On the CPU one thread takes a row, and holds it in the compute type while it stays in the cache.
+// The row kernel on the CPU. One thread takes a row and converts it once to the compute type, in a
+// buffer that stays in the cache for all the passes.
 
 #include <fusel/losses/kernels/math/row_program.h>
 #include <fusel/tensor/backend/launch.h>

@@ -6,7 +6,7 @@ namespace fusel::kernels {
 template void launch_on_gpu(Stream, Grid, const CleanSlots&);
 template void launch_on_gpu(Stream, Grid, const MoveRows&);
 template void launch_on_gpu(Stream, Grid, const PackRows&);
-template void launch_on_gpu(Stream, Grid, const PlanRows&);
+template void launch_on_gpu(Stream, Grid, const MaskRows&);
 template void launch_on_gpu(Stream, Grid, const Rescale&);
 template void launch_on_gpu(Stream, Grid, const Totals&);
 

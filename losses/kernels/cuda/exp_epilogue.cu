@@ -1,4 +1,4 @@
-// The kernels before and after the product, each with a block for a row.
+// The kernels before and after the GEMM of exp_epilogue.h. Each has a block for every row.
 
 #include <fusel/losses/kernels/exp_epilogue.h>
 #include <fusel/losses/kernels/math/slots.h>
@@ -8,14 +8,17 @@ namespace fusel::kernels {
 namespace {
 
 constexpr int threads = 128, tile_columns = ExpEpilogue::tile_columns;
-using BlockRow = Row<float, 8, Block>;
+using BlockRow = Row<float, 8, ThreadBlock>;
 
 __device__ Slots<float> shared_slots(const RowLoss& loss) {
   extern __shared__ __align__(16) std::byte memory[];
   return {memory, loss.top_k.k};
 }
 
-/// Lists each tile's slots, and guesses the size of the row's logits from one of them.
+/// Links a row's slots into one list for each tile of the vocabulary, which the GEMM's epilogue
+/// walks. It also chooses the row's offset, from the logit of the first slot:
+///
+///   shift[row] = floor(to_exponent · X[row] · W[id])
 __global__ void __launch_bounds__(threads)
     prepare_rows(const __grid_constant__ RowLoss loss, const ExpEpilogue args,
                  const ExpScratch scratch) {
@@ -26,19 +29,19 @@ __global__ void __launch_bounds__(threads)
   for (Index tile = threadIdx.x; tile < tiles; tile += threads) first_entry[tile] = -1;
 
   const Slots<float> slots = shared_slots(loss);
-  // No logits exist yet. A repeated id's is never captured, but it is read.
-  slots.load(Block{}, loss, context.id,
+  // The slot of a repeated id is never captured but is read, so all slots start at 0.
+  slots.load(ThreadBlock{}, loss, context.id,
              [&](int i, int) { return scratch.captured[row * scratch.slots + i] = 0; });
-  slots.each(Block{}, slots.k + 1, [&](int i) {
+  slots.each(ThreadBlock{}, slots.k + 1, [&](int i) {
     scratch.next_entry[row * scratch.slots + i] =
         atomicExch(first_entry + slots.id[i] / tile_columns, ExpScratch::entry(i, slots.id[i]));
   });
 
-  const float product = BlockRow{row, args.width, {}}.sum([](float x, float w) { return x * w; },
-                                                          args.hidden[context.id],
-                                                          args.weight[{max(slots.id[0], 0), 0}]);
-  // Rounded down, so that a confident label stays the largest and its small loss stays exact.
-  if (threadIdx.x == 0) scratch.shift[row] = floorf(product * scratch.to_exponent);
+  const float logit = BlockRow{row, args.hidden_size, {}}.sum(
+      [](float x, float w) { return x * w; }, args.hidden[context.id],
+      args.weight[{max(slots.id[0], 0), 0}]);
+  // It is rounded down, so that a confident label stays the largest and its small loss stays exact.
+  if (threadIdx.x == 0) scratch.shift[row] = floorf(logit * scratch.to_exponent);
 }
 
 /// Multiplies each tile of a row by factor_of(tile). As a rule all factors are 1, and it touches
@@ -60,6 +63,10 @@ __device__ void repair(BFloat16* row, int tiles, F factor_of) {
   }
 }
 
+/// Merges a row's partial sums, and solves its slots as the row kernel would. The gradient outside
+/// the slots is then r · E for one number r, so it makes that true of the whole row:
+///
+///   E[slot] = gradient[slot] / r,   X[row] *= r,   row_factors[row] = r
 __global__ void __launch_bounds__(threads)
     solve_rows(const __grid_constant__ RowLoss loss, const ExpEpilogue args,
                const ExpScratch scratch) {
@@ -68,7 +75,7 @@ __global__ void __launch_bounds__(threads)
   const int tiles = args.tiles();
   const RowContext<float> context(loss, loss.chunk[row]);
   const Slots<float> slots = shared_slots(loss);
-  slots.load(Block{}, loss, context.id,
+  slots.load(ThreadBlock{}, loss, context.id,
              [&](int i, int) { return scratch.captured[row * scratch.slots + i] * args.scale; });
 
   const ExpScratch::Partial* partials = scratch.partials + row * tiles;
@@ -76,16 +83,16 @@ __global__ void __launch_bounds__(threads)
   for (int tile = threadIdx.x; tile < tiles; tile += threads) {
     if (partials[tile].sum != 0) offset = larger(offset, partials[tile].offset);
   }
-  offset = Block::all(offset, Larger{});
+  offset = ThreadBlock::all(offset, Larger{});
   const auto to_common = [&](int tile) {
     return partials[tile].sum == 0 ? 1 : exp2f(partials[tile].offset - offset);
   };
   for (int tile = threadIdx.x; tile < tiles; tile += threads)
     sum += partials[tile].sum * to_common(tile);
-  sum = Block::all(sum, Add{});
+  sum = ThreadBlock::all(sum, Add{});
 
-  const Bulk<float> bulk{offset / scratch.to_exponent * args.scale, sum, sum};
-  const Solution<float> solution = slots.solve(Block{}, loss, context, bulk, {});
+  const RestOfRow<float> rest{offset / scratch.to_exponent * args.scale, sum, sum};
+  const Solution<float> solution = slots.solve(ThreadBlock{}, loss, context, rest, {});
   if (threadIdx.x == 0) report(loss, context, solution.hard_loss, solution.soft_loss, {});
   if (!args.out) return;
 
@@ -96,10 +103,10 @@ __global__ void __launch_bounds__(threads)
   auto* out = static_cast<BFloat16*>(args.out[context.id].data);
   repair(out, tiles, [&](int tile) { return to_common(tile) * (folded ? 1 : coef_exp); });
   __syncthreads();
-  slots.each(Block{}, slots.k + 1,
+  slots.each(ThreadBlock{}, slots.k + 1,
              [&](int i) { out[slots.id[i]] = BFloat16(slots.gradient[i] / r); });
   const Span hidden = args.hidden[context.id];
-  BlockRow{row, args.width, {}}.map(hidden, [=](float x) { return x * r; }, hidden);
+  BlockRow{row, args.hidden_size, {}}.map(hidden, [=](float x) { return x * r; }, hidden);
   if (threadIdx.x == 0) args.row_factors[row] = r;
 }
 

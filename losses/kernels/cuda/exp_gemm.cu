@@ -1,30 +1,34 @@
-// hidden · weightᵀ with the epilogue of exponentials.h. A block stays on its SM and
-// takes tiles of 128 rows × 256 columns: one thread feeds a ring of four stages through the copy
-// engine, and two warpgroups multiply 64 rows each. Two blocks form a cluster over 256 rows, and
-// each loads half of the weight's tile for both, which saves a third of the traffic from L2.
+// E = 2^(to_exponent · X · Wᵀ - offset), for X [rows, H] and W [V, H] in bf16. The epilogue also
+// sums each row of each tile, and takes the slots' logits aside; exp_epilogue.h says why.
+//
+// This is a persistent, warp-specialised GEMM over tiles of 128 rows × 256 columns. One producer
+// thread fills a ring of four stages through TMA, 64 columns of H at a time, and two consumer
+// warpgroups run wgmma on 64 rows each. Two blocks form a cluster over 256 rows. Each loads half of
+// W's tile and multicasts it to both, which saves a third of the traffic from L2.
 
 #include <fusel/losses/kernels/exp_epilogue.h>
 #include <fusel/tensor/backend/cuda/cluster.cuh>
-#include <fusel/tensor/backend/cuda/hopper.cuh>
+#include <fusel/tensor/backend/cuda/wgmma.cuh>
 
 #include <cudaTypedefs.h>
 
 namespace fusel::kernels {
 namespace {
 
-constexpr int tile_rows = 128, depth = 64;
-constexpr int stages = 4, threads = 384, multiplying_warps = 8;
-constexpr int box_bytes = 128 * depth * 2, stage_bytes = 3 * box_bytes;
-constexpr int outbox_bytes = 16 * 64 * 2;  // a warp has two
-constexpr int barriers_offset = stages * stage_bytes + multiplying_warps * 2 * outbox_bytes;
-constexpr int shared_bytes = barriers_offset + 2 * stages * 8 + 1024;  // with room to align
+constexpr int tile_rows = 128, tile_k = 64;
+constexpr int stages = 4, threads = 384, consumer_warps = 8;
+constexpr int box_bytes = 128 * tile_k * 2, stage_bytes = 3 * box_bytes;
+constexpr int staging_tile_bytes = 16 * 64 * 2;  // Each warp has two for its TMA stores.
+constexpr int barriers_offset = stages * stage_bytes + consumer_warps * 2 * staging_tile_bytes;
+constexpr int shared_bytes =
+    barriers_offset + 2 * stages * 8 + 1024;  // The swizzle needs alignment.
 
 struct Maps {
   CUtensorMap hidden, weight, out;
 };
 
 struct Sizes {
-  int rows, vocab, steps, pairs, tiles;  // `pairs` of row tiles, and `tiles` along a row
+  int rows, vocab, steps, pairs, tiles;  // There are `pairs` of row tiles, and `tiles` in a row.
   bool stores;
 };
 
@@ -34,12 +38,12 @@ using namespace hopper;
 
 constexpr int tile_columns = ExpEpilogue::tile_columns;
 
-/// Which tile the clusters' i-th is, for this block. Bands of 2048 rows stay in L2 while the weight
-/// streams past once.
-struct Place {
+/// This block's half of the i-th pair of tiles. The order goes down a band before it moves along,
+/// so that a band's 2048 rows stay in L2 while the weight streams past once.
+struct TileCoord {
   int row, tile;
 
-  __device__ Place(const Sizes& sizes, unsigned i) {
+  __device__ TileCoord(const Sizes& sizes, unsigned i) {
     constexpr unsigned band = 8;
     const unsigned first = i / (band * sizes.tiles) * band, within = i - first * sizes.tiles;
     const unsigned height = min(band, sizes.pairs - first);
@@ -53,7 +57,7 @@ __device__ void each_tile(const Sizes& sizes, F f) {
   for (int i = blockIdx.x / 2; i < sizes.pairs * sizes.tiles; i += gridDim.x / 2) f(i);
 }
 
-/// A place in the ring, counted from the kernel's start.
+/// A stage of the ring. `count` runs on from the kernel's start, which gives the barriers' parity.
 struct Stage {
   Address memory;
   unsigned count = 0;
@@ -65,17 +69,17 @@ struct Stage {
   __device__ unsigned parity() const { return count / stages % 2; }
 };
 
-__device__ void feed(const Maps& maps, const Sizes& sizes, Stage stage) {
+__device__ void produce(const Maps& maps, const Sizes& sizes, Stage stage) {
   const int rank = blockIdx.x % 2;
   each_tile(sizes, [&](int i) {
-    const auto [row, tile] = Place(sizes, i);
+    const auto [row, tile] = TileCoord(sizes, i);
 #pragma unroll 1
     for (int step = 0; step < sizes.steps; ++step, ++stage.count) {
       stage.empty().wait(stage.parity() ^ 1);
-      stage.full().arrive_expecting(stage_bytes);
-      load_box(stage.hidden(), maps.hidden, step * depth, row, stage.full());
-      load_box_for_both(stage.weight() + rank * box_bytes, maps.weight, step * depth,
-                        tile * tile_columns + rank * 128, stage.full());
+      stage.full().arrive_expect_tx(stage_bytes);
+      tma_load(stage.hidden(), maps.hidden, step * tile_k, row, stage.full());
+      tma_load_multicast(stage.weight() + rank * box_bytes, maps.weight, step * tile_k,
+                         tile * tile_columns + rank * 128, stage.full());
     }
   });
 }
@@ -88,12 +92,12 @@ struct TileRow {
   int entry = -1, following = -1;
   float offset = 0, sum = 0;
 
-  __device__ static float& at(Accumulator& sums, int i) {
-    return sums.d[i / 2 * 4 + 2 * Half + i % 2];
+  __device__ static float& at(Accumulator& acc, int i) {
+    return acc.d[i / 2 * 4 + 2 * Half + i % 2];
   }
 
   TileRow() = default;
-  /// Made during the product, which hides the wait for these loads.
+  /// This runs during the main loop, which hides the latency of its loads.
   __device__ TileRow(const Sizes& sizes, const ExpScratch& scratch, int warp_row, int tile)
       : row(warp_row + 8 * Half + threadIdx.x % 32 / 4), real(row < sizes.rows) {
     if (!real) return;
@@ -101,42 +105,45 @@ struct TileRow {
     offset = scratch.shift[row];
   }
 
-  /// Called while the last products run, for the same reason.
+  /// This is called while the last wgmma runs, for the same reason.
   __device__ void look_ahead(const ExpScratch& scratch) {
     if (entry >= 0) following = scratch.next_entry[Index{row} * scratch.slots + (entry >> 8)];
   }
 
-  /// Moves the slots' products to `captured`. Registers cannot be indexed, so all are compared.
-  __device__ void capture(Accumulator& sums, const ExpScratch& scratch) {
+  /// Moves the slots' logits to `captured`, and leaves -inf. Registers cannot be indexed, so each
+  /// is compared with the slot's column.
+  __device__ void capture(Accumulator& acc, const ExpScratch& scratch) {
     while (entry >= 0) {
       const Index slot = Index{row} * scratch.slots + (entry >> 8);
       const int column = entry & 255;
       entry = following;
       look_ahead(scratch);
       const int own = column / 2 % 4 == threadIdx.x % 4 ? column / 8 * 2 + column % 2 : -1;
-      float product = 0;
+      float logit = 0;
 #pragma unroll
       for (int i = 0; i < 64; ++i) {
-        product = i == own ? at(sums, i) : product;
-        at(sums, i) = i == own ? -infinity<float>() : at(sums, i);
+        logit = i == own ? at(acc, i) : logit;
+        at(acc, i) = i == own ? -infinity<float>() : at(acc, i);
       }
-      if (own >= 0) scratch.captured[slot] = product;
+      if (own >= 0) scratch.captured[slot] = logit;
     }
     __syncwarp();
   }
 
-  /// A tile more than 2^56 from the row's shift takes an offset of its own, to be repaired later.
-  __device__ void choose_offset(Accumulator& sums, float to_exponent) {
-    float tops[4]{at(sums, 0), at(sums, 1), at(sums, 2), at(sums, 3)};
+  /// All tiles of a row share one offset if they can. A tile whose largest value lies more than
+  /// 2^56 from it would leave the range of bf16, so it takes its own, and solve_rows() rescales it.
+  __device__ void choose_offset(Accumulator& acc, float to_exponent) {
+    float maxima[4]{at(acc, 0), at(acc, 1), at(acc, 2), at(acc, 3)};
 #pragma unroll
-    for (int i = 4; i < 64; ++i) tops[i % 4] = fmaxf(tops[i % 4], at(sums, i));
-    float top = fmaxf(fmaxf(tops[0], tops[1]), fmaxf(tops[2], tops[3]));
-    top = fmaxf(top, __shfl_xor_sync(~0U, top, 1));
-    top = fmaxf(top, __shfl_xor_sync(~0U, top, 2)) * to_exponent;
-    if (!(fabsf(top - offset) <= 56)) offset = top == -infinity<float>() ? 0 : ceilf(top);
+    for (int i = 4; i < 64; ++i) maxima[i % 4] = fmaxf(maxima[i % 4], at(acc, i));
+    float tile_max = fmaxf(fmaxf(maxima[0], maxima[1]), fmaxf(maxima[2], maxima[3]));
+    tile_max = fmaxf(tile_max, __shfl_xor_sync(~0U, tile_max, 1));
+    tile_max = fmaxf(tile_max, __shfl_xor_sync(~0U, tile_max, 2)) * to_exponent;
+    if (!(fabsf(tile_max - offset) <= 56))
+      offset = tile_max == -infinity<float>() ? 0 : ceilf(tile_max);
   }
 
-  /// This row's two of four neighbouring sums, as two bf16.
+  /// Of four neighbouring accumulators two are this row's. Returns their exponentials as two bf16.
   __device__ std::uint32_t exponentiate(const float* four, float to_exponent) {
     const float a = fast_exp2(fmaf(four[2 * Half], to_exponent, -offset));
     const float b = fast_exp2(fmaf(four[2 * Half + 1], to_exponent, -offset));
@@ -153,99 +160,101 @@ struct TileRow {
 };
 
 /// A warp's 16 rows of a tile.
-struct Strip {
+struct WarpRows {
   int first_row = 0, tile = -1;
   TileRow<0> upper;
   TileRow<1> lower;
 
-  /// Takes what is no part of the row's bulk out of the sums, and settles the offsets.
-  __device__ void prepare(Accumulator& sums, const Sizes& sizes, const ExpScratch& scratch) {
+  /// Masks the slots and the columns past the vocabulary, and chooses the offsets.
+  __device__ void prepare(Accumulator& acc, const Sizes& sizes, const ExpScratch& scratch) {
     if (const int real = sizes.vocab - tile * tile_columns; real < tile_columns) {
       const int own = real - static_cast<int>(threadIdx.x % 4 * 2);
 #pragma unroll
       for (int i = 0; i < 128; ++i) {
-        if (i / 4 * 8 + i % 2 >= own) sums.d[i] = -infinity<float>();
+        if (i / 4 * 8 + i % 2 >= own) acc.d[i] = -infinity<float>();
       }
     }
-    upper.capture(sums, scratch);
-    lower.capture(sums, scratch);
-    upper.choose_offset(sums, scratch.to_exponent);
-    lower.choose_offset(sums, scratch.to_exponent);
+    upper.capture(acc, scratch);
+    lower.capture(acc, scratch);
+    upper.choose_offset(acc, scratch.to_exponent);
+    lower.choose_offset(acc, scratch.to_exponent);
   }
 
-  /// Exponentiates a box of 64 columns, and sends it through `outbox` to `out` unless that is null.
-  __device__ void send(int box, const float* sums, float to_exponent, Address outbox,
+  /// Exponentiates a box of 64 columns, and sends it through `staging_tile` to `out` unless that is
+  /// null.
+  __device__ void send(int box, const float* acc, float to_exponent, Address staging_tile,
                        const CUtensorMap* out) {
     std::uint32_t pairs[4][4];
 #pragma unroll
     for (int j = 0; j < 8; ++j) {
-      pairs[j / 2][j % 2 * 2] = upper.exponentiate(sums + 4 * j, to_exponent);
-      pairs[j / 2][j % 2 * 2 + 1] = lower.exponentiate(sums + 4 * j, to_exponent);
+      pairs[j / 2][j % 2 * 2] = upper.exponentiate(acc + 4 * j, to_exponent);
+      pairs[j / 2][j % 2 * 2 + 1] = lower.exponentiate(acc + 4 * j, to_exponent);
     }
     if (out == nullptr) return;
     const int lane = threadIdx.x % 32;
-    if (lane == 0) wait_for_stores<1>();
+    if (lane == 0) tma_store_wait<1>();
     __syncwarp();
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
-      store_fragment(outbox + lane % 16 * 128 + ((2 * j + lane / 16) ^ lane % 8) * 16, pairs[j]);
+      stmatrix_x4(staging_tile + lane % 16 * 128 + ((2 * j + lane / 16) ^ lane % 8) * 16, pairs[j]);
     }
     fence_async_proxy();
     __syncwarp();
-    if (lane == 0) store_box(*out, tile * tile_columns + 64 * box, first_row, outbox);
+    if (lane == 0) tma_store(*out, tile * tile_columns + 64 * box, first_row, staging_tile);
   }
 };
 
-/// A warp has outboxes for two of a tile's four boxes. It keeps the other two in registers, and
-/// sends them while the next tile's products run.
-__device__ void multiply(const Maps& maps, const Sizes& sizes, const ExpScratch& scratch,
-                         Stage stage) {
-  // Through a shuffle, so that the compiler keeps what follows from it in uniform registers.
+/// The consumers' main loop. A tile leaves in four boxes of 64 columns, and a warp has staging
+/// memory for two. It keeps the other two in registers, and sends them during the next tile's
+/// wgmma.
+__device__ void consume(const Maps& maps, const Sizes& sizes, const ExpScratch& scratch,
+                        Stage stage) {
+  // The shuffle shows the compiler that `warp` is uniform, so addresses use uniform registers.
   const int warp = __shfl_sync(~0U, threadIdx.x / 32 - 4, 0), lane = threadIdx.x % 32;
-  const Address outboxes = stage.memory + stages * stage_bytes + warp * 2 * outbox_bytes;
+  const Address staging = stage.memory + stages * stage_bytes + warp * 2 * staging_tile_bytes;
   const auto release_previous = [&] {
-    if (lane < 2) Stage{stage.memory, stage.count - 1}.empty().arrive_in(lane);
+    if (lane < 2) Stage{stage.memory, stage.count - 1}.empty().arrive_remote(lane);
   };
-  Strip strip;
-  const auto send = [&](int box, const float* sums) {
-    strip.send(box, sums, scratch.to_exponent, outboxes + box % 2 * outbox_bytes,
-               sizes.stores ? &maps.out : nullptr);
+  WarpRows warp_rows;
+  const auto send = [&](int box, const float* acc) {
+    warp_rows.send(box, acc, scratch.to_exponent, staging + box % 2 * staging_tile_bytes,
+                   sizes.stores ? &maps.out : nullptr);
     if (box < 3) return;
-    strip.upper.finish(sizes, scratch, strip.tile);
-    strip.lower.finish(sizes, scratch, strip.tile);
+    warp_rows.upper.finish(sizes, scratch, warp_rows.tile);
+    warp_rows.lower.finish(sizes, scratch, warp_rows.tile);
   };
-  // At these steps the outboxes have had time to empty, and the next strip's loads have yet time.
+  // By these steps the staging memory has drained, and the next tile's loads still have time.
   const int last = sizes.steps - 1, third = min(3, last / 4), fourth = min(7, last / 2);
 
-  Accumulator sums{};
+  Accumulator acc{};
   float kept[64]{};
   each_tile(sizes, [&](int i) {
     for (int step = 0; step <= last; ++step, ++stage.count) {
       stage.full().wait(stage.parity());
-      sums.multiply(stage.hidden() + warp / 4 * (box_bytes / 2), stage.weight(), step > 0);
+      acc.multiply(stage.hidden() + warp / 4 * (box_bytes / 2), stage.weight(), step > 0);
       Accumulator::wait_for_earlier();
       if (step > 0) release_previous();
-      if (step == third && strip.tile >= 0) send(2, kept);
+      if (step == third && warp_rows.tile >= 0) send(2, kept);
       if (step != fourth) continue;
-      if (strip.tile >= 0) send(3, kept + 32);
-      const auto [first_row, tile] = Place(sizes, i);
+      if (warp_rows.tile >= 0) send(3, kept + 32);
+      const auto [first_row, tile] = TileCoord(sizes, i);
       const int row = first_row + 16 * warp;
-      strip = {row, tile, {sizes, scratch, row, tile}, {sizes, scratch, row, tile}};
+      warp_rows = {row, tile, {sizes, scratch, row, tile}, {sizes, scratch, row, tile}};
     }
-    strip.upper.look_ahead(scratch);
-    strip.lower.look_ahead(scratch);
-    sums.wait();
+    warp_rows.upper.look_ahead(scratch);
+    warp_rows.lower.look_ahead(scratch);
+    acc.wait();
     release_previous();
 
-    strip.prepare(sums, sizes, scratch);
-    send(0, sums.d);
-    send(1, sums.d + 32);
+    warp_rows.prepare(acc, sizes, scratch);
+    send(0, acc.d);
+    send(1, acc.d + 32);
 #pragma unroll
-    for (int k = 0; k < 64; ++k) kept[k] = sums.d[64 + k];
+    for (int k = 0; k < 64; ++k) kept[k] = acc.d[64 + k];
   });
   send(2, kept);
   send(3, kept + 32);
-  if (lane == 0) wait_for_stores<0>();
+  if (lane == 0) tma_store_wait<0>();
 }
 
 #endif
@@ -259,19 +268,19 @@ __global__ void __launch_bounds__(threads, 1)
   if (threadIdx.x < stages) {
     const Stage stage{start, threadIdx.x};
     stage.full().init(1);
-    stage.empty().init(2 * multiplying_warps);  // both blocks read what either loads
+    stage.empty().init(2 * consumer_warps);  // Both blocks read what either loads.
     fence_async_proxy();
   }
   sync_cluster();
   wait_for_prior_grid();
   if (threadIdx.x < 128) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 24;");
-    if (threadIdx.x == 0) feed(maps, sizes, {start});
+    if (threadIdx.x == 0) produce(maps, sizes, {start});
     __syncwarp();
-    sync_cluster();  // neither block may leave while the other still signals it
+    sync_cluster();  // Neither block may exit while the other still signals it.
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 240;");
-    multiply(maps, sizes, scratch, {start});
+    consume(maps, sizes, scratch, {start});
     __syncwarp();
     sync_cluster();
   }
@@ -281,17 +290,11 @@ __global__ void __launch_bounds__(threads, 1)
 /// Describes a bf16 matrix to TMA, in boxes of `box_rows` × 64. Boxes may hang over the
 /// edge: they read zeros there, and write nothing.
 CUtensorMap map_of(const Rows& matrix, Index rows, Index columns, unsigned box_rows) {
-  // Through the runtime, so that a machine without the driver can still load the library.
-  static const auto encode = [] {
-    void* function = nullptr;
-    runtime::check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
-                                                    cudaEnableDefault),
-                   "loss");
-    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-  }();
+  static const auto encode =
+      runtime::driver_function<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled");
   const cuuint64_t sizes[]{static_cast<cuuint64_t>(columns), static_cast<cuuint64_t>(rows)};
   const cuuint64_t row_bytes = 2 * (rows > 1 ? matrix.row_stride : round_up(columns, 8));
-  const cuuint32_t box[]{depth, box_rows}, steps[]{1, 1};
+  const cuuint32_t box[]{tile_k, box_rows}, steps[]{1, 1};
   CUtensorMap map{};
   const CUresult status =
       encode(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2, matrix.base.data, sizes, &row_bytes, box,
@@ -305,12 +308,12 @@ CUtensorMap map_of(const Rows& matrix, Index rows, Index columns, unsigned box_r
 }  // namespace
 
 void exp_gemm(Stream stream, const ExpEpilogue& args, const ExpScratch& scratch) {
-  const Maps maps{map_of(args.hidden, args.rows, args.width, 128),
-                  map_of(args.weight, args.vocab, args.width, 128),
+  const Maps maps{map_of(args.hidden, args.rows, args.hidden_size, 128),
+                  map_of(args.weight, args.vocab, args.hidden_size, 128),
                   args.out ? map_of(args.out, args.rows, args.vocab, 16) : CUtensorMap{}};
   const Sizes sizes{static_cast<int>(args.rows),
                     static_cast<int>(args.vocab),
-                    static_cast<int>(ceil_div(args.width, depth)),
+                    static_cast<int>(ceil_div(args.hidden_size, tile_k)),
                     static_cast<int>(ceil_div(args.rows, 2 * tile_rows)),
                     static_cast<int>(args.tiles()),
                     static_cast<bool>(args.out)};

@@ -1,7 +1,7 @@
 #pragma once
-// The Team of row_program.h on a GPU: one block's part in a row.
+// The Team of row_program.h on a GPU. Each block of a cluster runs one, over its slice of the row.
 
-#include <fusel/losses/kernels/cuda/exchange.cuh>
+#include <fusel/losses/kernels/cuda/cluster_reduce.cuh>
 #include <fusel/losses/kernels/cuda/slices.cuh>
 #include <fusel/losses/kernels/math/divergences.h>
 #include <fusel/losses/kernels/math/softmax_state.h>
@@ -11,53 +11,53 @@ namespace fusel::kernels {
 namespace {
 
 /// A sparse loss does little with each column, so a thread takes more at a time.
-template <class T, bool Dense>
+template <class T, bool Full>
 constexpr int pack_width = sizeof(T) == 8 ? 4
-                           : Dense        ? 8
+                           : Full         ? 8
                                           : 16;
 
 /// Before and between the passes each job goes to a single warp, so that jobs overlap and the other
 /// warps spend neither instructions nor registers on them. Results wait in shared memory.
-template <class T, bool Dense>
+template <class T, bool Full>
 class GpuTeam {
-  /// A thread's columns at a time, as runs of four: that coalesces in every dtype.
-  static constexpr int Width = pack_width<T, Dense>;
+  /// A thread takes this many columns at a time, in runs of four that lie 128 apart. A warp's
+  /// access is then contiguous in every dtype.
+  static constexpr int Width = pack_width<T, Full>;
 
  public:
-  /// Touches no device memory.
-  __device__ GpuTeam(const RowLoss& args, const Spread& spread) : args_(args), spread_(spread) {
+  /// This touches no device memory, so it may run before the previous kernel has ended.
+  __device__ GpuTeam(const RowLoss& args, const RowSplit& split) : args_(args), split_(split) {
     if (threadIdx.x == blockDim.x - 32) Slice::open(args);
-    exchange_.open(spread.blocks);
+    reduce_.open(split.blocks);
   }
 
-  /// Starts to fetch the row, if it counts. The plan is made while its weight is still being read.
+  /// Starts to fetch the row, if it counts. The addresses are worked out while its weight loads.
   __device__ void fetch(RowId id, const T& weight) const {
     if (!fetches()) return;
     // Slices start where the student's row is aligned, so an odd vocabulary costs only its ends.
     const Span row = args_.student.rows[id];
     const auto address = reinterpret_cast<std::uintptr_t>(row.data);
     const int lead = (address >> (__ffs(size_of(row.dtype)) - 1)) % 8;
-    const int begin = block_in_cluster() * spread_.slice - lead,
-              reach = max(0, args_.vocab - begin);
+    const int begin = block_in_cluster() * split_.slice - lead, reach = max(0, args_.vocab - begin);
     const int end =
-        begin + round_up(spread_.resident ? min(reach, spread_.slice) : reach, 32 * Width);
-    const Slice slice(args_, spread_, id, begin, min(begin + spread_.slice, end));
-    if (weight != 0) slice.request(args_, spread_);
+        begin + round_up(split_.resident ? min(reach, split_.slice) : reach, 32 * Width);
+    const Slice slice(args_, split_, id, begin, min(begin + split_.slice, end));
+    if (weight != 0) slice.request(args_, split_);
 
     const Span to = args_.gradient[id];
     const bool aligned =
         reinterpret_cast<std::uintptr_t>(to.at(begin).data) % min(16, 4 * size_of(to.dtype)) == 0;
     const unsigned whole_packs = aligned ? max(0, args_.vocab - offset_of(Width - 1)) : 0;
     if (Warp::lane() == 0) part() = {id, slice, begin, end, to, whole_packs};
-    look_ahead<T>(args_, spread_);
+    prefetch_later_row<T>(args_, split_);
   }
 
-  __device__ static Block group() { return {}; }
+  __device__ static ThreadBlock group() { return {}; }
   __device__ static bool reports() { return block_in_cluster() == 0 && threadIdx.x == 0; }
 
   __device__ void await() const {
-    part().slice.template receive<T>(args_, spread_, 0);
-    exchange_.await_peers(spread_.blocks);
+    part().slice.template receive<T>(args_, split_, 0);
+    reduce_.await_peers(split_.blocks);
   }
 
   template <class F>
@@ -77,17 +77,18 @@ class GpuTeam {
 
   template <class V, class Combine, class F>
   __device__ const auto& all_reduce(V own, V identity, Combine combine, F f) {
-    const V total = exchange_.total(own, identity, combine, spread_.blocks);
+    const V total = reduce_.total(own, identity, combine, split_.blocks);
     const auto& result = on_warp(0, [&] { return f(Warp{}, total); });
     __syncthreads();
     return result;
   }
 
-  /// The slopes take the teacher's place, if it stays on the chip and has their size.
+  /// The slopes replace the teacher's slice in shared memory if that is resident and has their
+  /// dtype. Otherwise write() computes them again.
   template <class F>
   __device__ Pair<T> keep_slopes(F f) const {
     Pair<T> total{};
-    T* kept = reinterpret_cast<T*>(shared_memory(spread_.teacher_offset)) - part().begin;
+    T* kept = reinterpret_cast<T*>(shared_memory(split_.teacher_offset)) - part().begin;
     each_pack([&](const Pack& z, Pack t, int column, bool keeps) {
       Pair<T> sum{};
 #pragma unroll
@@ -123,7 +124,7 @@ class GpuTeam {
   }
 
   __device__ void mask(const int* ids, int count) {
-    hidden_ = {ids, count};
+    masked_ = {ids, count};
     part().slice.mask(ids, count);
   }
 
@@ -135,14 +136,14 @@ class GpuTeam {
 
   struct Part {
     RowId id;
-    Slice slice;     // the one in shared memory
-    int begin, end;  // this block's columns, padding included
+    Slice slice;     // This one is in shared memory now.
+    int begin, end;  // These are the block's columns, with the padding.
     Span gradient;
-    unsigned whole_packs;  // those that start below this column are stored as vectors
-    unsigned slices = 1;   // fetched so far
+    unsigned whole_packs;  // Packs that start below this column are stored as vectors.
+    unsigned slices = 1;   // The count of slices fetched so far gives the barrier's parity.
   };
 
-  struct Hidden {
+  struct Masked {
     const int* ids = nullptr;
     int count = 0;
   };
@@ -156,7 +157,8 @@ class GpuTeam {
 
   __device__ static bool fetches() { return threadIdx.x >= blockDim.x - 32; }
 
-  /// Each f has its own place for the result, which others may read after a barrier.
+  /// Runs f on one warp. Each f has its own place in shared memory for the result, which the other
+  /// warps may read after a barrier.
   template <class F>
   __device__ static const auto& on_warp(unsigned warp, F f) {
     using Result = decltype(f());
@@ -168,21 +170,21 @@ class GpuTeam {
     return *reinterpret_cast<const Result*>(result);
   }
 
-  __device__ __noinline__ static void replace_slice(const RowLoss& args, const Spread& spread,
-                                                    Hidden hidden, int first) {
+  __device__ __noinline__ static void replace_slice(const RowLoss& args, const RowSplit& split,
+                                                    Masked masked, int first) {
     Part& own = part();
     const unsigned earlier = own.slices;
 #if __CUDA_ARCH__ >= 900
-    hopper::fence_async_proxy();  // or what was written here might land over what it brings
+    hopper::fence_async_proxy();  // Our earlier writes must not land after TMA's.
 #endif
     __syncthreads();
     if (fetches()) {
-      const Slice slice(args, spread, own.id, first, min(first + spread.slice, own.end));
-      slice.request(args, spread);
+      const Slice slice(args, split, own.id, first, min(first + split.slice, own.end));
+      slice.request(args, split);
       if (Warp::lane() == 0) own.slice = slice, own.slices = earlier + 1;
     }
-    own.slice.template receive<T>(args, spread, earlier);
-    own.slice.mask(hidden.ids, hidden.count);
+    own.slice.template receive<T>(args, split, earlier);
+    own.slice.mask(masked.ids, masked.count);
   }
 
   __device__ static Pack load(int offset, DType dtype, int at) {
@@ -194,7 +196,7 @@ class GpuTeam {
     return pack;
   }
 
-  /// As the first thing for L2 to evict, or it would push out the rows that were asked for ahead.
+  /// The stores are marked evict-first, or they would push the prefetched rows out of L2.
   template <class E>
   __device__ static void store(E* to, const Pack& pack) {
     using Word = std::conditional_t<sizeof(E) == 2, uint2, uint4>;
@@ -222,15 +224,15 @@ class GpuTeam {
   template <class F>
   __device__ void each_pack(F f) const {
     constexpr DType plain = dtype_of<T>();
-    for (int first = part().begin; first < part().end; first += spread_.slice) {
-      if (first != part().slice.first) replace_slice(args_, spread_, hidden_, first);
+    for (int first = part().begin; first < part().end; first += split_.slice) {
+      if (first != part().slice.first) replace_slice(args_, split_, masked_, first);
       const DType student = part().slice.student_dtype(), teacher = part().slice.teacher_dtype();
-      const bool keeps = Dense && spread_.resident && teacher == plain;
+      const bool keeps = Full && split_.resident && teacher == plain;
       // The usual dtypes get loops of their own, where no branch comes between loads and
       // arithmetic.
-      if (sizeof(T) == 4 && student == plain && (!Dense || keeps)) {
-        each_pack_of(plain, plain, Dense, first, f);
-      } else if (sizeof(T) == 4 && student == DType::bf16 && (!Dense || teacher == student)) {
+      if (sizeof(T) == 4 && student == plain && (!Full || keeps)) {
+        each_pack_of(plain, plain, Full, first, f);
+      } else if (sizeof(T) == 4 && student == DType::bf16 && (!Full || teacher == student)) {
         each_pack_of(DType::bf16, DType::bf16, false, first, f);
       } else {
         each_pack_of(student, teacher, keeps, first, f);
@@ -245,15 +247,15 @@ class GpuTeam {
 #pragma unroll 1
     for (int at = threadIdx.x / 32 * 32 * Width + Warp::lane() * 4; at < count;
          at += blockDim.x * Width) {
-      f(load(0, student, at), Dense ? load(spread_.teacher_offset, teacher, at) : Pack{},
-        first + at, keeps);
+      f(load(0, student, at), Full ? load(split_.teacher_offset, teacher, at) : Pack{}, first + at,
+        keeps);
     }
   }
 
   const RowLoss& args_;
-  const Spread& spread_;
-  Hidden hidden_;
-  Exchange<sizeof(Pair<SoftmaxState<T>>)> exchange_;
+  const RowSplit& split_;
+  Masked masked_;
+  ClusterReduce<sizeof(Pair<SoftmaxState<T>>)> reduce_;
 };
 
 }  // namespace

@@ -4,21 +4,21 @@
 #include <fusel/losses/kernels/row_loss.h>
 #include <fusel/tensor/backend/cuda/cluster.cuh>
 #include <fusel/tensor/backend/cuda/group.cuh>
-#include <fusel/tensor/backend/cuda/hopper.cuh>
+#include <fusel/tensor/backend/cuda/tma.cuh>
 
 #include <cuda_pipeline_primitives.h>
 
 namespace fusel::kernels {
 namespace {
 
-/// How rows are spread over blocks.
-struct Spread {
-  int blocks;     // for a row
-  int slice;      // the columns that a block holds at once; whole tiles of a warp
-  bool resident;  // whether blocks * slice covers the row
-  bool use_tma;   // whether Hopper's TMA fetches it
-  int teacher_offset, slots_offset;  // in shared memory, where the student's slice comes first
-  int ahead;  // a block asks L2 for its slice of the row this much later; 0 for none
+/// How a row is split over the blocks of its cluster.
+struct RowSplit {
+  int blocks;     // This many blocks share a row.
+  int slice;      // A block holds this many columns at once, in whole tiles of a warp.
+  bool resident;  // Whether blocks * slice covers the row, so that it is fetched only once.
+  bool use_tma;   // Whether TMA fetches it, and not cp.async.
+  int teacher_offset, slots_offset;  // In shared memory, the student's slice comes first.
+  int ahead;  // A block prefetches its slice of the row this much later into L2, unless it is 0.
 };
 
 __device__ std::byte* shared_memory(int offset) {
@@ -26,8 +26,8 @@ __device__ std::byte* shared_memory(int offset) {
   return memory + offset;
 }
 
-/// Where TMA reports.
-__device__ hopper::Barrier landed() {
+/// The mbarrier at which TMA counts the bytes of a slice.
+__device__ hopper::Barrier tma_barrier() {
   __shared__ std::uint64_t barrier;
   return {hopper::address_of(&barrier)};
 }
@@ -61,34 +61,34 @@ class Slice {
  public:
   int first, end;
 
-  __device__ Slice(const RowLoss& args, const Spread& spread, RowId id, int first, int end)
-      : first(first), end(end), student_(side(args.student.rows[id], 0, args.vocab, none)) {
+  __device__ Slice(const RowLoss& args, const RowSplit& split, RowId id, int first, int end)
+      : first(first), end(end), student_(copy_of(args.student.rows[id], 0, args.vocab, none)) {
     if (!args.has_full_teacher()) return;
-    teacher_ = side(args.teacher.rows[id], spread.teacher_offset, args.vocab,
-                    args.target == Target::probs ? 0 : none);
+    teacher_ = copy_of(args.teacher.rows[id], split.teacher_offset, args.vocab,
+                       args.target == Target::probs ? 0 : none);
   }
 
   __device__ DType student_dtype() const { return student_.row.dtype; }
   __device__ DType teacher_dtype() const { return teacher_.row.dtype; }
 
-  /// By one thread, before the block's first Slice.
+  /// One thread calls this before the block's first Slice.
   __device__ static void open([[maybe_unused]] const RowLoss& args) {
 #if __CUDA_ARCH__ >= 900
-    landed().init(args.has_full_teacher() ? 2 : 1);
+    tma_barrier().init(args.has_full_teacher() ? 2 : 1);
     hopper::fence_async_proxy();
 #endif
   }
 
-  __device__ void request(const RowLoss& args, const Spread& spread) const {
-    start_copy(spread, student_);
-    if (args.has_full_teacher()) start_copy(spread, teacher_);
+  __device__ void request(const RowLoss& args, const RowSplit& split) const {
+    start_copy(split, student_);
+    if (args.has_full_teacher()) start_copy(split, teacher_);
     copy_ends(student_, args.vocab);
     copy_ends(teacher_, args.vocab);
   }
 
   /// `earlier` counts the slices that this block has received.
   template <class T>
-  __device__ void receive(const RowLoss& args, const Spread& spread,
+  __device__ void receive(const RowLoss& args, const RowSplit& split,
                           [[maybe_unused]] unsigned earlier) const {
     __pipeline_wait_prior(0);
     __syncthreads();
@@ -98,11 +98,11 @@ class Slice {
       __syncthreads();
     }
 #if __CUDA_ARCH__ >= 900
-    if (spread.use_tma) landed().wait(earlier % 2);
+    if (split.use_tma) tma_barrier().wait(earlier % 2);
 #endif
     const bool student = args.student.unfinished(), teacher = args.teacher.unfinished();
     if (student) finish_slice<T>(0, args.student, first, min(end, args.vocab));
-    if (teacher) finish_slice<T>(spread.teacher_offset, args.teacher, first, min(end, args.vocab));
+    if (teacher) finish_slice<T>(split.teacher_offset, args.teacher, first, min(end, args.vocab));
     if (student || teacher) __syncthreads();
   }
 
@@ -119,15 +119,16 @@ class Slice {
  private:
   static constexpr float none = -infinity<float>();
 
-  /// Columns [low, high) go 16 bytes at a time: all but the ends of a row that is aligned.
-  struct Side {
+  /// The copy of the student's or the teacher's slice. Columns [low, high) go 16 bytes at a time.
+  /// The ends go one by one, and so does all of a row that is strided or not aligned.
+  struct RowCopy {
     Span row{};
     int offset = 0, low = 0, high = 0;
     float padding = 0;
     bool aligned = true;
   };
 
-  __device__ Side side(Span row, int offset, int vocab, float padding) const {
+  __device__ RowCopy copy_of(Span row, int offset, int vocab, float padding) const {
     const bool aligned =
         row.stride == 1 && reinterpret_cast<std::uintptr_t>(row.at(first).data) % 16 == 0;
     const int low = first < 0 ? min(first + 8, end) : first;
@@ -135,58 +136,58 @@ class Slice {
     return {row, offset, low, high, padding, aligned};
   }
 
-  __device__ std::byte* column_0(const Side& side) const {
-    return shared_memory(side.offset - first * size_of(side.row.dtype));
+  __device__ std::byte* column_0(const RowCopy& copy) const {
+    return shared_memory(copy.offset - first * size_of(copy.row.dtype));
   }
 
-  __device__ void start_copy(const Spread& spread, const Side& side) const {
-    const int size = size_of(side.row.dtype), bytes = (side.high - side.low) * size;
-    std::byte* to = column_0(side) + side.low * size;
-    const auto* from = static_cast<const std::byte*>(side.row.data) + side.low * size;
-    if (!spread.use_tma) {
+  __device__ void start_copy(const RowSplit& split, const RowCopy& copy) const {
+    const int size = size_of(copy.row.dtype), bytes = (copy.high - copy.low) * size;
+    std::byte* to = column_0(copy) + copy.low * size;
+    const auto* from = static_cast<const std::byte*>(copy.row.data) + copy.low * size;
+    if (!split.use_tma) {
 #pragma unroll 1
       for (int i = Warp::lane() * 16; i < bytes; i += 32 * 16)
         __pipeline_memcpy_async(to + i, from + i, 16);
       __pipeline_commit();
     } else if (Warp::lane() == 0) {
 #if __CUDA_ARCH__ >= 900
-      landed().arrive_expecting(bytes);
-      if (bytes > 0) hopper::load_run(hopper::address_of(to), from, bytes, landed());
+      tma_barrier().arrive_expect_tx(bytes);
+      if (bytes > 0) hopper::bulk_load(hopper::address_of(to), from, bytes, tma_barrier());
 #endif
     }
   }
 
-  __device__ void copy_ends(const Side& side, int vocab) const {
-    if (!side.row || !side.aligned) return;
-    if (first < side.low)
-      copy_columns<Warp>(column_0(side), side.row, first, side.low, vocab, side.padding);
-    if (side.high < end)
-      copy_columns<Warp>(column_0(side), side.row, side.high, end, vocab, side.padding);
+  __device__ void copy_ends(const RowCopy& copy, int vocab) const {
+    if (!copy.row || !copy.aligned) return;
+    if (first < copy.low)
+      copy_columns<Warp>(column_0(copy), copy.row, first, copy.low, vocab, copy.padding);
+    if (copy.high < end)
+      copy_columns<Warp>(column_0(copy), copy.row, copy.high, end, vocab, copy.padding);
   }
 
-  __device__ void copy_unaligned(const Side& side, int vocab) const {
-    if (!side.aligned)
-      copy_columns<Block>(column_0(side), side.row, first, end, vocab, side.padding);
+  __device__ void copy_unaligned(const RowCopy& copy, int vocab) const {
+    if (!copy.aligned)
+      copy_columns<ThreadBlock>(column_0(copy), copy.row, first, end, vocab, copy.padding);
   }
 
-  Side student_, teacher_;
+  RowCopy student_, teacher_;
 };
 
 /// Asks L2 for this block's slices of a later row, and for that row's top k, so that device memory
 /// works on while blocks compute. Each of a warp's first four lanes asks for one.
 template <class T>
-__device__ void look_ahead([[maybe_unused]] const RowLoss& args,
-                           [[maybe_unused]] const Spread& spread) {
+__device__ void prefetch_later_row([[maybe_unused]] const RowLoss& args,
+                                   [[maybe_unused]] const RowSplit& split) {
 #if __CUDA_ARCH__ >= 900
-  const int row = cluster_number() + spread.ahead, first = block_in_cluster() * spread.slice;
-  if (spread.ahead == 0 || row >= args.chunk.count) return;
+  const int row = cluster_number() + split.ahead, first = block_in_cluster() * split.slice;
+  if (split.ahead == 0 || row >= args.chunk.count) return;
   const RowId id = args.chunk[row];
   const bool slots = Warp::lane() >= 2;
   const Rows& rows = slots ? (Warp::lane() == 2 ? args.top_k.ids : args.top_k.logprobs)
                            : (Warp::lane() == 0 ? args.student : args.teacher).rows;
   if (Warp::lane() >= (first == 0 ? 4 : 2) || !rows || args.weight<T>(id) == 0) return;
   const Span run = rows[id].at(first);
-  const int count = slots ? args.top_k.k : min(spread.slice, args.vocab - first);
+  const int count = slots ? args.top_k.k : min(split.slice, args.vocab - first);
   const auto start = reinterpret_cast<Index>(run.data), aligned = round_up(start, 16);
   const int bytes = (count * size_of(run.dtype) - static_cast<int>(aligned - start)) / 16 * 16;
   if (bytes > 0 && run.stride == 1) hopper::prefetch(aligned, bytes);
@@ -196,7 +197,7 @@ __device__ void look_ahead([[maybe_unused]] const RowLoss& args,
 /// A row's small inputs are read one after another, and under load each read of L2 takes a
 /// microsecond or two. So they are first brought into L1 all at once, by copies that nobody reads:
 /// prefetch.global.L1 was measured to do less.
-__device__ void touch_inputs(const RowLoss& args, const Spread& spread, RowId id) {
+__device__ void preload_small_inputs(const RowLoss& args, const RowSplit& split, RowId id) {
   __shared__ int sink[3][32];
   if (threadIdx.x >= 32) return;
   const auto touch = [](int& to, Span from, Index i) {
@@ -213,7 +214,7 @@ __device__ void touch_inputs(const RowLoss& args, const Spread& spread, RowId id
     touch(sink[2][1], args.mean_scale, 0);
     touch(sink[2][2], args.upstream, id.batch);
     if (args.top_k.tail_logprob) touch(sink[2][3], args.top_k.tail_logprob[id], 0);
-    touch(sink[2][4], args.weights, min(id.batch + spread.ahead, args.batch_rows - 1));
+    touch(sink[2][4], args.weights, min(id.batch + split.ahead, args.batch_rows - 1));
   }
   __pipeline_commit();
 }

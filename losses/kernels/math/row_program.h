@@ -1,19 +1,20 @@
 #pragma once
-// The loss of one row and its gradient, written once for every device. A Team holds the row: z is
-// the student's logit in a column and t the teacher's logit or probability. It offers
+// The loss of one row and its gradient, written once for every device. In a column, z is the
+// student's logit and t the teacher's logit or probability.
 //
-//   fold(total, f)           folds total = f(total, tile, z, t) over this thread's tiles
-//   column(tile, k)          the column of a tile's k-th value
-//   keep_slopes(f)           sums this thread's Terms f(z, t), and keeps their slopes if it can
-//   prepare(f)               runs f() on a few threads; all may read the result after await()
+// A Team is the threads that hold the row: one on the CPU, and a block or a cluster on a GPU.
+//
+//   await()                     waits for the row, whose copy has been started already
+//   prepare(f)                  runs f() on a few threads; all may read the result after await()
+//   fold(total, f)              is one pass: total = f(total, tile, z, t) over this thread's tiles
+//   column(tile, k)             gives the column of a tile's k-th value
+//   keep_slopes(f)              is a pass that sums the Terms f(z, t), and keeps slopes if it can
 //   all_reduce(own, identity, combine, f)
-//                            combines all threads' `own`, runs f(group, total) on a few threads,
-//                            and gives its result to all
-//   write(slope, f, corrections)  stores the gradient corrections(f(z, slope(z, t)), z) for every
-//   column owns(column)             whether this group writes that column patch(column, value)
-//   stores one value over write()'s mask(ids, count)         makes z read as -inf in those columns
-//   from now on group(), reports()       the threads that share slots; whether this one speaks for
-//   all await()                  waits for the row, which is already on its way
+//                               combines all threads' `own`, and gives f(group, total) to all
+//   mask(ids, count)            makes z read as -inf in those columns from now on
+//   write(slope, f, correct)    is the last pass: it stores correct(f(z, slope(z, t)), z)
+//   patch(column, value)        stores one value over write()'s, if owns(column)
+//   group(), reports()          give the threads that share slots, and the one that speaks for all
 //
 // A team may pad the row with columns where z is -inf and the teacher has no mass.
 
@@ -33,33 +34,37 @@ FUSEL_HD V row_reduce(Team& team, V identity, Combine combine, F f) {
 }
 
 template <class T, class Team>
-FUSEL_HD T row_exp_sum(Team& team, T top) {
-  return row_reduce(team, T{0}, Add{}, [=](T z, int) { return fast_exp(z - top); });
+FUSEL_HD T row_exp_sum(Team& team, T max) {
+  return row_reduce(team, T{0}, Add{}, [=](T z, int) { return fast_exp(z - max); });
 }
 
-/// Probabilities are a mass below a top of 0. A negative one counts as NaN.
+/// Probabilities are summed as a state whose maximum is 0. A negative one counts as NaN.
 template <class T, class Tile>
-FUSEL_HD SoftmaxState<T> with_probs(SoftmaxState<T> mass, Tile tile, const T* p) {
+FUSEL_HD SoftmaxState<T> with_probs(SoftmaxState<T> state, Tile tile, const T* p) {
   const auto checked = [=](int k) { return p[k] < 0 ? not_a_number<T>() : p[k]; };
-  return {0, mass.sum + tile.fold(T{0}, Add{}, checked)};
+  return {0, state.sum_exp + tile.fold(T{0}, Add{}, checked)};
 }
 
+/// Extra passes for label smoothing and metrics. With e = exp(z - max):
+///
+///   entropy = log Σ e - Σ e (z - max) / Σ e
+///   correct = whether no column beats the label, where a tie goes to the lower column
 template <class T, class Team>
 FUSEL_HD RowStats<T> row_stats(Team& team, const RowLoss& args, const RowContext<T>& context) {
   RowStats<T> stats;
   if (args.objective.smoothing == 0 && !args.objective.metrics) return stats;
   const T label_logit = context.label < 0 ? 0 : args.student.get<T>(context.id, context.label);
-  const T top = row_reduce(team, -infinity<T>(), Larger{}, [](T z, int) { return z; });
+  const T max = row_reduce(team, -infinity<T>(), Larger{}, [](T z, int) { return z; });
   if (args.objective.smoothing > 0) {
     const Pair<T> finite = row_reduce(team, Pair<T>{}, Add{}, [=](T z, int) {
-      return z == -infinity<T>() ? Pair<T>{} : Pair<T>{1, z - top};
+      return z == -infinity<T>() ? Pair<T>{} : Pair<T>{1, z - max};
     });
     stats.finite_columns = finite.first;
-    stats.mean_logit = top + finite.second / finite.first;
+    stats.mean_logit = max + finite.second / finite.first;
   }
   if (args.objective.metrics) {
     const Pair<T> sums = row_reduce(team, Pair<T>{}, Add{}, [=](T z, int) {
-      const auto e = Prob<T>::from_log(z - top);
+      const auto e = Prob<T>::from_log(z - max);
       return Pair<T>{e.value, e.times(e.log)};
     });
     stats.entropy = std::log(sums.first) - sums.second / sums.first;
@@ -71,7 +76,13 @@ FUSEL_HD RowStats<T> row_stats(Team& team, const RowLoss& args, const RowContext
   return stats;
 }
 
-/// Labels, a top-k teacher, or both.
+/// A row whose targets are a label, a top k, or both. It takes two passes:
+///
+///   1. With the slots masked out, find the softmax state of the rest. Slots::solve() then gives
+///      the loss, each slot's gradient, and one coefficient for the rest.
+///   2. Write coef · exp((z - max) / T) to every column, and patch the slots.
+///
+/// A hard term beside a soft one at T ≠ 1 needs one more sum, and so one more pass.
 template <class T, class Team>
 FUSEL_HD void sparse_row(Team& team, const RowLoss& args, RowId id, Slots<T> slots) {
   const RowContext<T>& context = team.prepare([&] { return RowContext<T>(args, id); });
@@ -83,39 +94,39 @@ FUSEL_HD void sparse_row(Team& team, const RowLoss& args, RowId id, Slots<T> slo
 
   const T inv_temperature = slots.k > 0 ? T(args.objective.inv_temperature) : 1;
   const bool two_temperatures = inv_temperature != 1 && args.objective.hard_weight != 0;
-  const MergeStates<T> add{inv_temperature};
+  const MergeStates<T> merge{inv_temperature};
   const SoftmaxState<T> own =
       team.fold(SoftmaxState<T>{}, [=](SoftmaxState<T> total, auto tile, const T* z, const T*) {
-        return add.with(total, tile, z);
+        return merge.with(total, tile, z);
       });
   T hard_sum = 0;
   if (two_temperatures) {
-    const T top =
-        team.all_reduce(own.top, -infinity<T>(), Larger{}, [](auto, T all) { return all; });
-    hard_sum = row_exp_sum(team, finite_or_zero(top));
+    const T max =
+        team.all_reduce(own.max, -infinity<T>(), Larger{}, [](auto, T all) { return all; });
+    hard_sum = row_exp_sum(team, finite_or_zero(max));
   }
 
-  const GradCoefficients<T>& bulk =
-      team.all_reduce(own, SoftmaxState<T>{}, add, [&](auto group, SoftmaxState<T> mass) {
-        const Solution<T> solution =
-            slots.solve(group, args, context,
-                        {mass.top, mass.sum, two_temperatures ? hard_sum : mass.sum}, stats);
+  const GradCoefficients<T>& coefs =
+      team.all_reduce(own, SoftmaxState<T>{}, merge, [&](auto group, SoftmaxState<T> state) {
+        const Solution<T> solution = slots.solve(
+            group, args, context,
+            {state.max, state.sum_exp, two_temperatures ? hard_sum : state.sum_exp}, stats);
         if (team.reports()) report(args, context, solution.hard_loss, solution.soft_loss, stats);
         return GradCoefficients<T>{
             .coef_q = solution.coef_soft + (two_temperatures ? 0 : solution.coef_hard),
-            .corrections{two_temperatures ? solution.coef_hard : 0, finite_or_zero(mass.top),
+            .corrections{two_temperatures ? solution.coef_hard : 0, finite_or_zero(state.max),
                          solution.uniform, inverse_cap<T>(args.student)}};
       });
   if (!args.gradient) return;
 
-  const T coef_exp = bulk.coef_q, top = bulk.corrections.top;
+  const T coef_exp = coefs.coef_q, max = coefs.corrections.max;
   team.write([](T, T) { return T{0}; },
-             [=](T z, T) { return coef_exp * fast_exp(z - top, inv_temperature); },
-             bulk.corrections);
+             [=](T z, T) { return coef_exp * fast_exp(z - max, inv_temperature); },
+             coefs.corrections);
   team.group().sync();
   slots.each(team.group(), slots.k + 1, [&](int i) {
     if (!team.owns(slots.id[i])) return;
-    const T gradient = bulk.corrections.through_cap(slots.gradient[i], slots.logit[i]);
+    const T gradient = coefs.corrections.through_cap(slots.gradient[i], slots.logit[i]);
     team.patch(slots.id[i], gradient);
     if (args.label_gradient && slots.id[i] == context.label) {
       args.label_gradient.set(context.id.batch, gradient);
@@ -123,15 +134,15 @@ FUSEL_HD void sparse_row(Team& team, const RowLoss& args, RowId id, Slots<T> slo
   });
 }
 
-/// One side's distribution at the soft temperature.
+/// One side's distribution at the soft temperature: log prob = (z - max) / T - log_sum.
 template <class T>
 struct Softmax {
-  T top, sum, log_sum;
+  T max, sum, log_sum;
 
-  FUSEL_HD explicit Softmax(SoftmaxState<T> mass)
-      : top(mass.top), sum(mass.sum), log_sum(std::log(sum)) {}
+  FUSEL_HD explicit Softmax(SoftmaxState<T> state)
+      : max(state.max), sum(state.sum_exp), log_sum(std::log(sum)) {}
   FUSEL_HD Prob<T> at(T z, T inv_temperature) const {
-    return Prob<T>::from_log((z - top) * inv_temperature - log_sum);
+    return Prob<T>::from_log((z - max) * inv_temperature - log_sum);
   }
 };
 
@@ -142,7 +153,7 @@ FUSEL_HD void with_terms(const RowLoss& args, Softmax<T> q, Softmax<T> p, F f) {
   const T inv_temperature = T(objective.inv_temperature);
   with_divergence<T>(objective.divergence, objective.beta, [&](auto divergence) {
     if (args.target == Target::probs) {
-      const T unit = takes_any_mass(objective.divergence) ? 1 : 1 / p.sum;
+      const T unit = objective.takes_any_mass ? 1 : 1 / p.sum;
       f([=](T z, T t) {
         return divergence(Prob<T>::from_value(t * unit), q.at(z, inv_temperature));
       });
@@ -152,13 +163,16 @@ FUSEL_HD void with_terms(const RowLoss& args, Softmax<T> q, Softmax<T> p, F f) {
   });
 }
 
-/// NaN if there is one anywhere in the row, or if a side has no distribution. Otherwise 0.
+/// Gives NaN if there is one anywhere in the row or a side has no distribution, and otherwise 0.
+/// The terms alone would hide a NaN in a column where the other side has no mass.
 template <class T>
-FUSEL_HD T poison(const RowLoss& args, Softmax<T> q, Softmax<T> p) {
-  const bool as_given = args.target == Target::probs && takes_any_mass(args.objective.divergence);
+FUSEL_HD T nan_if_any(const RowLoss& args, Softmax<T> q, Softmax<T> p) {
+  const bool as_given = args.target == Target::probs && args.objective.takes_any_mass;
   return 0 * (q.log_sum + (as_given ? p.sum : p.log_sum + 1 / p.sum));
 }
 
+/// The last pass of full_row(). The label's entry is patched afterwards, which spares every other
+/// column a comparison.
 template <class T, class Team, class F>
 FUSEL_HD void write_full_gradient(Team& team, const RowLoss& args, const RowContext<T>& context,
                                   Softmax<T> q, F term, const GradCoefficients<T>& coefs,
@@ -179,7 +193,11 @@ FUSEL_HD void write_full_gradient(Team& team, const RowLoss& args, const RowCont
   if (args.label_gradient) args.label_gradient.set(context.id.batch, entry);
 }
 
-/// A teacher with a value for every column, and perhaps labels.
+/// A row whose teacher has a value for every column, perhaps with a label. It takes three passes:
+///
+///   1. Find both sides' softmax states, which give p and q.
+///   2. Sum the divergence's terms and its slopes s.
+///   3. Write soft_weight / T · (s - q · Σ s) + hard_weight · (the gradient of Hard).
 template <class T, class Team>
 FUSEL_HD void full_row(Team& team, const RowLoss& args, RowId id) {
   const Objective& objective = args.objective;
@@ -197,21 +215,21 @@ FUSEL_HD void full_row(Team& team, const RowLoss& args, RowId id) {
   const RowStats<T> stats = row_stats(team, args, context);
 
   const T inv_temperature = T(objective.inv_temperature);
-  const MergeStates<T> add{inv_temperature};
+  const MergeStates<T> merge{inv_temperature};
   using States = Pair<SoftmaxState<T>>;
-  const auto weigh = [&](auto with_teacher) {
+  const auto sum_states = [&](auto with_teacher) {
     return team.fold(States{}, [=](States total, auto tile, const T* z, const T* t) {
-      return States{add.with(total.first, tile, z), with_teacher(total.second, tile, t)};
+      return States{merge.with(total.first, tile, z), with_teacher(total.second, tile, t)};
     });
   };
-  const States masses = has_probs ? weigh([](auto... x) { return with_probs(x...); })
-                                  : weigh([=](auto... x) { return add.with(x...); });
-  const Pair<Softmax<T>>& sides = team.all_reduce(masses, States{}, add, [](auto, States all) {
+  const States states = has_probs ? sum_states([](auto... x) { return with_probs(x...); })
+                                  : sum_states([=](auto... x) { return merge.with(x...); });
+  const Pair<Softmax<T>>& sides = team.all_reduce(states, States{}, merge, [](auto, States all) {
     return Pair<Softmax<T>>{Softmax<T>(all.first), Softmax<T>(all.second)};
   });
   const Softmax<T>&q = sides.first, &p = sides.second;
   const bool two_temperatures = has_hard && inv_temperature != 1;
-  const T hard_sum = two_temperatures ? row_exp_sum(team, q.top) : q.sum;
+  const T hard_sum = two_temperatures ? row_exp_sum(team, q.max) : q.sum;
 
   Pair<T> own{};
   with_terms(args, q, p, [&](auto term) { own = team.keep_slopes(term); });
@@ -219,9 +237,9 @@ FUSEL_HD void full_row(Team& team, const RowLoss& args, RowId id) {
       team.all_reduce(own, Pair<T>{}, Add{}, [&](auto, Pair<T> total) {
         Hard<T> hard;
         const T log_sum = two_temperatures ? std::log(hard_sum) : q.log_sum;
-        if (has_hard) hard = Hard<T>(objective, q.top, log_sum, at_label.first, stats);
+        if (has_hard) hard = Hard<T>(objective, q.max, log_sum, at_label.first, stats);
         if (team.reports())
-          report(args, context, hard.loss, total.first + poison(args, q, p), stats);
+          report(args, context, hard.loss, total.first + nan_if_any(args, q, p), stats);
         const T coef_hard = context.factor * T(objective.hard_weight);
         const T coef_slope = context.factor * T(objective.soft_weight) * inv_temperature;
         return GradCoefficients<T>{
@@ -229,7 +247,7 @@ FUSEL_HD void full_row(Team& team, const RowLoss& args, RowId id) {
                 (inv_temperature == 1 ? coef_hard * hard.coef_q : 0) - coef_slope * total.second,
             .coef_slope = coef_slope,
             .coef_label = coef_hard * hard.coef_label,
-            .corrections{two_temperatures ? coef_hard * hard.coef_q / hard_sum : 0, q.top,
+            .corrections{two_temperatures ? coef_hard * hard.coef_q / hard_sum : 0, q.max,
                          has_hard ? coef_hard * hard.uniform : 0, inverse_cap<T>(args.student)}};
       });
   if (!args.gradient) return;

@@ -1,22 +1,27 @@
 #pragma once
-// The sparse losses. A row has a few columns that matter one by one (the slots: the teacher's top k
-// and the label) and a bulk that matters only through its logsumexp. So the loss is a small problem
-// over the slots and one more bin, whose gradient the bulk shares out by its own softmax. Keeping
-// the slots out of the bulk's sum is what stops q - 1 and the tail from cancelling.
+// The sparse losses, whose targets are a label, a top k, or both. A few columns then matter one by
+// one; these are the slots. The rest of the row matters only through its logsumexp. So the loss is
+// a small problem over k + 1 slots and one more bin, and that bin's gradient is shared out over the
+// rest of the row in proportion to exp(z).
+//
+// The slots are kept out of the sum over the rest. Otherwise q[label] - 1 and the student's tail
+// 1 - Σ q would be differences of nearly equal numbers just when the student is good.
 
 #include <fusel/losses/kernels/math/divergences.h>
 #include <fusel/losses/kernels/math/terms.h>
 
 namespace fusel::kernels {
 
-/// The columns outside the slots: their largest logit, and Σ exp(z - top) at each temperature.
+/// The columns outside the slots: their largest logit, and Σ exp((z - max) / T) at the soft term's
+/// T and at 1.
 template <class T>
-struct Bulk {
-  T top, soft_sum, hard_sum;
+struct RestOfRow {
+  T max, soft_sum, hard_sum;
 };
 
-/// A bulk column's gradient is coef_soft * exp((z - top) / temperature) + coef_hard * exp(z - top)
-/// - uniform.
+/// The losses, and the gradient of each column outside the slots, with the `max` of those columns:
+///
+///   coef_soft · exp((z - max) / T) + coef_hard · exp(z - max) - uniform
 template <class T>
 struct Solution {
   T hard_loss = 0, soft_loss = 0;
@@ -28,9 +33,9 @@ struct Solution {
 template <class T>
 struct Slots {
   int k;
-  double* stored;  // the teacher's log-probabilities as given
-  T *logprob, *logit, *gradient;
-  int *stored_id, *id;  // `id` is -1 for an empty slot, and for all but the first of an id
+  double* stored;                 // These are the teacher's log-probabilities as it gave them.
+  T *logprob, *logit, *gradient;  // `logprob` is summed over the slots of one id.
+  int *stored_id, *id;  // `id` is -1 for an empty slot, and for a repeat of an earlier one.
 
   static constexpr std::size_t bytes(int k) {
     return round_up((k + 1) * static_cast<Index>(16 + 3 * sizeof(T)), 16);
@@ -76,7 +81,7 @@ struct Slots {
     FUSEL_ROLLED
     for (int i = group.lane(); i <= k; i += group.lanes()) {
       const int own = stored_id[i];
-      const T z = own >= 0 ? logit_of(i, own) : 0;  // on its way during the search
+      const T z = own >= 0 ? logit_of(i, own) : 0;  // The search below hides this load.
       int duplicates = 0;
       for (int j = 0; j < k; ++j) duplicates += stored_id[j] == own;
       id[i] = own;
@@ -96,80 +101,105 @@ struct Slots {
   /// Sets the slots' gradients, without the softcap's part, and returns the rest.
   template <class Group>
   FUSEL_HD Solution<T> solve(Group group, const RowLoss& args, const RowContext<T>& context,
-                             Bulk<T> bulk, RowStats<T> stats) const {
-    const T top = reduce(group, k + 1, bulk.top, Larger{}, [&](int i) { return logit[i]; });
+                             RestOfRow<T> rest_of_row, RowStats<T> stats) const {
+    const T max = reduce(group, k + 1, rest_of_row.max, Larger{}, [&](int i) { return logit[i]; });
     Solution<T> solution;
-    if (args.objective.hard_weight != 0) add_hard(group, args, context, bulk, top, stats, solution);
-    if (k > 0) add_soft(group, args, context, bulk, top, solution);
+    if (args.objective.hard_weight != 0)
+      add_hard(group, args, context, rest_of_row, max, stats, solution);
+    if (k > 0) add_soft(group, args, context, rest_of_row, max, solution);
     return solution;
   }
 
  private:
+  /// With others = Σ exp(z - max) over all columns but the label, and total = others plus the
+  /// label's own, 1 - q[label] is others / total. That form does not cancel for a confident row,
+  /// and neither does log(total) = log1p(others) when the label has the largest logit.
   template <class Group>
   FUSEL_HD void add_hard(Group group, const RowLoss& args, const RowContext<T>& context,
-                         Bulk<T> bulk, T top, RowStats<T> stats, Solution<T>& solution) const {
+                         RestOfRow<T> rest_of_row, T max, RowStats<T> stats,
+                         Solution<T>& solution) const {
     const Pair<T> found = reduce(group, k + 1, Pair<T>{}, Add{}, [&](int i) {
-      return id[i] == context.label ? Pair<T>{0, logit[i]} : Pair<T>{std::exp(logit[i] - top), 0};
+      return id[i] == context.label ? Pair<T>{0, logit[i]} : Pair<T>{std::exp(logit[i] - max), 0};
     });
-    const T bulk_unit = std::exp(bulk.top - top), label_logit = found.second;
-    const T others = found.first + bulk_unit * bulk.hard_sum;
-    const T total = others + std::exp(label_logit - top);
-    const Hard<T> hard(args.objective, top,
-                       label_logit == top ? std::log1p(others) : std::log(total), label_logit,
+    const T rest_unit = std::exp(rest_of_row.max - max), label_logit = found.second;
+    const T others = found.first + rest_unit * rest_of_row.hard_sum;
+    const T total = others + std::exp(label_logit - max);
+    const Hard<T> hard(args.objective, max,
+                       label_logit == max ? std::log1p(others) : std::log(total), label_logit,
                        stats);
     const T factor = context.factor * T(args.objective.hard_weight);
     each(group, k + 1, [&](int i) {
-      const T q = std::exp(logit[i] - top) / total;
+      const T q = std::exp(logit[i] - max) / total;
       const T own = id[i] == context.label
                         ? (hard.coef_q - 1) * q + (1 - hard.coef_label) - others / total
                         : hard.coef_q * q;
       gradient[i] += factor * (own - (logit[i] == -infinity<T>() ? 0 : hard.uniform));
     });
-    solution.hard_loss = hard.loss + 0 * total;  // a NaN anywhere in the row shows
-    solution.coef_hard = factor * hard.coef_q * bulk_unit / total;
+    solution.hard_loss = hard.loss + 0 * total;  // The product carries any NaN of the row.
+    solution.coef_hard = factor * hard.coef_q * rest_unit / total;
     solution.uniform = factor * hard.uniform;
   }
 
-  /// The log of the teacher's tail bin, and what to subtract from all its log-probabilities. In
-  /// f64, since 1 - P cancels.
+  /// Returns log(the teacher's tail bin), and log(Z) for the Z that all its bins are divided by.
+  /// With P = Σ p over the slots:
+  ///
+  ///   Tail::drop               tail = 0                          Z = 1
+  ///   no tail bin              tail = 0                          Z = P
+  ///   bucket, tail given       tail = exp(tail_logprob)          Z = P + tail
+  ///   bucket, tail inferred    tail = max(1 - P, least_tail)     Z = P + tail
+  ///
+  /// P is summed in f64, since 1 - P cancels.
   template <class Group>
-  FUSEL_HD Pair<T> teacher_bins(Group group, const RowLoss& args, RowId row, T top,
+  FUSEL_HD Pair<T> teacher_bins(Group group, const RowLoss& args, RowId row, T max,
                                 bool has_tail) const {
     if (args.objective.tail == Tail::drop) return {-infinity<T>(), 0};
     double sum = 0;
     FUSEL_ROLLED
-    for (int i = group.lane(); i < k; i += group.lanes()) sum += std::exp(stored[i] - top);
+    for (int i = group.lane(); i < k; i += group.lanes()) sum += std::exp(stored[i] - max);
     sum = group.all(sum, Add{});
-    const T log_mass = top + std::log(T(sum));
+    const T log_mass = max + std::log(T(sum));
     if (!has_tail) return {-infinity<T>(), log_mass};
     if (args.top_k.tail_logprob) {
       const T tail = args.top_k.tail_logprob[row].get<T>(0);
       return {tail, log_add_exp(log_mass, tail)};
     }
-    const double mass = sum * std::exp(double{top});
-    const double least = args.objective.divergence == Divergence::reverse_kl ? 0x1p-24 : 0;
-    const double tail = larger(least, 1 - mass);
+    const double mass = sum * std::exp(double{max});
+    const double tail = larger(args.objective.least_tail, 1 - mass);
     return {std::log(T(tail)), std::log1p(T(mass + tail - 1))};
   }
 
+  /// The divergence over k + 1 bins: the teacher's slots, and a tail for all other columns. With
+  /// u = (z - max) / T, the student's bins are a softmax over
+  ///
+  ///   u[i] for each slot i,   and   u_tail = logsumexp(u over all other columns)
+  ///
+  /// where Tail::renormalize_both leaves the tail out. A label that is not among the teacher's ids
+  /// lies in slot k, and belongs to the tail. The functor gives each bin's term and slope s, so
+  ///
+  ///   loss = Σ term,   ∂loss / ∂u[bin] = s[bin] - q[bin] · Σ s
+  ///
+  /// and a column j of the tail gets the share exp(u[j] - u_tail) of the tail's gradient.
   template <class Group>
   FUSEL_HD void add_soft(Group group, const RowLoss& args, const RowContext<T>& context,
-                         Bulk<T> bulk, T top, Solution<T>& solution) const {
+                         RestOfRow<T> rest_of_row, T max, Solution<T>& solution) const {
     constexpr T none = -infinity<T>();
     const Objective& objective = args.objective;
-    const auto cooled = [&](T z) { return (z - top) * T(objective.inv_temperature); };
+    const auto tempered = [&](T z) { return (z - max) * T(objective.inv_temperature); };
+    // These are the largest log p and the largest u. A NaN counts as 0, so that its row goes on.
     const Pair<T> best = reduce(group, k, Pair<T>{none, none}, Larger{}, [&](int i) {
-      return Pair<T>{logprob[i] == logprob[i] ? logprob[i] : 0, cooled(logit[i])};
+      return Pair<T>{logprob[i] == logprob[i] ? logprob[i] : 0, tempered(logit[i])};
     });
-    const T rest = log_add_exp(cooled(bulk.top) + std::log(bulk.soft_sum), cooled(logit[k]));
+    const T rest =
+        log_add_exp(tempered(rest_of_row.max) + std::log(rest_of_row.soft_sum), tempered(logit[k]));
     const T tail = objective.tail == Tail::renormalize_both ? none : rest;
+    // Without the tail the largest bin may lie far below u = 0, so the softmax has its own shift.
     const T shift = finite_or_zero(larger(best.second, tail));
     const T stored_sum =
-        reduce(group, k, T{0}, Add{}, [&](int i) { return std::exp(cooled(logit[i]) - shift); });
+        reduce(group, k, T{0}, Add{}, [&](int i) { return std::exp(tempered(logit[i]) - shift); });
     const T log_sum = std::log(stored_sum + std::exp(tail - shift));
-    const T poison = 0 * (bulk.soft_sum + stored_sum + std::exp(rest));  // a NaN anywhere shows
-    solution.soft_loss = poison;
-    if (best.first == none) return;  // no slot
+    const T nan_if_any = 0 * (rest_of_row.soft_sum + stored_sum + std::exp(rest));
+    solution.soft_loss = nan_if_any;
+    if (best.first == none) return;  // Every slot is empty.
 
     const Pair<T> teacher = teacher_bins(group, args, context.id, best.first,
                                          objective.tail == Tail::bucket && tail != none);
@@ -185,20 +215,20 @@ struct Slots {
     const T factor = context.factor * T(objective.soft_weight * objective.inv_temperature);
     const Pair<T> tail_term = term(teacher.first, q_of(tail));
     const Pair<T> total = tail_term + reduce(group, k, Pair<T>{}, Add{}, [&](int i) {
-                            const Pair<T> own = term(logprob[i], q_of(cooled(logit[i])));
-                            logprob[i] = own.second;  // the slope, for the gradient below
+                            const Pair<T> own = term(logprob[i], q_of(tempered(logit[i])));
+                            logprob[i] = own.second;  // From here on this holds the slope.
                             return own;
                           });
     const T tail_gradient = factor * (tail_term.second - q_of(tail).value * total.second);
     const auto share = [&](T z) {
-      return tail == none ? 0 : tail_gradient * std::exp(cooled(z) - tail);
+      return tail == none ? 0 : tail_gradient * std::exp(tempered(z) - tail);
     };
     each(group, k + 1, [&](int i) {
       gradient[i] += i == k ? share(logit[i])
-                            : factor * (logprob[i] - q_of(cooled(logit[i])).value * total.second);
+                            : factor * (logprob[i] - q_of(tempered(logit[i])).value * total.second);
     });
     solution.soft_loss += total.first;
-    solution.coef_soft = share(bulk.top);
+    solution.coef_soft = share(rest_of_row.max);
   }
 };
 

@@ -1,17 +1,17 @@
 #pragma once
-// What the dense and the sparse row programs share: the hard term, and a row's bookkeeping.
+// What the two row programs share: the hard term, the form of a gradient, and a row's report.
 
 #include <fusel/losses/kernels/row_loss.h>
 
 namespace fusel::kernels {
 
-/// One counted row.
+/// What a kernel knows of a counted row before it reads the logits.
 template <class T>
 struct RowContext {
   RowId id;
-  int label;  // -1 for none
+  int label;  // It is -1 for none.
   T weight;
-  T factor;  // of the whole gradient
+  T factor;  // The whole gradient is multiplied by this: weight · upstream / divisor.
 
   FUSEL_HD RowContext(const RowLoss& args, RowId id)
       : id(id),
@@ -24,43 +24,51 @@ struct RowContext {
   }
 };
 
-/// What only some options need to know of the student's row.
+/// Statistics of the student's row that only label smoothing and metrics need.
 template <class T>
 struct RowStats {
   T finite_columns = 1, mean_logit = 0;
   T correct = 0, entropy = 0;
 };
 
-/// The hard term. Its gradient is coef_q * q - uniform - coef_label * [column = label].
+/// The hard term, with a = label_smoothing, lse = logsumexp(z), and F finite columns:
+///
+///   loss = (1 - a) (lse - z[label]) + a (lse - mean z) + z_loss · lse²
+///   ∂loss / ∂z[j] = coef_q · q[j] - uniform - coef_label · [j = label]
+///   coef_q = 1 + 2 z_loss · lse,   uniform = a / F,   coef_label = 1 - a
 template <class T>
 struct Hard {
   T loss = 0, coef_q = 0, uniform = 0, coef_label = 0;
 
   Hard() = default;
-  /// logsumexp is top + log_sum; the two stay apart so that large logits cost no precision.
-  FUSEL_HD Hard(const Objective& objective, T top, T log_sum, T label_logit, RowStats<T> stats) {
-    const T a = T(objective.smoothing), z_loss = T(objective.z_loss), lse = top + log_sum;
+  /// lse is max + log_sum. The two stay apart so that large logits cost no precision.
+  FUSEL_HD Hard(const Objective& objective, T max, T log_sum, T label_logit, RowStats<T> stats) {
+    const T a = T(objective.smoothing), z_loss = T(objective.z_loss), lse = max + log_sum;
     coef_q = 1 + 2 * z_loss * lse;
     uniform = a / stats.finite_columns;
     coef_label = 1 - a;
-    if (a < 1) loss += coef_label * (log_sum - (label_logit - top));
-    if (a > 0) loss += a * (log_sum - (stats.mean_logit - top));
+    if (a < 1) loss += coef_label * (log_sum - (label_logit - max));
+    if (a > 0) loss += a * (log_sum - (stats.mean_logit - max));
     if (z_loss > 0) loss += z_loss * lse * lse;
   }
 };
 
-/// The rarer parts of a column's gradient, which most rows skip as a whole.
+/// The parts of a column's gradient g that most rows do not have, and so skip as a whole:
+///
+///   g' = (g + coef_exp · exp(z - max) - uniform) · (1 - (z / softcap)²)
+///
+/// The exponential is the hard term's q when the soft term has another temperature. The last factor
+/// is the derivative of softcap · tanh(x / softcap), written in terms of its result z.
 template <class T>
 struct GradCorrections {
-  T coef_exp = 0,
-    top = 0;  // adds coef_exp * exp(z - top): the hard term, beside another temperature
+  T coef_exp = 0, max = 0;
   T uniform = 0;
   T inverse_cap = 0;
 
   FUSEL_HD bool any() const { return coef_exp != 0 || uniform != 0 || inverse_cap != 0; }
 
   FUSEL_HD T operator()(T gradient, T z) const {
-    const T extended = gradient + coef_exp * fast_exp(z - top) - uniform;
+    const T extended = gradient + coef_exp * fast_exp(z - max) - uniform;
     return z == -infinity<T>() ? gradient : through_cap(extended, z);
   }
 
@@ -70,9 +78,11 @@ struct GradCorrections {
   }
 };
 
-/// How a row's gradient is spread over its columns: each gets corrections(coef_q * q + coef_slope *
-/// slope), and the label coef_label less. For a sparse loss q is not normalised, and slots are
-/// patched.
+/// The numbers that turn a column's q and slope into its gradient, once the row's sums are known:
+///
+///   ∂loss / ∂z[j] = corrections(coef_q · q[j] + coef_slope · slope[j] - coef_label · [j = label])
+///
+/// A sparse row uses exp((z - max) / T) in place of q, and has no slopes outside its slots.
 template <class T>
 struct GradCoefficients {
   T coef_q = 0, coef_slope = 0, coef_label = 0;
@@ -84,6 +94,7 @@ FUSEL_HD T inverse_cap(const Source& student) {
   return student.softcap > 0 ? 1 / T(student.softcap) : 0;
 }
 
+/// Writes the row's column of the [statistics, rows] report, which Totals then sums.
 template <class T>
 FUSEL_HD void report(const RowLoss& args, const RowContext<T>& context, T hard_loss, T soft_loss,
                      RowStats<T> stats) {

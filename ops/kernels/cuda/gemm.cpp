@@ -82,10 +82,12 @@ bool add_in_better_tiles(Stream stream, const Gemm& g) {
   auto a = layout(g.a, g.m, g.k), b = layout(g.b, g.k, g.n), c = layout(g.c, g.m, g.n);
 
   const cublasOperation_t of_a = operation(g.a), of_b = operation(g.b);
-  cublasLtMatmulDescOpaque_t product;
-  check(cublasLtMatmulDescInit(&product, CUBLAS_COMPUTE_32F, CUDA_R_32F));
-  check(cublasLtMatmulDescSetAttribute(&product, CUBLASLT_MATMUL_DESC_TRANSA, &of_b, sizeof of_b));
-  check(cublasLtMatmulDescSetAttribute(&product, CUBLASLT_MATMUL_DESC_TRANSB, &of_a, sizeof of_a));
+  cublasLtMatmulDescOpaque_t operation;
+  check(cublasLtMatmulDescInit(&operation, CUBLAS_COMPUTE_32F, CUDA_R_32F));
+  check(
+      cublasLtMatmulDescSetAttribute(&operation, CUBLASLT_MATMUL_DESC_TRANSA, &of_b, sizeof of_b));
+  check(
+      cublasLtMatmulDescSetAttribute(&operation, CUBLASLT_MATMUL_DESC_TRANSB, &of_a, sizeof of_a));
 
   const std::size_t room = 64 << 10;
   const std::uint32_t unsplit = CUBLASLT_REDUCTION_SCHEME_NONE;  // parts of a sum might be rounded
@@ -99,7 +101,7 @@ bool add_in_better_tiles(Stream stream, const Gemm& g) {
 
   std::array<cublasLtMatmulHeuristicResult_t, 8> ranked{};
   int found = 0;  // stays 0 on failure
-  cublasLtMatmulAlgoGetHeuristic(handle, &product, &b, &a, &c, &c, &limits, ranked.size(),
+  cublasLtMatmulAlgoGetHeuristic(handle, &operation, &b, &a, &c, &c, &limits, ranked.size(),
                                  ranked.data(), &found);
   for (const auto& way : std::span(ranked).first(found)) {
     std::uint32_t tile = 0;
@@ -108,7 +110,7 @@ bool add_in_better_tiles(Stream stream, const Gemm& g) {
     if (tile != CUBLASLT_MATMUL_TILE_256x128 && tile != CUBLASLT_MATMUL_TILE_128x256) continue;
     const auto alpha = static_cast<float>(g.alpha), beta = static_cast<float>(g.beta);
     const Storage scratch(room, stream.device());
-    check(cublasLtMatmul(handle, &product, &alpha, g.b.base.data, &b, g.a.base.data, &a, &beta,
+    check(cublasLtMatmul(handle, &operation, &alpha, g.b.base.data, &b, g.a.base.data, &a, &beta,
                          g.c.base.data, &c, g.c.base.data, &c, &way.algo, scratch.data, room,
                          runtime::handle(stream)));
     return true;

@@ -20,7 +20,7 @@ __global__ void __launch_bounds__(threads) select_best(TopIndices args, Index co
 
   const Index lane = blockIdx.x, k = args.out.length;
   const auto each_key = [&](auto f) {
-    Row<T, 8, Block>{lane, cols, {}}.each_tile([&](const auto& tile) {
+    Row<T, 8, ThreadBlock>{lane, cols, {}}.each_tile([&](const auto& tile) {
       const auto x = tile.load(args.in[lane]);
       tile.each([&](int i) { f(args.key(x[i], tile.first + i)); });
     });
@@ -31,7 +31,7 @@ __global__ void __launch_bounds__(threads) select_best(TopIndices args, Index co
   Key bar = 0;
   if (k <= threads) {
     each_key([&](Key key) { bar = key > bar ? key : bar; });
-    bar = Block::all(bar, [](Key a, Key b) { return a < b ? a : b; });
+    bar = ThreadBlock::all(bar, [](Key a, Key b) { return a < b ? a : b; });
   }
 
   Key prefix = 0;

@@ -4,15 +4,15 @@ Leading dimensions are rows and V is the vocabulary. The manual's page on losses
 """
 
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from fusel import _core
+from fusel._core import Error, OutOfMemory
 
 from . import _compiled, _eager
-from ._call import NAMES, Error, OutOfMemory, Settings, Tensors
 
 __all__ = [
     "Error",
@@ -109,17 +109,16 @@ def cross_entropy(
     """
     return _evaluate(
         "cross_entropy",
-        student,
-        None,
-        labels,
-        weights,
-        divisor,
+        student=student,
+        labels=labels,
         label_smoothing=label_smoothing,
         z_loss=z_loss,
         ignore_index=ignore_index,
         shift=shift,
+        weights=weights,
         vocab_size=vocab_size,
         reduction=reduction,
+        divisor=divisor,
         method=method,
         chunk_rows=chunk_rows,
         overwrite_logits=overwrite_logits,
@@ -177,26 +176,26 @@ def distill(
     """
     return _evaluate(
         "distill",
-        student,
-        teacher,
-        labels,
-        weights,
-        divisor,
+        student=student,
+        labels=labels,
+        label_smoothing=label_smoothing,
+        z_loss=z_loss,
+        ignore_index=ignore_index,
+        shift=shift,
+        weights=weights,
+        vocab_size=vocab_size,
+        reduction=reduction,
+        divisor=divisor,
+        method=method,
+        chunk_rows=chunk_rows,
+        overwrite_logits=overwrite_logits,
+        metrics=metrics,
+        teacher=teacher,
         divergence=divergence,
         beta=beta,
         temperature=temperature,
         soft_weight=soft_weight,
         hard_weight=hard_weight,
-        label_smoothing=label_smoothing,
-        z_loss=z_loss,
-        ignore_index=ignore_index,
-        shift=shift,
-        vocab_size=vocab_size,
-        reduction=reduction,
-        method=method,
-        chunk_rows=chunk_rows,
-        overwrite_logits=overwrite_logits,
-        metrics=metrics,
     )
 
 
@@ -207,6 +206,9 @@ def synchronize(device: torch.device | str | int = "cuda") -> None:
         _core.synchronize(torch.cuda.current_device() if device.index is None else device.index)
 
 
+_WANTS = tuple((name, f"wants_{name}") for name in _compiled.STUDENT)
+
+
 def _autocast(x: Any) -> Any:
     """What autocast would hand to a linear layer."""
     if not isinstance(x, Tensor) or not torch.is_autocast_enabled(x.device.type):
@@ -215,62 +217,47 @@ def _autocast(x: Any) -> Any:
     return x.to(torch.get_autocast_dtype(x.device.type)) if narrows else x
 
 
-class _Side(NamedTuple):
-    kind: str
-    tensors: tuple[Any, Any, Any] = (None, None, None)
-    scale: float = 1.0
-    softcap: float = 0.0
+def _head(op: str, owner: str, head: Head, prefix: str) -> dict[str, Any]:
+    if head.weight is None:
+        raise Error(f"{op}: the {owner}'s weight is None")
+    return {
+        prefix + "values": _autocast(head.hidden),
+        prefix + "weight": _autocast(head.weight),
+        prefix + "bias": head.bias,
+        prefix + "scale": head.scale,
+        prefix + "softcap": head.softcap,
+    }
 
 
-def _side(op: str, name: str, given: object, kinds: tuple[type, ...]) -> _Side:
-    if not isinstance(given, kinds):
-        names = ", ".join(kind.__name__ for kind in kinds)
-        raise Error(f"{op}: the {name} must be one of {names}, but is {type(given).__name__}")
+def _teacher(given: object) -> dict[str, Any]:
+    if isinstance(given, Tensor):
+        return {"teacher": "logits", "teacher_values": given}
     if isinstance(given, Head):
-        if given.weight is None:
-            raise Error(f"{op}: the {name}'s weight is None")
-        tensors = _autocast(given.hidden), _autocast(given.weight), given.bias
-        return _Side("head", tensors, given.scale, given.softcap)
+        return {"teacher": "head", **_head("distill", "teacher", given, "teacher_")}
     if isinstance(given, Probs):
-        return _Side("probs", (given.values, None, None))
+        return {"teacher": "probs", "teacher_values": given.values}
     if isinstance(given, TopK):
-        return _Side("top_k", (given.logprobs, None, None))
-    return _Side("logits", (given, None, None))
+        top = {"ids": given.ids, "tail": given.tail, "tail_logprob": given.tail_logprob}
+        return {"teacher": "top_k", "teacher_values": given.logprobs, **top}
+    found = type(given).__name__
+    raise Error(f"distill: the teacher must be one of Tensor, Head, Probs, TopK, but is {found}")
 
 
-def _evaluate(
-    op: str, student: Any, teacher: Any, labels: Any, weights: Any, divisor: Any, **options: Any
-) -> Loss:
-    own = _side(op, "student", student, (Tensor, Head))
-    other = _Side("none")
+def _evaluate(op: str, student: object, **fields: Any) -> Loss:
+    """Flattens the arguments into the fields that the C++ side reads by name."""
+    if isinstance(student, Tensor):
+        fields["values"] = student
+    elif isinstance(student, Head):
+        fields.update(_head(op, "student", student, ""))
+    else:
+        found = type(student).__name__
+        raise Error(f"{op}: the student must be one of Tensor, Head, but is {found}")
     if op == "distill":
-        other = _side(op, "teacher", teacher, (Tensor, Head, Probs, TopK))
-    top = teacher if other.kind == "top_k" else None
-    constants = (
-        *other.tensors,
-        *((top.ids, top.tail_logprob) if top else (None, None)),
-        labels,
-        weights,
-        divisor if isinstance(divisor, Tensor) else None,
-    )
-    tensors = Tensors(*own.tensors, *constants)
-    for name, x in zip(NAMES, tensors, strict=True):
-        if not isinstance(x, Tensor) and (x is not None or name == NAMES[0]):
-            raise Error(f"{op}: {name} must be a Tensor, but is {type(x).__name__}")
-        if x is not None and (x.layout != torch.strided or not (x.is_cuda or x.is_cpu)):
-            found = f"{x.layout} on {x.device}"
-            raise Error(f"{op}: {name} must be dense and on the CPU or CUDA, but is {found}")
+        fields.update(_teacher(fields["teacher"]))
+    if isinstance(fields["divisor"], Tensor):
+        fields["divisor_tensor"] = fields.pop("divisor")
     learns = torch.is_grad_enabled()
-    settings = Settings(
-        wanted=[learns and x is not None and x.requires_grad for x in own.tensors],
-        teacher=other.kind,
-        tail=top.tail if top else "bucket",
-        scale=own.scale,
-        softcap=own.softcap,
-        teacher_scale=other.scale,
-        teacher_softcap=other.softcap,
-        divisor=None if isinstance(divisor, Tensor) else divisor,
-        **options,
-    )
+    for name, key in _WANTS:
+        fields[key] = learns and getattr(fields.get(name), "requires_grad", False)
     way = _compiled if torch.compiler.is_compiling() else _eager
-    return Loss(*way.loss(tensors, settings))
+    return Loss(*way.loss(fields))

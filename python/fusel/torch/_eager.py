@@ -1,75 +1,83 @@
-"""A loss on PyTorch's tape."""
+"""A loss on PyTorch's tape, which keeps all that backward needs as its own saved tensors."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ._call import Error, Run, Settings, Tensors, refuse_create_graph
+from fusel import _core
+
+from . import _overwrite
+
+LOSS_FIELDS = 7
 
 
-def may_overwrite(tensors: Tensors, settings: Settings) -> bool:
-    """Logits are taken only whole, and only if no other input shares their memory."""
-    logits = tensors.values
-    if tensors.weight is not None or not settings.wanted[0] or settings.method != "fused":
-        return False
-    if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
-        return False  # as in a checkpoint, where PyTorch does not check saved tensors for writes
-    memory = logits.untyped_storage().data_ptr()
-    shared = any(x is not None and x.untyped_storage().data_ptr() == memory for x in tensors[1:])
-    return logits.is_contiguous() and not logits._is_view() and not shared
-
-
-def guard_overwritten(logits: Tensor) -> list[int]:
-    """Makes any other gradient of the logits an error. Ours puts its address in the list."""
-    torch.autograd.graph.increment_version(logits)  # for the ops that saved them
-    own: list[int] = []
-    leaf, version = logits.detach() if logits.is_leaf else None, logits._version
-
-    def check(grad: Tensor) -> None:
-        refilled = leaf is not None and leaf._version != version
-        if not refilled and grad.data_ptr() not in own:
-            raise Error(
-                f"backward: these {list(grad.shape)} logits were given up to a loss; "
-                "turn overwrite_logits off to reuse them"
-            )
-        own.clear()
-
-    logits.register_hook(check)
-    return own
+def refuse_create_graph() -> None:
+    if torch.is_grad_enabled():
+        raise _core.Error("backward: a loss has no gradient of its gradient; turn create_graph off")
 
 
 class FuselLoss(torch.autograd.Function):
-    """Gives `value` its history. The other fields of Loss go around it, in `results`."""
+    """Gives a value that is computed already its history, as record() does in C++."""
 
     @staticmethod
-    def forward(ctx: Any, call: tuple[Run, Any, list[Any], list[int]], *student: Any) -> Any:
-        ctx.run, tensors, results, ctx.own = call
+    def forward(ctx: Any, recording: tuple[Tensor, list[Any], Any], *student: Any) -> Tensor:
+        value, saved, ctx.gradients = recording
         # An inference tensor cannot be saved, but neither can it be written to.
-        held = {i: tensors[i] for i in ctx.run.history.held()}
-        ctx.saved = [i for i, x in held.items() if not x.is_inference()]
-        ctx.save_for_backward(*(held[i] for i in ctx.saved))
-        return results[0]
+        ctx.constants = {i: x for i, x in enumerate(saved) if x is not None and x.is_inference()}
+        for i in ctx.constants:
+            saved[i] = None
+        ctx.save_for_backward(*saved)
+        return value
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         refuse_create_graph()
-        # If a hook gives back a copy with other strides, the run still has the original.
-        ctx.run.follow(zip(ctx.saved, ctx.saved_tensors, strict=True))
-        guarded = ctx.run.overwritten is not None
-        grads = ctx.run.backward(upstream)
-        if guarded:
-            ctx.own.append(grads[0].data_ptr())
-        return None, *grads
+        saved = list(ctx.saved_tensors)
+        for i, x in ctx.constants.items():
+            saved[i] = x
+        return None, *ctx.gradients(saved, upstream)
 
 
-def loss(tensors: Tensors, settings: Settings) -> list[Tensor | None]:
-    if settings.overwrite_logits is True and not may_overwrite(tensors, settings):
-        settings = settings._replace(overwrite_logits=False)
-    run = Run(tensors, settings)
-    results = run.forward(tensors, settings)
-    if any(settings.wanted):
-        own = guard_overwritten(tensors.values) if settings.overwrite_logits else []
+def fused_gradients(
+    context: _core.Context, guard: _overwrite.Guard | None, saved: Sequence[Any], upstream: Tensor
+) -> list[Any]:
+    retained = torch._C._autograd._get_current_graph_task_keep_graph()
+    grads = _core.backward(context, saved, upstream, retained)
+    if guard is not None and guard.armed:
+        grads[0] = grads[0].detach()  # It may be the very tensor of the logits.
+        guard.own_address = grads[0].data_ptr()
+    return grads
+
+
+def dense_gradients(
+    options: dict[str, Any], names: list[str], saved: Sequence[Any], upstream: Tensor
+) -> list[Any]:
+    return _core.gradients(options | dict(zip(names, saved, strict=True)), upstream)
+
+
+def loss(fields: dict[str, Any]) -> list[Any]:
+    """Returns the fields of Loss."""
+    values = fields["values"]
+    if _overwrite.given_up:
+        _overwrite.refuse_if_given_up(values)
+        _overwrite.refuse_if_given_up(fields.get("teacher_values"))
+    guard = None
+    if fields["overwrite_logits"] is True:
+        fields["overwrite_logits"] = _overwrite.is_safe(fields)
+        guard = _overwrite.Guard()
+    results, context = _core.forward(fields, partial(guard.arm, values) if guard else None)
+
+    if fields["wants_values"] or fields["wants_weight"] or fields["wants_bias"]:
+        if fields["method"] == "fused":
+            saved, gradients = results[LOSS_FIELDS:], partial(fused_gradients, context, guard)
+        else:
+            tensors = {name: x for name, x in fields.items() if isinstance(x, Tensor)}
+            options = {name: x for name, x in fields.items() if name not in tensors}
+            saved, gradients = [*tensors.values()], partial(dense_gradients, options, [*tensors])
         attach: Any = FuselLoss.apply
-        results[0] = attach((run, tensors, results, own), *tensors[:3])
-    return results
+        student = values, fields.get("weight"), fields.get("bias")
+        results[0] = attach((results[0], saved, gradients), *student)
+    return results[:LOSS_FIELDS]

@@ -28,26 +28,26 @@ struct Warp {
 };
 
 /// A block of whole warps.
-struct Block {
+struct ThreadBlock {
   __device__ static int lane() { return threadIdx.x; }
   __device__ static int lanes() { return blockDim.x; }
   __device__ static void sync() { __syncthreads(); }
 
   template <class V, class Combine>
   __device__ static V all(V value, Combine combine) {
-    __shared__ V of_warp[32];
+    __shared__ V per_warp[32];
     value = Warp::all(value, combine);
     if (blockDim.x == 32) return value;
     __syncthreads();  // the last reduction may still be reading
-    if (Warp::lane() == 0) of_warp[threadIdx.x / 32] = value;
+    if (Warp::lane() == 0) per_warp[threadIdx.x / 32] = value;
     __syncthreads();
-    value = of_warp[0];
-    for (unsigned warp = 1; warp < blockDim.x / 32; ++warp) value = combine(value, of_warp[warp]);
+    value = per_warp[0];
+    for (unsigned warp = 1; warp < blockDim.x / 32; ++warp) value = combine(value, per_warp[warp]);
     return value;
   }
 
   __device__ static int before(int count) {
-    __shared__ int of_warp[32];
+    __shared__ int per_warp[32];
     int through = count;
 #pragma unroll
     for (int distance = 1; distance < 32; distance *= 2) {
@@ -55,9 +55,9 @@ struct Block {
       if (Warp::lane() >= distance) through += lower;
     }
     __syncthreads();  // the last call may still be reading
-    if (Warp::lane() == 31) of_warp[threadIdx.x / 32] = through;
+    if (Warp::lane() == 31) per_warp[threadIdx.x / 32] = through;
     __syncthreads();
-    for (unsigned warp = 0; warp < threadIdx.x / 32; ++warp) through += of_warp[warp];
+    for (unsigned warp = 0; warp < threadIdx.x / 32; ++warp) through += per_warp[warp];
     return through - count;
   }
 };

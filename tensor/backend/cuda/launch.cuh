@@ -30,7 +30,7 @@ __global__ void __launch_bounds__(most_row_threads)
     run_rows(const __grid_constant__ Kernel kernel, Grid grid) {
   wait_for_prior_grid();
   for (Index row = blockIdx.x; row < grid.rows; row += gridDim.x) {
-    kernel.row(Row<T, gpu_width<Kernel>, Block>{row, grid.cols, {}});
+    kernel.row(Row<T, gpu_width<Kernel>, ThreadBlock>{row, grid.cols, {}});
   }
 }
 

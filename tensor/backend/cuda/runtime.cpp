@@ -8,23 +8,45 @@ namespace {
 cudaEvent_t as_event(void* event) { return static_cast<cudaEvent_t>(event); }
 
 Inventory take_inventory() {
-  int count = 0;
+  int count = 0, driver = 0;
+  cudaDriverGetVersion(&driver);
   if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess) {
     cudaGetLastError();
-    const bool no_driver = status == cudaErrorInsufficientDriver;
-    return {{}, no_driver ? "the CUDA driver is missing or too old" : cudaGetErrorString(status)};
+    if (driver == 0) return {{}, "there is no NVIDIA driver"};
+    if (status != cudaErrorInsufficientDriver) return {{}, cudaGetErrorString(status), true};
+    return {{},
+            fmt::format("the driver supports CUDA {}.{}, but CUDA 13 needs driver 580 or later",
+                        driver / 1000, driver % 1000 / 10),
+            true};
   }
   Inventory found{{}, "CUDA lists none"};
   for (int i = 0; i < count; ++i) {
     cudaDeviceProp gpu{};
     check(cudaGetDeviceProperties(&gpu, i), "cudaGetDeviceProperties");
-    if (gpu.major < 8) {
-      return {{}, fmt::format("{} is older than compute capability 8.0", +gpu.name)};
-    }
-    found.gpus.push_back({gpu.name, gpu.major * 10 + gpu.minor, gpu.multiProcessorCount,
-                          gpu.sharedMemPerBlockOptin});
+    found.gpus.push_back({.name = gpu.name,
+                          .capability = gpu.major * 10 + gpu.minor,
+                          .sm_count = gpu.multiProcessorCount,
+                          .shared_bytes = gpu.sharedMemPerBlockOptin,
+                          .memory_bytes = gpu.totalGlobalMem});
   }
   return found;
+}
+
+/// Frees something of a GPU. Errors are ignored, as at exit CUDA may be gone before the last
+/// tensor.
+template <class F>
+void free_on(Device device, F free) noexcept {
+  try {
+    const DeviceScope scope(device);
+    free();
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
+  }
+}
+
+bool is_pinned(const void* data) {
+  cudaPointerAttributes attributes{};
+  check(cudaPointerGetAttributes(&attributes, data), "copy");
+  return attributes.type == cudaMemoryTypeHost || attributes.type == cudaMemoryTypeManaged;
 }
 
 }  // namespace
@@ -52,10 +74,12 @@ void* allocate(Device device, std::size_t bytes) {
   return data;
 }
 
-// Errors are ignored: at exit the runtime may be gone before the last tensor.
-void release(Device /*device*/, void* data) noexcept { cudaFree(data); }
+void release(Device device, void* data) noexcept {
+  free_on(device, [=] { cudaFree(data); });
+}
 
-void* allocate_mapped(std::size_t bytes) {
+void* allocate_mapped(Device device, std::size_t bytes) {
+  const DeviceScope scope(device);
   void* data = nullptr;
   check(cudaHostAlloc(&data, bytes, cudaHostAllocMapped | cudaHostAllocPortable), "cudaHostAlloc");
   return data;
@@ -64,6 +88,8 @@ void* allocate_mapped(std::size_t bytes) {
 void copy(Stream stream, void* to, const void* from, std::size_t bytes) {
   const DeviceScope scope(stream.device());
   check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, handle(stream)), "copy");
+  // CUDA stages pageable memory before it returns, but reads pinned memory only when the copy runs.
+  if (is_pinned(from)) synchronize(stream);
 }
 
 void* create_stream(Device device) {
@@ -93,26 +119,33 @@ void* record_event(Stream stream) {
   return event;
 }
 
-bool event_done(void* event) {
+bool event_done(Device device, void* event) {
+  const DeviceScope scope(device);
   const cudaError_t status = cudaEventQuery(as_event(event));
   if (status == cudaErrorNotReady) return false;
   check(status, "Event");
   return true;
 }
 
-void wait_for_event(void* event) { check(cudaEventSynchronize(as_event(event)), "Event"); }
+void wait_for_event(Device device, void* event) {
+  const DeviceScope scope(device);
+  check(cudaEventSynchronize(as_event(event)), "Event");
+}
 
 void wait_for_event(Stream stream, void* event) {
   const DeviceScope scope(stream.device());
   check(cudaStreamWaitEvent(handle(stream), as_event(event)), "Stream::wait");
 }
 
-double elapsed_ms(void* start, void* end) {
+double elapsed_ms(Device device, void* start, void* end) {
+  const DeviceScope scope(device);
   float ms = 0;
   check(cudaEventElapsedTime(&ms, as_event(start), as_event(end)), "elapsed_ms");
   return ms;
 }
 
-void destroy_event(void* event) noexcept { cudaEventDestroy(as_event(event)); }
+void destroy_event(Device device, void* event) noexcept {
+  free_on(device, [=] { cudaEventDestroy(as_event(event)); });
+}
 
 }  // namespace fusel::runtime

@@ -1,0 +1,102 @@
+#include <fusel/autograd/detail/leaf.h>
+#include <fusel/tensor/detail/check.h>
+#include <fusel/tensor/detail/impl.h>
+
+#include <array>
+#include <map>
+#include <mutex>
+#include <optional>
+
+namespace fusel {
+
+/// Few leaves need this, so it is made on demand.
+struct LeafState {
+  std::map<std::uint64_t, std::function<void(const Tensor&)>> hooks;
+  std::uint64_t next_hook = 0;
+  /// Marks the last write to the gradient, unless that was on the default stream.
+  std::optional<Event> written;
+};
+
+namespace {
+
+/// Leaves share a few locks, which keeps a mutex out of every tensor.
+std::scoped_lock<std::mutex> lock(const TensorImpl& leaf) {
+  static std::array<std::mutex, 61> mutexes;
+  return std::scoped_lock(mutexes[reinterpret_cast<std::uintptr_t>(&leaf) % mutexes.size()]);
+}
+
+LeafState& state_of(TensorImpl& leaf) {
+  if (!leaf.leaf) leaf.leaf = std::make_shared<LeafState>();
+  return *leaf.leaf;
+}
+
+}  // namespace
+
+void accumulate_grad(const Tensor& leaf, Tensor grad) {
+  TensorImpl& self = impl(leaf);
+  const auto locked = lock(self);
+  const Stream stream = current_stream(leaf.device());
+  const bool was_on_side_stream = self.leaf && self.leaf->written;
+  if (!self.grad.defined()) {
+    self.grad = is_exclusive(grad) ? std::move(grad) : copy_of(grad);
+  } else {
+    // The lock orders the launches, but only an event orders the work of two streams.
+    if (was_on_side_stream || stream.handle() != nullptr) {
+      stream.wait(was_on_side_stream ? *self.leaf->written : Event({leaf.device(), nullptr}));
+      self.grad.record_stream(stream);
+    }
+    self.grad.add_(grad);
+  }
+  if (stream.handle() != nullptr) {
+    state_of(self).written.emplace(stream);
+  } else if (was_on_side_stream) {
+    self.leaf->written.reset();
+  }
+}
+
+bool has_hooks(const Tensor& leaf) {
+  const auto locked = lock(impl(leaf));
+  return impl(leaf).leaf && !impl(leaf).leaf->hooks.empty();
+}
+
+void run_hooks(const Tensor& leaf) {
+  // The hooks are copied and run unlocked, since one may read the gradient or remove itself.
+  const auto hooks = [&] {
+    const auto locked = lock(impl(leaf));
+    return state_of(impl(leaf)).hooks;
+  }();
+  for (const auto& [number, hook] : hooks) hook(leaf);
+}
+
+std::function<void()> Tensor::register_post_accumulate_grad_hook(
+    std::function<void(const Tensor&)> hook) const {
+  if (!is_leaf() || !requires_grad()) {
+    fail("register_post_accumulate_grad_hook: the tensor must be a leaf that requires a gradient");
+  }
+  const auto locked = lock(*impl_);
+  LeafState& state = state_of(*impl_);
+  state.hooks[state.next_hook] = std::move(hook);
+  return [weak = std::weak_ptr(impl_), number = state.next_hook++] {
+    const std::shared_ptr<TensorImpl> leaf = weak.lock();
+    if (!leaf) return;
+    const auto locked = lock(*leaf);
+    leaf->leaf->hooks.erase(number);
+  };
+}
+
+Tensor Tensor::grad() const {
+  const auto locked = lock(impl(*this));
+  return impl_->grad;
+}
+
+void Tensor::set_grad(const Tensor& grad) const {
+  if (grad.defined()) {
+    require_alike("set_grad", *this, "the tensor", grad, "grad");
+    require_shape("set_grad", grad, "grad", shape());
+  }
+  Tensor own = grad.defined() ? packed(grad).detach() : grad;
+  const auto locked = lock(impl(*this));
+  std::swap(impl_->grad, own);
+}
+
+}  // namespace fusel

@@ -1,0 +1,14 @@
+#pragma once
+// What a backward pass does to a leaf. Passes on several threads and streams may share one.
+
+#include <fusel/tensor/tensor.h>
+
+namespace fusel {
+
+/// Adds `grad` to the leaf's gradient. A first gradient that nobody else holds is adopted.
+void accumulate_grad(const Tensor& leaf, Tensor grad);
+
+bool has_hooks(const Tensor& leaf);
+void run_hooks(const Tensor& leaf);
+
+}  // namespace fusel

@@ -1,0 +1,40 @@
+#pragma once
+// Method::fused as a stateless pair of functions. Neither knows of a tape: record() wraps the pair
+// in losses.cpp, a torch.autograd.Function wraps it in Python, and each keeps the saved tensors.
+
+#include <fusel/losses/detail/problem.h>
+
+#include <array>
+
+namespace fusel::losses {
+
+/// What backward needs of a forward pass.
+struct Saved {
+  /// It keeps its tensors only if backward must recompute, and its labels if there is a label_grad.
+  Problem problem;
+  bool recompute = false;
+  PerInput<DType> dtypes{};
+  /// Unless backward recomputes, these are the gradients for an upstream of 1.
+  PerInput<Tensor> unit_grads{};
+  Tensor label_grad{};
+
+  /// Moves all tensors out, for a tape to keep. Some are undefined.
+  std::vector<Tensor> release();
+  /// A copy with the tensors back in their places. `tensor(i)` gives the i-th of release().
+  Saved with(const std::function<Tensor(std::size_t)>& tensor) const;
+};
+
+struct Forward {
+  Loss loss;
+  Saved saved;
+};
+
+/// Forms the loss, and prepares the gradients that problem.wanted asks for. If they take the memory
+/// of the logits, any later use of the logits throws. A call that fails leaves the logits whole,
+/// unless a kernel has written to them already.
+Forward fused_forward(Problem problem, const LossOptions& options);
+
+/// Unless `retained`, it may write the gradients over the saved tensors.
+PerInput<Tensor> fused_backward(Saved saved, const Tensor& upstream, bool retained);
+
+}  // namespace fusel::losses

@@ -1,0 +1,62 @@
+#pragma once
+// One pass of a fused loss over all its rows. The plan's path does the work, each in its own file.
+
+#include <fusel/losses/detail/plan.h>
+
+namespace fusel::losses {
+
+/// The rows with the counted ones first, so that no GEMM is spent on the others. Making it waits
+/// for the device, which is the only wait of a loss.
+struct RowOrder {
+  RowOrder() = default;
+  explicit RowOrder(const Problem& problem);
+
+  kernels::Chunk chunk(Index first, Index count) const;
+  kernels::Chunk skipped() const { return chunk(counted, list.numel() - counted); }
+
+  Tensor list;  // [rows]
+  Index counted = 0;
+  double max_weight = 0, weight_sum = 0;
+};
+
+class Pass {
+ public:
+  /// Without an upstream gradient this is the forward pass, which forms the wanted gradients unless
+  /// the plan leaves them to backward. With one it always forms them.
+  explicit Pass(Problem given, const Tensor& upstream = {});
+
+  void run();
+
+  // What the paths work with.
+
+  /// Launches the row kernel on these rows.
+  void row_loss(kernels::Chunk chunk);
+  /// Calls f for each chunk of the counted rows, and then settles the skipped ones.
+  void each_chunk(const std::function<void(kernels::Chunk)>& f);
+
+  Problem problem;
+  RowOrder order;  // It is filled only if a side is a head.
+  Plan plan;
+  kernels::RowLoss args{};
+
+  // What they give.
+
+  Tensor report;           // [statistics, rows]
+  PerInput<Tensor> grads;  // A head's may be wider than its dtype.
+  Tensor label_grad;       // [rows]; see kernels::Rescale.
+  bool wrote_logits = false;
+
+ private:
+  void point_at_logits();
+
+  Tensor upstream_;
+};
+
+void run_logits(Pass& pass);
+void run_chunked(Pass& pass);
+void run_exp_epilogue(Pass& pass);
+
+/// The path of this thread's latest pass, by which tests know what they have covered.
+Path last_path();
+
+}  // namespace fusel::losses

@@ -1,0 +1,198 @@
+// Method::dense: the definition of every loss, in ordinary ops. Only the row mask and the check of
+// a top k's ids come from kernels, which the fused method shares. Tensors are [rows, V] unless
+// said.
+
+#include <fusel/autograd/grad_mode.h>
+#include <fusel/losses/detail/reference.h>
+#include <fusel/losses/kernels/bookkeeping.h>
+#include <fusel/ops/arithmetic.h>
+#include <fusel/ops/copies.h>
+#include <fusel/ops/indexing.h>
+#include <fusel/ops/products.h>
+#include <fusel/ops/reduce.h>
+#include <fusel/ops/softmax.h>
+#include <fusel/ops/unary.h>
+#include <fusel/ops/views.h>
+#include <fusel/tensor/backend/launch.h>
+#include <fusel/tensor/detail/fail.h>
+#include <fusel/tensor/detail/map.h>
+#include <fusel/tensor/factories.h>
+
+namespace fusel::losses {
+namespace {
+
+constexpr double inf = kernels::infinity<double>();
+
+Tensor scaled(const Tensor& x, double factor) { return factor == 1 ? x : x * factor; }
+
+/// Σ exp(log_p) * x over each row, where 0 * anything is 0 and tiny * inf is inf.
+Tensor expectation(const Tensor& log_p, const Tensor& x) {
+  const Tensor counted = where(log_p == -inf, 0, x);
+  return sum(where(counted == inf, 1, exp(log_p)) * counted, -1);
+}
+
+Tensor divergence(const kernels::Objective& objective, const Tensor& log_p, const Tensor& log_q) {
+  switch (objective.divergence) {
+    case Divergence::cross_entropy: return expectation(log_p, -log_q);
+    case Divergence::forward_kl: return expectation(log_p, log_p - log_q);
+    case Divergence::reverse_kl: return expectation(log_q, log_q - log_p);
+    case Divergence::jsd: {
+      const double beta = objective.beta;
+      const Tensor log_m = logaddexp(log_p + std::log(beta), log_q + std::log1p(-beta));
+      return beta * expectation(log_p, log_p - log_m) +
+             (1 - beta) * expectation(log_q, log_q - log_m);
+    }
+  }
+  fail("there is no formula for the divergence {}", objective.divergence);
+}
+
+class Definition {
+ public:
+  explicit Definition(Problem problem)
+      : p_(std::move(problem)), counted_(unsqueeze(p_.mask.weights != 0, 1)) {}
+
+  /// Fills in a loss that has only its count and weight_sum so far.
+  Loss complete(Loss loss) {
+    const kernels::Objective& o = p_.objective;
+    const Tensor z = values(p_.student);
+    const Tensor nothing = zeros({p_.rows}, p_.compute, p_.device);
+    const Tensor hard = o.hard_weight != 0 ? hard_term(z) : nothing;
+    const Tensor soft = p_.target != Target::none ? soft_term(z) : nothing;
+    Tensor total = scaled(hard, o.hard_weight) + scaled(soft, o.soft_weight);
+    // A loss with neither term still has a history, and a gradient of zeros.
+    if (!total.requires_grad() && z.requires_grad()) total = total + sum(narrow(z, 1, 0, 0), 1);
+
+    loss.value = reduce(total);
+    loss.hard = reduce(hard.detach());
+    loss.soft = reduce(soft.detach());
+    if (o.metrics) {
+      const Tensor log_q = log_softmax(z.detach(), 1);
+      loss.correct = sum(argmax(z, 1) == p_.mask.labels);
+      loss.entropy = sum(where(squeeze(counted_, 1), expectation(log_q, -log_q), 0));
+    }
+    return loss;
+  }
+
+ private:
+  /// Flattens x to [rows, ·], and replaces whatever a skipped row held, which may be NaN.
+  Tensor rows(const Tensor& x) const {
+    return where(counted_, reshape(x, {p_.rows, x.size(-1)}), 1);
+  }
+
+  Tensor within_vocab(const Tensor& x) const {
+    return x.size(1) == p_.vocab ? x : narrow(x, 1, 0, p_.vocab);
+  }
+
+  /// A side's logits or probabilities, in the compute dtype.
+  Tensor values(const Side& side) const {
+    if (!side.is_head()) return within_vocab(rows(side.values)).to(p_.compute);
+    return reference_logits(side, rows(side.values), p_.vocab, p_.compute);
+  }
+
+  Tensor reduce(const Tensor& losses) const {
+    const Tensor weighted = where(squeeze(counted_, 1), losses * p_.mask.weights, 0);
+    return p_.reduction == Reduction::none ? reshape(weighted, p_.batch)
+                                           : sum(weighted) * p_.mask.scale;
+  }
+
+  Tensor hard_term(const Tensor& z) const {
+    const double a = p_.objective.smoothing;
+    const Tensor log_q = log_softmax(z, 1), labels = unsqueeze(clamp(p_.mask.labels, 0), 1);
+    Tensor loss =
+        a < 1 ? squeeze(gather(log_q, 1, labels), 1) * (a - 1) : zeros_like(p_.mask.weights);
+    if (a > 0) {
+      const Tensor finite = z != -inf;
+      loss = loss - a * sum(where(finite, log_q, 0), 1) / sum(finite, 1);
+    }
+    if (p_.objective.z_loss > 0) {
+      const Tensor lse = logsumexp(z, 1);
+      loss = loss + p_.objective.z_loss * lse * lse;
+    }
+    return loss;
+  }
+
+  Tensor soft_term(const Tensor& z) {
+    const kernels::Objective& o = p_.objective;
+    const Tensor tempered = scaled(z, o.inv_temperature);
+    if (p_.target == Target::top_k) return top_k_term(tempered);
+    const Tensor log_q = log_softmax(tempered, 1);
+    Tensor log_p = values(p_.teacher);
+    if (p_.target == Target::logits) {
+      log_p = log_softmax(scaled(log_p, o.inv_temperature), 1);
+    } else {
+      log_p = log(o.takes_any_mass ? log_p : log_p / abs(sum(log_p, 1, true)));
+    }
+    return divergence(o, log_p, log_q) + nan_if_any(log_p, log_q);
+  }
+
+  /// 0 for each row, or NaN if either side has one, even where the other has no mass.
+  static Tensor nan_if_any(const Tensor& log_p, const Tensor& log_q) {
+    const Tensor probe = select(log_q.detach(), 1, 0) + sum(log_p, 1);
+    return where(probe != probe, probe, 0);
+  }
+
+  /// The teacher's top k as a whole row of log-probabilities, and their logsumexp in f64.
+  std::pair<Tensor, Tensor> scatter_teacher() {
+    const kernels::TopKView top_k = top_k_view(p_);
+    const Shape slots{p_.rows, top_k.k}, columns{p_.rows, p_.vocab + 1};  // Empty slots go last.
+    const Tensor ids = empty(slots, DType::i64, p_.device),
+                 given = empty(slots, DType::f64, p_.device);
+    launch(p_.device, {p_.rows, top_k.k, p_.compute},
+           kernels::CleanSlots{top_k, span(p_.mask.weights), static_cast<Index*>(ids.data_ptr()),
+                               static_cast<double*>(given.data_ptr())});
+    if (p_.device.is_cpu()) synchronize(p_.device);
+
+    // Repeated ids add up in whichever of their slots wins a scatter.
+    const Tensor numbers = expand(arange(top_k.k, DType::i32, p_.device), slots);
+    const Tensor winners =
+        gather(scatter(zeros(columns, DType::i32, p_.device), 1, ids, numbers), 1, ids);
+    const Tensor sums = gather(scatter_add(zeros_like(given), 1, winners, exp(given)), 1, winners);
+    const Tensor merged = where(sums < 1e-300, given, log(sums)).to(p_.compute);
+    return {within_vocab(scatter(full(columns, -inf, p_.compute, p_.device), 1, ids, merged)),
+            logsumexp(given, 1, true)};
+  }
+
+  Tensor top_k_term(const Tensor& z) {
+    const kernels::Objective& o = p_.objective;
+    auto [log_p, log_mass] = scatter_teacher();
+    Tensor log_q = log_softmax(z, 1);
+    const Tensor has_slot = log_mass != -inf, poison = nan_if_any(log_p, log_q);
+    if (o.tail == Tail::bucket) {
+      const Tensor stored = log_p != -inf;
+      const Tensor q_tail = logsumexp(where(stored, -inf, log_q), 1, true);
+      const Tensor given = p_.tail_logprob.defined() ? rows(p_.tail_logprob).to(DType::f64)
+                                                     : log(clamp(1 - exp(log_mass), o.least_tail));
+      const Tensor p_tail = where(q_tail == -inf, -inf, where(has_slot, given, 0));
+      log_mass = logaddexp(log_mass, p_tail);
+      log_p = cat({log_p, p_tail.to(p_.compute)}, 1);
+      log_q = cat({where(stored, log_q, -inf), q_tail}, 1);
+    } else if (o.tail == Tail::renormalize_both) {
+      log_p = where(has_slot, log_p, 0);  // Such a row's result is dropped below.
+      log_q = log_softmax(where(log_p == -inf, -inf, z), 1);
+    }
+    if (o.tail != Tail::drop) log_p = log_p - where(has_slot, log_mass, 0).to(p_.compute);
+    return where(squeeze(has_slot, 1), divergence(o, log_p, log_q), 0) + poison;
+  }
+
+  Problem p_;
+  Tensor counted_;  // [rows, 1]
+};
+
+}  // namespace
+
+Tensor reference_logits(const Side& head, const Tensor& hidden, Index vocab, DType dtype) {
+  const auto cut = [&](const Tensor& x) {
+    return x.defined() && x.size(0) != vocab ? narrow(x, 0, 0, vocab) : x;
+  };
+  const Tensor z = scaled(linear(hidden, cut(head.weight), cut(head.bias), dtype), head.scale);
+  return head.softcap > 0 ? where(z == -inf, z, head.softcap * tanh(z / head.softcap)) : z;
+}
+
+Loss reference_loss(Problem problem, const LossOptions& options) try {
+  const Loss counts = mask_rows(problem, options);
+  return Definition(problem).complete(counts);
+} catch (const OutOfMemory& error) {
+  advise_on_memory(problem, error);
+}
+
+}  // namespace fusel::losses

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <fusel/losses/detail/problem.h>
+
+namespace fusel::losses {
+
+/// Method::dense. It is made of differentiable ops, so its value has their history.
+Loss reference_loss(Problem problem, const LossOptions& options);
+
+/// A head's first `vocab` logits for some rows of hidden states.
+Tensor reference_logits(const Side& head, const Tensor& hidden, Index vocab, DType dtype);
+
+}  // namespace fusel::losses

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <fusel/io/detail/json.h>
+
+#include <optional>
+
+namespace fusel::nn {
+
+enum class Activation : std::uint8_t { gelu, gelu_tanh, relu, silu };
+
+/// The fields of a config.json, or of an object in one, where null is as good as missing. Each
+/// field that is read is written back with the value that it was given or took by default, since
+/// vLLM, llama.cpp and mlx-lm have defaults of their own.
+class Config {
+ public:
+  explicit Config(Json object) : object_(std::move(object)) {}
+
+  const Json& operator[](const char* key) const { return member(object_, key); }
+  bool contains(const char* key) const { return object_.contains(key); }
+  void set(const char* key, Json value) { object_[key] = std::move(value); }
+  const Json& completed() const { return object_; }
+
+  std::int64_t size(const char* key, std::int64_t usual, std::int64_t most = 1 << 24);
+  double positive(const char* key, std::optional<double> usual = {});
+  bool flag(const char* key, bool usual);
+  Activation activation(const char* key, const char* usual);
+  /// Writes the default of a special token that is missing altogether, if the vocabulary has it.
+  void default_token(const char* key, std::int64_t usual, std::int64_t vocab_size);
+
+  /// For a feature that is not implemented: the field must be missing or have this value.
+  void require(const char* key, const Json& allowed) const;
+  [[noreturn]] void refuse(const char* key, std::string_view rule) const;
+
+ private:
+  const Json& or_default(const char* key, const Json& usual);
+
+  Json object_;
+};
+
+inline constexpr std::int64_t most_layers = 1024;
+
+}  // namespace fusel::nn

@@ -1,0 +1,56 @@
+#include <fusel/nn/models/spec.h>
+
+namespace fusel::nn {
+
+ModelSpec gpt2_spec(Config& config) {
+  config.require("scale_attn_by_inverse_layer_idx", false);
+  config.require("add_cross_attention", false);
+  // `transformers` takes Llama's names for these too, and prefers them.
+  for (const auto& [own, other] : {std::pair{"n_positions", "max_position_embeddings"},
+                                   {"n_layer", "num_hidden_layers"},
+                                   {"n_embd", "hidden_size"},
+                                   {"n_head", "num_attention_heads"}}) {
+    if (!config[other].is_null()) config.set(own, config.size(other, 1));
+  }
+  const std::int64_t hidden_size = config.size("n_embd", 768), heads = config.size("n_head", 12);
+  if (hidden_size % heads != 0) config.refuse("n_head", "must divide n_embd");
+  const LayerSpec layer{
+      .norm{NormSpec::Kind::layer, config.positive("layer_norm_epsilon", 1e-5)},
+      .attention{
+          .num_heads = heads,
+          .num_kv_heads = heads,
+          .head_dim = hidden_size / heads,
+          .scale = config.flag("scale_attn_weights", true) ? std::nullopt : std::optional(1.0),
+          .qkv_bias = true,
+          .output_bias = true},
+      .mlp{.intermediate_size = config.size("n_inner", 4 * hidden_size),
+           .activation = config.activation("activation_function", "gelu_new"),
+           .gated = false,
+           .bias = true}};
+  ModelSpec spec{.architecture = "GPT2LMHeadModel",
+                 .tokenizer_class = "GPT2Tokenizer",
+                 .vocab_size = config.size("vocab_size", 50257),
+                 .hidden_size = hidden_size,
+                 .max_positions = config.size("n_positions", 1024),
+                 .layers = std::vector(config.size("n_layer", 12, most_layers), layer),
+                 .final_norm = layer.norm,
+                 .tied = config.flag("tie_word_embeddings", true),
+                 .names{.base = "transformer",
+                        .embed_tokens = "wte",
+                        .layers = "h",
+                        .final_norm = "ln_f",
+                        .embed_positions = "wpe",
+                        .attention_norm = "ln_1",
+                        .mlp_norm = "ln_2",
+                        .qkv = "attn.c_attn",
+                        .output = "attn.c_proj",
+                        .up = "mlp.c_fc",
+                        .down = "mlp.c_proj",
+                        .transposed = true}};
+  config.set("n_ctx", spec.max_positions);  // llama.cpp and mlx-lm read this older name.
+  for (const char* key : {"bos_token_id", "eos_token_id"})
+    config.default_token(key, 50256, spec.vocab_size);
+  return spec;
+}
+
+}  // namespace fusel::nn

@@ -1,0 +1,57 @@
+#include <fusel/nn/models/spec.h>
+
+#include <fmt/ranges.h>
+
+#include <map>
+
+namespace fusel::nn {
+
+ModelSpec read_spec(std::string_view config_json) {
+  static const std::map<std::string, ModelSpec (*)(Config&)> families{
+      {"gpt2", gpt2_spec}, {"llama", llama_spec}, {"qwen2", qwen2_spec}};
+
+  const Json given = parse_object(config_json);
+  Config config(given);
+  const auto family = families.find(config["model_type"].is_string() ? config["model_type"] : "");
+  if (family == families.end()) {
+    std::vector<std::string> names;
+    for (const auto& [name, read] : families) names.push_back(name);
+    config.refuse("model_type", fmt::format("only {} are supported", fmt::join(names, ", ")));
+  }
+  config.require("quantization_config", nullptr);
+  config.require("auto_map", nullptr);              // It names code of the model's own.
+  config.require("transformers_weights", nullptr);  // It names another file of weights.
+  config.require("is_causal", true);
+  if (!config["pruned_heads"].empty()) config.require("pruned_heads", nullptr);
+
+  ModelSpec spec = family->second(config);
+  spec.initializer_range = config.positive("initializer_range", 0.02);
+  config.set("architectures", Json::array({spec.architecture}));
+  spec.given = given;
+  spec.complete = config.completed();
+  return spec;
+}
+
+double ModelSpec::parameter_count() const {
+  double rows = static_cast<double>(vocab_size * (tied ? 1 : 2));
+  if (!names.embed_positions.empty()) rows += static_cast<double>(max_positions);
+  for (const auto& [norm, attention, mlp] : layers) {
+    rows += static_cast<double>(2 * (attention.num_heads + attention.num_kv_heads) *
+                                    attention.head_dim +
+                                (mlp.gated ? 3 : 2) * mlp.intermediate_size);
+  }
+  return rows * static_cast<double>(hidden_size);
+}
+
+/// A layer keeps the input and the output of both norms, the queries and the attention's output,
+/// and the inputs of its MLP's GEMMs.
+double ModelSpec::activations_per_token() const {
+  double count = 0;
+  for (const auto& [norm, attention, mlp] : layers) {
+    count += static_cast<double>(4 * hidden_size + 2 * attention.num_heads * attention.head_dim +
+                                 (mlp.gated ? 3 : 1) * mlp.intermediate_size);
+  }
+  return count;
+}
+
+}  // namespace fusel::nn

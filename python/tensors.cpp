@@ -1,0 +1,217 @@
+#include "tensors.h"
+
+#include <fusel/tensor/detail/fail.h>
+#include <fusel/tensor/detail/impl.h>
+#include <fusel/tensor/factories.h>
+#include <fusel/tensor/memory.h>
+
+#include <nanobind/ndarray.h>
+
+#include <array>
+#include <unordered_map>
+
+namespace fusel::python {
+namespace {
+
+namespace dl = nb::dlpack;
+
+// These two have the layouts of DLManagedTensorVersioned and DLPackExchangeAPI, which the dlpack.h
+// of Debian 12 and Ubuntu 24.04 does not have yet.
+struct ManagedTensor {
+  std::uint32_t major, minor;
+  void* context;
+  void (*release)(ManagedTensor*);
+  std::uint64_t flags;
+  dl::dltensor tensor;
+};
+
+struct ExchangeApi {
+  std::uint32_t major, minor;
+  const void* older;
+  int (*allocate)(dl::dltensor* prototype, ManagedTensor** out, void* context,
+                  void (*on_error)(void* context, const char* kind, const char* message));
+  const void *managed_from_python, *managed_to_python;
+  int (*borrow)(PyObject* tensor, dl::dltensor* out);
+  int (*current_stream)(int device_type, int index, void** out);
+};
+
+struct DTypeName {
+  DType dtype;
+  dl::dtype_code code;
+  const char* name;
+};
+
+constexpr std::array<DTypeName, 7> dtypes{{{DType::f64, dl::dtype_code::Float, "float64"},
+                                           {DType::f32, dl::dtype_code::Float, "float32"},
+                                           {DType::bf16, dl::dtype_code::Bfloat, "bfloat16"},
+                                           {DType::f16, dl::dtype_code::Float, "float16"},
+                                           {DType::i64, dl::dtype_code::Int, "int64"},
+                                           {DType::i32, dl::dtype_code::Int, "int32"},
+                                           {DType::boolean, dl::dtype_code::Bool, "bool"}}};
+
+constexpr int dl_cpu = nb::device::cpu::value, dl_cuda = nb::device::cuda::value,
+              dl_pinned = nb::device::cuda_host::value;
+
+/// It is used under the GIL, and never destroyed, as Python is gone by then.
+struct Torch {
+  const ExchangeApi* api;
+  nb::object tensor_type, device_type, empty, out_of_memory;
+  std::array<nb::object, dtypes.size()> dtype;
+  std::unordered_map<int, nb::object> devices;  // These take their memory from PyTorch.
+};
+Torch& torch = *new Torch;
+
+/// Gives fusel's allocator its workspaces. PyTorch allocates on its current stream, which is ours
+/// too. The allocator's lock guards this class, which needs no GIL.
+class TorchAllocator : public Upstream {
+ public:
+  explicit TorchAllocator(Device device) : device_(device) {}
+
+  void* allocate(std::size_t bytes, void* /*stream*/) override {
+    auto size = static_cast<std::int64_t>(bytes);
+    dl::dltensor prototype{
+        .device{device_.is_cuda() ? dl_cuda : dl_cpu, std::max(device_.index(), 0)},
+        .ndim = 1,
+        .dtype{static_cast<std::uint8_t>(dl::dtype_code::UInt), 8, 1},
+        .shape = &size};
+    ManagedTensor* made = nullptr;
+    if (torch.api->allocate(&prototype, &made, nullptr, [](void*, const char*, const char*) {}) !=
+        0)
+      return nullptr;
+    return live_.emplace(made->tensor.data, made).first->first;
+  }
+  void release(void* data, std::size_t /*bytes*/) noexcept override {
+    ManagedTensor* made = live_.extract(data).mapped();
+    made->release(made);
+  }
+  std::unique_ptr<Fence> fence(void* /*stream*/) override {
+    fail("record_stream: PyTorch's memory follows PyTorch's streams");
+  }
+  std::string name() const override { return to_string(device_); }
+
+ private:
+  Device device_;
+  std::unordered_map<void*, ManagedTensor*> live_;
+};
+
+/// This is not done at import, which would start CUDA before the user has chosen GPUs or forked.
+Device adopt(Device device) {
+  if (torch.devices.contains(device.index())) return device;
+  torch.devices[device.index()] = torch.device_type(to_string(device).c_str());
+  allocator(device).set_caching(false);
+  allocator(device).set_upstream(std::make_shared<TorchAllocator>(device));
+  return device;
+}
+
+/// The deleter of a view's owner. It also says which view of the storage is the torch.Tensor.
+struct Original {
+  Shape shape, strides;
+
+  void operator()(void* tensor) const {
+    const nb::gil_scoped_acquire gil;
+    Py_DECREF(static_cast<PyObject*>(tensor));
+  }
+};
+
+[[noreturn]] void refuse_layout(nb::handle tensor, const char* op, const char* name) {
+  PyErr_Clear();
+  const auto text_of = [&](const char* key) {
+    return std::string(nb::str(nb::handle(nb::getattr(tensor, key))).c_str());
+  };
+  fail("{}: {} must be dense and on the CPU or CUDA, but is {} on {}", op, name, text_of("layout"),
+       text_of("device"));
+}
+
+Tensor borrow(nb::handle tensor, const char* op, const char* name) {
+  dl::dltensor x;
+  if (torch.api->borrow(tensor.ptr(), &x) != 0) refuse_layout(tensor, op, name);
+  const int place = x.device.device_type;
+  if (place != dl_cpu && place != dl_pinned && place != dl_cuda) refuse_layout(tensor, op, name);
+  const auto* known = std::ranges::find_if(dtypes, [&](const DTypeName& d) {
+    return x.dtype.code == static_cast<int>(d.code) && x.dtype.bits == 8 * size_of(d.dtype);
+  });
+  if (known == dtypes.end())
+    fail("{}: {} has none of the dtypes f64, f32, bf16, f16, i64, i32, boolean", op, name);
+  const Original original{{x.shape, x.shape + x.ndim}, {x.strides, x.strides + x.ndim}};
+  if (x.data == nullptr && original.shape.numel() > 0)
+    fail("{}: {} has no memory of its own, so it cannot be read", op, name);
+  return from_blob(
+      static_cast<std::byte*>(x.data) + x.byte_offset, original.shape, known->dtype,
+      {.device = adopt(place == dl_cuda ? Device::cuda(x.device.device_id) : Device::cpu()),
+       .strides = original.strides,
+       .owner = {static_cast<void*>(tensor.inc_ref().ptr()), original}});
+}
+
+}  // namespace
+
+void connect(const nb::module_& module) {
+  torch.tensor_type = module.attr("Tensor");
+  torch.device_type = module.attr("device");
+  torch.empty = module.attr("empty");
+  torch.out_of_memory = module.attr("OutOfMemoryError");
+  for (const DTypeName& d : dtypes) torch.dtype[static_cast<int>(d.dtype)] = module.attr(d.name);
+  torch.api = static_cast<const ExchangeApi*>(
+      nb::cast<nb::capsule>(torch.tensor_type.attr("__dlpack_c_exchange_api__")).data());
+  if (torch.api->major != 1)
+    fail("this PyTorch has DLPack {}, and fusel needs 1", torch.api->major);
+}
+
+Tensor view_of(nb::handle tensor, const char* op, const char* name) {
+  if (tensor.is_none()) return {};
+  if (!tensor.type().is(torch.tensor_type)) {
+    if (!nb::isinstance(tensor, torch.tensor_type))
+      fail("{}: {} must be a Tensor, but is {}", op, name, nb::inst_name(tensor).c_str());
+    if (nb::hasattr(tensor, "placements")) {
+      fail(
+          "{}: {} is a DTensor, and a plain tensor is needed. Under FSDP, call the loss inside "
+          "forward(), where the weight is whole. Otherwise pass "
+          "full_tensor(grad_placements=[...]), with Partial(\"avg\") for each mesh dimension whose "
+          "ranks have different rows, as in "
+          "FSDP, and Replicate() for each whose ranks have the same, as in tensor parallelism",
+          op, name);
+    }
+  }
+  return borrow(
+      tensor.attr("is_neg")().is(Py_True) ? tensor.attr("resolve_neg")() : nb::borrow(tensor), op,
+      name);
+}
+
+Stream torch_stream(Device device) {
+  void* stream = nullptr;
+  if (device.is_cuda() && torch.api->current_stream(dl_cuda, device.index(), &stream) != 0)
+    throw nb::python_error();
+  return {device, stream};
+}
+
+Tensor torch_empty(const Shape& shape, DType dtype, Device device) {
+  const nb::gil_scoped_acquire gil;
+  nb::list sizes;
+  for (const std::int64_t size : shape) sizes.append(size);
+  try {
+    return borrow(torch.empty(sizes, nb::arg("dtype") = torch.dtype[static_cast<int>(dtype)],
+                              nb::arg("device") = torch.devices.at(device.index())),
+                  "empty", "the result");
+  } catch (const nb::python_error& error) {
+    if (!error.matches(torch.out_of_memory)) throw;
+    fail<OutOfMemory>("{} is out of memory: asked for {}", device,
+                      format_bytes(shape.numel() * size_of(dtype)));
+  }
+}
+
+Tensor exported(const Tensor& x) {
+  if (!x.defined()) return x;
+  const auto* original = std::get_deleter<Original>(impl(x).storage->owner);
+  if (original != nullptr && x.shape() == original->shape && x.strides() == original->strides)
+    return x;
+  return torch_empty(x.shape(), x.dtype(), x.device()).copy_(x.detach());
+}
+
+nb::list to_torch(const std::vector<Tensor>& tensors) {
+  nb::list all;
+  for (const Tensor& x : tensors)
+    all.append(
+        nb::handle(x.defined() ? static_cast<PyObject*>(impl(x).storage->owner.get()) : Py_None));
+  return all;
+}
+
+}  // namespace fusel::python

@@ -1,0 +1,33 @@
+#pragma once
+// Tensors, memory and streams between PyTorch and fusel. They pass through the C functions that
+// DLPack 1.3 has PyTorch publish, so this module is not linked against PyTorch.
+
+#include <fusel/tensor/tensor.h>
+
+#include <nanobind/nanobind.h>
+
+namespace fusel::python {
+
+namespace nb = nanobind;
+
+/// Must be called once before anything else here.
+void connect(const nb::module_& torch);
+
+/// A view of a torch.Tensor, or an undefined tensor for None. From then on, all of fusel's memory
+/// on that device is PyTorch's. `name` is for errors.
+Tensor view_of(nb::handle tensor, const char* op, const char* name);
+
+Stream torch_stream(Device device);
+
+// The next two take the GIL themselves.
+
+/// A view of a new torch.empty().
+Tensor torch_empty(const Shape& shape, DType dtype, Device device);
+
+/// x itself if it is the whole view of a torch.Tensor, and otherwise a copy that is.
+Tensor exported(const Tensor& x);
+
+/// The torch.Tensor behind each result of exported(), or None.
+nb::list to_torch(const std::vector<Tensor>& tensors);
+
+}  // namespace fusel::python

@@ -1,0 +1,40 @@
+"""Tiny models with a real kind of tokenizer."""
+
+import json
+from pathlib import Path
+
+import torch
+import transformers as hf
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+TEXT = "".join(f"Line {i * 37 % 101} of the café's {i % 7}th page.\n" for i in range(200))
+END = "<|endoftext|>"
+
+
+def byte_level_tokenizer(text=TEXT, size=300):
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(vocab_size=size, special_tokens=[END], initial_alphabet=alphabet)
+    tokenizer.train_from_iterator([text], trainer)
+    return tokenizer
+
+
+def save_gpt2(folder):
+    """It is laid out as openai-community/gpt2 is, whose tokenizer_config.json names no class."""
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 320, "n_embd": 8, "n_layer": 1, "n_head": 2, "n_positions": 64}
+    hf.GPT2LMHeadModel(hf.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)).save_pretrained(
+        folder
+    )
+    tokenizer = byte_level_tokenizer()
+    tokenizer.save(f"{folder}/tokenizer.json")
+    tokenizer.model.save(str(folder))
+    Path(folder, "tokenizer_config.json").write_text('{"model_max_length": 64}')
+
+
+def edit_json(path, change):
+    content = json.loads(Path(path).read_text())
+    change(content)
+    Path(path).write_text(json.dumps(content))

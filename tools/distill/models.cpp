@@ -1,0 +1,73 @@
+#include "models.h"
+
+#include <fusel/io/detail/archive.h>
+#include <fusel/io/detail/hash.h>
+
+namespace distill {
+
+nn::ModelSpec read_config(const fs::path& path) {
+  const fs::path file = fs::is_directory(path) ? path / "config.json" : path;
+  const Json config = read_object(file);
+  return at_place(file, [&] { return nn::read_spec(config.dump()); });
+}
+
+std::string model_hash(const fs::path& folder) {
+  return hash_of(read_object(folder / "config.json").dump() +
+                 hash_of(load_safetensors(folder).tensors));
+}
+
+std::string sampled_hash(const fs::path& path, std::optional<int> token_bits) {
+  std::vector<fs::path> files{path};
+  const bool folder = fs::is_directory(path);
+  if (folder) {
+    files.clear();
+    for (const fs::path& file : fs::directory_iterator(path)) {
+      if (file.extension() == ".safetensors" || file.filename() == "config.json")
+        files.push_back(file);
+    }
+    std::ranges::sort(files);
+  }
+  std::uint64_t hash = 0xcbf29ce484222325;  // This is FNV-1a.
+  const auto mix = [&](std::uint64_t value) { hash = (hash ^ value) * 0x100000001b3; };
+  for (const fs::path& name : files) {
+    if (!fs::is_regular_file(name)) continue;
+    const MappedFile file(name);
+    // The same text, prepared again today, has notes where its header had zeros.
+    if (!folder && file.size >= 1024 &&
+        file.text().substr(256).starts_with(R"({"format": "fusel-tokens")"))
+      std::fill_n(file.data.get() + 256, 768, 0);
+    mix(file.size);
+    constexpr std::size_t sample = 4096;
+    for (std::size_t at = 0; at < file.size; at += std::max(sample, folder ? file.size / 256 : 0)) {
+      for (const char byte : file.text().substr(at, sample)) mix(static_cast<unsigned char>(byte));
+    }
+  }
+  if (token_bits > 16) mix(*token_bits);  // Bare ids were always read as 16 bits then.
+  return fmt::format("{:016x}", hash);
+}
+
+void require_room_to_run(const std::vector<nn::ModelSpec>& models, Int tokens, const Settings& s) {
+  double weights = 0, widest = 0;
+  for (const nn::ModelSpec& model : models) {
+    // The last token of a window is only a label, except in a cache.
+    if (std::min(s.seq_len, tokens) - 1 > model.max_positions)
+      fail("--seq-len is {}, but a model has {} positions", s.seq_len, model.max_positions);
+    weights += model.parameter_count();
+    widest = std::max(
+        widest, static_cast<double>(model.hidden_size + model.layers[0].mlp.intermediate_size));
+  }
+  const auto rows = static_cast<double>(std::min(s.batch * s.seq_len, tokens));
+  require_memory(s.device, 2 * widest * rows * size_of(s.dtype) + weights * size_of(s.dtype),
+                 fmt::format("running {:.3g} parameters on --batch {} × --seq-len {}", weights,
+                             s.batch, s.seq_len));
+}
+
+void with_memory_advice(const std::function<void()>& work) {
+  try {
+    work();
+  } catch (const OutOfMemory& error) {
+    fail<OutOfMemory>("{}; a smaller --batch or --seq-len takes less", error.what());
+  }
+}
+
+}  // namespace distill

@@ -1,0 +1,148 @@
+#include "output_folder.h"
+
+#include <fusel/io/detail/hash.h>
+
+#include "progress.h"
+
+namespace distill {
+namespace {
+
+const std::string manifest_name = ".fusel-files.json", manifest_format = "fusel-model-files";
+
+std::string file_hash(const fs::path& path) {
+  return fs::is_regular_file(path) ? hash_of(MappedFile(path).text()) : "";
+}
+
+fs::path checked_output(const Settings& s) {
+  std::error_code absent;
+  for (const std::string& input : {s.teacher, s.student, s.tokenizer, s.cache, s.run}) {
+    for (const fs::path& output : {fs::path(s.out), fs::path(s.out) / "config.json"}) {
+      if (fs::equivalent(input, output, absent))
+        fail("{}: this output is also an input", output.native());
+    }
+  }
+  return s.out;
+}
+
+[[noreturn]] void refuse_foreign(const fs::path& file) {
+  fail(
+      "{}: fusel did not write this file, or it has changed since; move it, or choose another "
+      "--out",
+      file.native());
+}
+
+}  // namespace
+
+void refuse_model_in(const fs::path& folder) {
+  for (const std::string& name : files_in(folder)) {
+    if (is_model_file(name) || name == "checkpoint.safetensors")
+      fail("{}: this folder holds a model ({}); choose another --out", folder.native(), name);
+  }
+}
+
+OutputFolder::OutputFolder(const Settings& settings)
+    : path_(checked_output(settings)), lock_(path_) {
+  {
+    const OutputFile trial(path_ / "config.json");
+  }  // A read-only folder should show at once.
+  if (!has_manifest()) return;
+  const Json manifest = read_object(path_ / manifest_name);
+  if (member(manifest, "format") != manifest_format || member(manifest, "version") != 1)
+    fail("{}: this is no manifest of version 1", (path_ / manifest_name).native());
+  for (const auto& file : member(manifest, "files").items()) {
+    for (const Json& hash : file.value()) {
+      if (hash.is_string()) hashes_[file.key()].insert(hash.get<std::string>());
+    }
+  }
+}
+
+bool OutputFolder::has(const std::string& name) const {
+  return fs::exists(fs::symlink_status(path_ / name));
+}
+
+bool OutputFolder::has_manifest() const { return has(manifest_name); }
+
+bool OutputFolder::is_ours(const std::string& name) const {
+  return hashes_.contains(name) && hashes_.at(name).contains(file_hash(path_ / name));
+}
+
+void OutputFolder::claim(const std::string& name) { hashes_[name].insert(file_hash(path_ / name)); }
+
+void OutputFolder::require_room_for(const Files& files, bool has_run) const {
+  for (const std::string& name : files_in(path_)) {
+    if ((!is_model_file(name) && !is_tokenizer_file(name)) || is_ours(name)) continue;
+    if (is_model_file(name)) refuse_foreign(path_ / name);
+    const auto ours = files.find(name);
+    if (ours != files.end() ? hash_of(ours->second) != file_hash(path_ / name)
+                            : !has_run && hashes_.empty())
+      refuse_foreign(path_ / name);
+  }
+}
+
+void OutputFolder::write_manifest() const {
+  if (hashes_.empty()) {
+    fs::remove(path_ / manifest_name);
+    return;
+  }
+  write_atomically(
+      path_ / manifest_name,
+      Json{{"format", manifest_format}, {"version", 1}, {"files", hashes_}}.dump(2) + '\n');
+}
+
+void OutputFolder::remove_model() {
+  for (const std::string& name : files_in(path_)) {
+    if (is_ours(name)) fs::remove(path_ / name);
+  }
+  hashes_.clear();
+  write_manifest();
+}
+
+void OutputFolder::save_model(const nn::Decoder& model, const Files& files) {
+  require_room_for(files, true);  // The user may have added a file during the run.
+
+  // All is written aside first, so that a full disk leaves the earlier model as it was.
+  const fs::path staging = path_ / fmt::format(".model{}", partial_suffix);
+  const std::shared_ptr<void> cleanup(nullptr, [&](void*) {
+    std::error_code ignored;
+    fs::remove_all(staging, ignored);
+  });
+  model.save(staging);
+  for (const auto& [name, bytes] : files) {
+    if (name == "config.json") {
+      Json config = read_object(staging / name);
+      config.update(parse_object(bytes));
+      write_atomically(staging / name, config.dump(2) + '\n');
+    } else if (is_tokenizer_file(name) && (!has(name) || is_ours(name))) {
+      make_folder((staging / name).parent_path());
+      write_atomically(staging / name, bytes);
+    }
+  }
+
+  // While files are being renamed the manifest lists both the old and the new, in case of a crash.
+  decltype(hashes_) staged;
+  for (const std::string& name : files_in(staging)) {
+    if (!fs::is_regular_file(staging / name)) continue;
+    staged[name] = {file_hash(staging / name)};
+    hashes_[name].insert(*staged[name].begin());
+  }
+  write_manifest();
+  for (const std::string& name : files_in(path_)) {
+    if (staged.contains(name) || files.contains(name)) continue;
+    if (is_ours(name)) {
+      fs::remove(path_ / name);
+    } else if (is_tokenizer_file(name)) {
+      say("warning: {} is not from this run, and stays beside its model\n",
+          (path_ / name).native());
+    }
+  }
+  for (const auto& [name, hash] : staged) {
+    make_folder((path_ / name).parent_path());
+    fs::rename(staging / name, path_ / name);
+  }
+  hashes_ = staged;
+  write_manifest();
+  if (!Tokenizer::read(path_).exists())
+    say("warning: the model has no tokenizer; fusel-distill export --tokenizer DIR adds one\n");
+}
+
+}  // namespace distill

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <fusel/io/detail/file.h>
+
+#include "tokenizer.h"
+
+#include <set>
+
+namespace distill {
+
+/// The owner of a folder that a model is saved to. It replaces or deletes a file only if it can
+/// tell that fusel wrote it, for which it keeps the hashes of the model's files in a manifest.
+class OutputFolder {
+ public:
+  /// Locks the folder, which must be none of the command's inputs.
+  explicit OutputFolder(const Settings& settings);
+
+  const fs::path& path() const { return path_; }
+  bool has(const std::string& name) const;
+  bool has_manifest() const;
+
+  /// Takes a file, as it is now, for one that fusel wrote.
+  void claim(const std::string& name);
+  /// Refuses a folder with another model, or where saving these files would replace one that fusel
+  /// did not write. Only a folder that is ours already may have other tokenizer files.
+  void require_room_for(const Files& files, bool has_run) const;
+
+  /// `files` is a result of files_for_student().
+  void save_model(const nn::Decoder& model, const Files& files);
+  void remove_model();
+
+ private:
+  bool is_ours(const std::string& name) const;
+  void write_manifest() const;
+
+  fs::path path_;
+  FolderLock lock_;
+  std::map<std::string, std::set<std::string>> hashes_;  // Each file may have either of two.
+};
+
+/// Refuses a folder in which a file would be taken for a model's weights.
+void refuse_model_in(const fs::path& folder);
+
+}  // namespace distill
