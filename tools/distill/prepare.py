@@ -20,11 +20,14 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO
 
+REMEDY = "run: pip install huggingface_hub 'tokenizers<1' xxhash"
 try:
     import xxhash
     from tokenizers import Tokenizer
 except ImportError as missing:
-    raise SystemExit(f"{missing}; run: pip install huggingface_hub tokenizers xxhash") from None
+    raise SystemExit(f"{missing}; {REMEDY}") from None
+if not hasattr(Tokenizer, "encode"):
+    raise SystemExit(f"tokenizers 1 does not give the places of tokens, which are needed; {REMEDY}")
 
 MODEL_FILES = ["*.json", "model*.safetensors", "*.txt", "*.model", "*.tiktoken", "*.jinja"]
 # These are llm.c's magic number and version for each width of id.
