@@ -29,7 +29,7 @@ endforeach()
 
 set(cuda_sources ${sources})
 list(FILTER cuda_sources INCLUDE REGEX "\\.cu$")
-list(FILTER sources EXCLUDE REGEX "\\.cu$")
+list(FILTER sources EXCLUDE REGEX "\\.cu$|/cudnn_attention")
 if(FUSEL_CUDA)
   list(FILTER sources EXCLUDE REGEX "_none\\.cpp$")
 else()

@@ -1,6 +1,7 @@
 #pragma once
 // The whole library.
 
+#include <fusel/autograd/checkpoint.h>
 #include <fusel/autograd/grad_mode.h>
 #include <fusel/autograd/gradcheck.h>
 #include <fusel/autograd/record.h>
@@ -17,6 +18,7 @@
 #include <fusel/nn/module.h>
 #include <fusel/nn/optimizers.h>
 #include <fusel/nn/schedules.h>
+#include <fusel/ops/activations.h>
 #include <fusel/ops/arithmetic.h>
 #include <fusel/ops/attention.h>
 #include <fusel/ops/copies.h>

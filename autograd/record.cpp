@@ -1,4 +1,4 @@
-#include <fusel/autograd/detail/node.h>
+#include <fusel/autograd/detail/segment.h>
 #include <fusel/tensor/detail/check.h>
 #include <fusel/tensor/detail/impl.h>
 
@@ -23,6 +23,7 @@ std::shared_ptr<Node> make_node(std::string_view name, const Recording& recordin
     node->saved.push_back(x.defined() ? Node::Saved{x.detach(), impl(x).storage->version}
                                       : Node::Saved{});
   }
+  Segment::observe(node, recording.inputs);
   return node;
 }
 
@@ -54,6 +55,7 @@ Node::~Node() {
   std::vector<std::shared_ptr<Node>> own;
   if (doomed == nullptr) doomed = &own;
   backward = nullptr;  // Its captures may hold history too.
+  segment.reset();
   for (Edge& edge : inputs) {
     if (edge.node) doomed->push_back(std::move(edge.node));
   }

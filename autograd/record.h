@@ -35,13 +35,18 @@ class Backward {
   /// Whether the op may be replayed again. If not, it may overwrite buffers that only it holds.
   bool retained() const { return retained_; }
 
+  /// Saves a pass over memory. If input i has a contiguous gradient already that nobody else holds,
+  /// this calls add(sum), which adds the op's part to it, or declines by returning false. The sum
+  /// has the input's dtype or a wider one. If it has added, return no gradient for that input.
+  bool add_in_place(std::size_t i, const std::function<bool(const Tensor& sum)>& add) const;
+
  private:
   friend class Replay;
-  Backward(const Node& node, const Replay& replay, Grads grads, bool retained)
+  Backward(const Node& node, Replay& replay, Grads grads, bool retained)
       : node_(node), replay_(replay), grads_(std::move(grads)), retained_(retained) {}
 
   const Node& node_;
-  const Replay& replay_;
+  Replay& replay_;
   Grads grads_;
   bool retained_;
 };

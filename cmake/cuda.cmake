@@ -17,3 +17,12 @@ set_target_properties(fusel_kernels PROPERTIES
 
 target_sources(fusel PRIVATE $<TARGET_OBJECTS:fusel_kernels>)
 target_link_libraries(fusel PRIVATE CUDA::cudart_static CUDA::cublas CUDA::cublasLt)
+
+if(fusel_cudnn)
+  set(cudnn_source ops/kernels/cuda/cudnn_attention.cpp)
+  target_sources(fusel PRIVATE ${cudnn_source})
+  target_include_directories(fusel SYSTEM PRIVATE ${FUSEL_CUDNN_DIR} ${FUSEL_CUDNN_FRONTEND_DIR})
+  # The frontend is large and only builds graphs, so optimising it would just double its build time.
+  set_source_files_properties(${cudnn_source} PROPERTIES COMPILE_OPTIONS -O0
+                              COMPILE_DEFINITIONS FUSEL_CUDNN_LIBRARY="${FUSEL_CUDNN_LIBRARY}")
+endif()

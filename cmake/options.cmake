@@ -6,17 +6,18 @@ endif()
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)  # cuBLAS is seldom on the loader's path
 
+option(FUSEL_PYTHON "Build the Python module; pip turns this on" OFF)
 include(${CMAKE_CURRENT_LIST_DIR}/find_cuda.cmake)
 option(FUSEL_EXAMPLES "Build the programs in tools/ and examples/" ${PROJECT_IS_TOP_LEVEL})
 option(FUSEL_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(FUSEL_BENCHMARKS "Build the benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(FUSEL_INSTALL "Install the library and the programs" ${PROJECT_IS_TOP_LEVEL})
-option(FUSEL_PYTHON "Build the Python module; pip turns this on" OFF)
 option(FUSEL_WERROR "Treat compiler warnings as errors" OFF)
 option(FUSEL_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 
 string(REGEX MATCH 90a hopper "${cuda_architectures}")
-set(fusel_definitions FUSEL_CUDA=$<BOOL:${FUSEL_CUDA}> FUSEL_HOPPER=$<BOOL:${hopper}>)
+set(fusel_definitions FUSEL_CUDA=$<BOOL:${FUSEL_CUDA}> FUSEL_HOPPER=$<BOOL:${hopper}>
+                      FUSEL_CUDNN=$<BOOL:${fusel_cudnn}>)
 
 # AVX2 makes the CPU kernels several times as fast, and unlike -march=native it travels.
 if(NOT DEFINED FUSEL_MARCH AND NOT CMAKE_CROSSCOMPILING)

@@ -13,7 +13,7 @@ namespace {
 using Int = std::int64_t;
 constexpr Int no_label = -100;
 
-const BatchOptions& checked(const BatchOptions& options) {
+BatchOptions checked(const BatchOptions& options) {
   if (options.batch_size >= 1 && options.seq_len >= 1) return options;
   fail("Batches: batch_size is {} and seq_len {}, but both must be at least 1", options.batch_size,
        options.seq_len);

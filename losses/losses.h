@@ -87,6 +87,9 @@ struct LossOptions {
   std::optional<std::int64_t> chunk_rows{};  ///< rows of a Head worked on at once
   bool overwrite_logits = false;  ///< the gradient may take their memory; using them then throws
   bool metrics = false;           ///< also fill Loss::correct and Loss::entropy
+  /// How many rows have a label, if the host knows. A loss on a Head then need not wait to learn
+  /// it, and a wrong number is an error. On logits or with `weights` it is not used.
+  std::optional<std::int64_t> counted_rows{};
 };
 
 struct Loss {

@@ -1,5 +1,6 @@
 #include <fusel/autograd/grad_mode.h>
 #include <fusel/losses/detail/reference.h>
+#include <fusel/losses/kernels/groups.h>
 #include <fusel/losses/top_k.h>
 #include <fusel/ops/arithmetic.h>
 #include <fusel/ops/detail/raw.h>
@@ -7,9 +8,48 @@
 #include <fusel/ops/reduce.h>
 #include <fusel/ops/softmax.h>
 #include <fusel/ops/views.h>
+#include <fusel/tensor/backend/launch.h>
 #include <fusel/tensor/factories.h>
 
 namespace fusel {
+namespace {
+
+constexpr double inf = kernels::infinity<double>();
+
+/// The k largest of each row of logits, and the logsumexp of the others as [rows, 1]. That is
+/// relative to the largest logit, so that large logits cost no precision.
+struct Selection {
+  Tensor best, columns, rest;
+};
+
+Selection select_directly(const Tensor& z, std::int64_t k) {
+  const auto [best, columns] = topk(z, k);
+  return {best, columns,
+          logsumexp(scatter(z, 1, columns, -inf).add_(narrow(best, 1, 0, 1), -1), 1, true)};
+}
+
+/// The k largest logits lie within the k groups whose maxima are largest. So one pass over the
+/// logits sums up each group, and only those k groups are read again.
+Selection select_by_groups(const Tensor& z, std::int64_t k) {
+  constexpr std::int64_t size = kernels::GroupStats::size;
+  const std::int64_t rows = z.size(0), vocab = z.size(1), groups = kernels::ceil_div(vocab, size);
+  const Tensor maxima = empty({rows, groups}, z.dtype(), z.device()), log_sums = empty_like(maxima);
+  launch(z.device(), {rows, groups, z.dtype()},
+         kernels::GroupStats{span(z), span(maxima), span(log_sums), vocab, groups});
+
+  // With the groups in rising order, a tie goes to the lower id, and any padding comes last.
+  const Tensor chosen = topk(topk(maxima, k).indices, k, -1, false).values;
+  const Tensor ids = flatten(unsqueeze(chosen * size, 2) + arange(size, DType::i64, z.device()), 1);
+  const Tensor candidates = vocab % size == 0
+                                ? gather(z, 1, ids)
+                                : where(ids < vocab, gather(z, 1, minimum(ids, vocab - 1)), -inf);
+  const Selection found = select_directly(candidates, k);
+  const Tensor masses = maxima - narrow(found.best, 1, 0, 1) + log_sums;
+  return {found.best, gather(ids, 1, found.columns),
+          logaddexp(found.rest, logsumexp(scatter(masses, 1, chosen, -inf), 1, true))};
+}
+
+}  // namespace
 
 TopK top_k(const Head& teacher, std::int64_t k, const TopKOptions& options) {
   const NoGrad no_grad;
@@ -25,19 +65,18 @@ TopK top_k(const Head& teacher, std::int64_t k, const TopKOptions& options) {
                tail = empty({p.rows, 1}, p.compute, p.device);
 
   const std::int64_t step =
-      std::min(p.rows, options.chunk_rows.value_or(p.device.is_cuda() ? 512 : 128));
+      std::min(p.rows, options.chunk_rows.value_or(p.device.is_cuda() ? 1024 : 128));
   for (std::int64_t first = 0; first < p.rows; first += step) {
     const auto chunk = [&](const Tensor& x) { return slice(x, 0, first, first + step); };
     Tensor z = losses::reference_logits(p.student, chunk(hidden), p.vocab, p.compute);
     if (options.temperature != 1) z.mul_(1 / options.temperature);
-    const auto [best, columns] = topk(z, k);
-    const Tensor rest = logsumexp(scatter(z, 1, columns, -kernels::infinity<double>()), 1, true);
-    // The sums are relative to the largest logit, so that large logits cost no precision.
-    const Tensor top = narrow(best, 1, 0, 1),
-                 total = logaddexp(logsumexp(best - top, 1, true), rest - top);
+    const bool groups_pay = p.vocab >= 4 * k * kernels::GroupStats::size;
+    const auto [best, columns, rest] = groups_pay ? select_by_groups(z, k) : select_directly(z, k);
+    const Tensor below = best - narrow(best, 1, 0, 1),
+                 total = logaddexp(logsumexp(below, 1, true), rest);
     chunk(ids).copy_(columns);
-    chunk(logprobs).copy_(best - top - total);
-    chunk(tail).copy_(rest - top - total);
+    chunk(logprobs).copy_(below - total);
+    chunk(tail).copy_(rest - total);
   }
   return {view(ids, p.batch.appending(k)), view(logprobs, p.batch.appending(k)), Tail::bucket,
           view(tail, p.batch)};

@@ -1,3 +1,4 @@
+#include <fusel/autograd/checkpoint.h>
 #include <fusel/io/detail/file.h>
 #include <fusel/nn/decoder.h>
 #include <fusel/nn/models/block.h>
@@ -47,7 +48,7 @@ struct Decoder::Network {
       positions = table(base + names.embed_positions, spec.max_positions);
     for (const LayerSpec& layer : spec.layers) {
       const std::string name = fmt::format("{}{}.{}", base, names.layers, blocks.size());
-      blocks.push_back(std::make_unique<Block>(
+      blocks.push_back(std::make_shared<Block>(
           spec, layer, [&](const std::string& own, const Shape& shape, Init init) {
             return make(fmt::format("{}.{}", name, own), shape, init);
           }));
@@ -62,13 +63,19 @@ struct Decoder::Network {
   Head operator()(const Tensor& ids) const {
     Tensor x = (*tokens)(ids);
     if (positions) x = x + narrow(positions->weight, 0, 0, ids.size(1));
-    for (const auto& block : blocks) x = (*block)(x);
+    for (const auto& block : blocks) {
+      const auto run = [block, fused = options.fused](const std::vector<Tensor>& in) {
+        return fused ? (*block)(in[0]) : block->unfused(in[0]);
+      };
+      x = options.recompute ? checkpoint(run, {x}) : run({x});
+    }
     return (output ? output : tokens)->head((*final_norm)(x));
   }
 
   ModelSpec spec;
+  DecoderOptions options;
   std::unique_ptr<Embedding> tokens, positions, output;
-  std::vector<std::unique_ptr<Block>> blocks;
+  std::vector<std::shared_ptr<Block>> blocks;  // A checkpoint may outlive the model.
   std::unique_ptr<Norm> final_norm;
 };
 
@@ -157,6 +164,7 @@ void Decoder::save(const std::filesystem::path& folder) const {
   write_atomically(folder / "config.json", config.dump(2) + '\n');
 }
 
+void Decoder::set_options(const DecoderOptions& options) { network_->options = options; }
 std::string Decoder::config_json() const { return network_->spec.given.dump(); }
 Int Decoder::vocab_size() const { return network_->spec.vocab_size; }
 Int Decoder::max_positions() const { return network_->spec.max_positions; }

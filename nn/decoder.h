@@ -7,8 +7,20 @@
 
 namespace fusel::nn {
 
+/// How a Decoder computes. None of it changes the function.
+struct DecoderOptions {
+  /// Keeps only each layer's input, and runs the layer again in backward.
+  bool recompute = false;
+  /// Without this, a layer is composed of plain ops, which is slower and rounds more often.
+  bool fused = true;
+};
+
 /// A causal language model of the GPT-2 or the Llama family (Llama, SmolLM2, Qwen2), as a Hugging
 /// Face config.json describes it. Parameters have their names in `transformers`. It has no dropout.
+///
+/// A layer's q, k and v share one tensor, as do its gate and up, so a write to one counts as a
+/// write to all. Module::to() separates them, which costs a copy in each pass: make it where it
+/// will run.
 class Decoder : public Module {
  public:
   /// With random weights. A config that cannot be honoured is refused by the field's name.
@@ -26,6 +38,8 @@ class Decoder : public Module {
   void save(const std::filesystem::path& folder) const;
   /// The config as it was given, in a normal form.
   std::string config_json() const;
+
+  void set_options(const DecoderOptions& options);
 
   std::int64_t vocab_size() const;
   /// The longest sequence that it takes.

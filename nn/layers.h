@@ -20,11 +20,13 @@ class Linear : public Module {
   /// The same logits, left for a loss to compute.
   Head head(const Tensor& hidden) const { return {hidden, matrix(), bias}; }
 
+  /// The weight as [out, in], whatever the layout.
+  Tensor matrix() const;
+
   Tensor weight;  ///< [out, in], unless the layout says otherwise
   Tensor bias;    ///< [out], or undefined
 
  private:
-  Tensor matrix() const;
   Layout layout_ = Layout::out_in;
 };
 

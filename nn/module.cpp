@@ -51,8 +51,7 @@ const Tensor& Module::current(Parameter& parameter) {
     if (TensorImpl::of(value).use_count() == 1 && impl(value).parameter->handle_reassigned) {
       fail(
           "Module: another tensor was assigned in place of the parameter \"{0}\"; copy_() the "
-          "values "
-          "into it, or register the member with register_parameter(\"{0}\", &member)",
+          "values into it, or register the member with register_parameter(\"{0}\", &member)",
           name);
     }
     return value;

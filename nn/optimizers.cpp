@@ -1,13 +1,17 @@
 #include <fusel/autograd/grad_mode.h>
 #include <fusel/nn/detail/state.h>
+#include <fusel/nn/kernels/multi_tensor.h>
 #include <fusel/nn/kernels/update.h>
 #include <fusel/nn/optimizers.h>
 #include <fusel/ops/arithmetic.h>
+#include <fusel/ops/copies.h>
 #include <fusel/ops/detail/raw.h>
+#include <fusel/ops/reduce.h>
 #include <fusel/ops/unary.h>
 #include <fusel/tensor/backend/launch.h>
 #include <fusel/tensor/factories.h>
 
+#include <span>
 #include <unordered_set>
 
 namespace fusel::nn {
@@ -33,6 +37,64 @@ Tensor follow(const Tensor& state, const Tensor& parameter) {
   const DType dtype = compute_dtype(parameter.dtype());
   return state.defined() ? state.to(dtype).to(parameter.device())
                          : zeros(parameter.shape(), dtype, parameter.device());
+}
+
+/// Calls run(list, grid, device) with item_of(i) for each of the tensors. A list's tensors share a
+/// device and a compute type.
+template <class ItemOf, class Run>
+void in_lists(const std::vector<Tensor>& tensors, ItemOf item_of, Run run) {
+  using List = kernels::TensorList<decltype(item_of(0))>;
+  const auto kind = [&](std::size_t i) {
+    return std::pair{tensors[i].device(), compute_dtype(tensors[i].dtype())};
+  };
+  for (std::size_t i = 0; i < tensors.size();) {
+    const auto shared = kind(i);
+    List list{};
+    for (; i < tensors.size() && kind(i) == shared && list.count < List::capacity; ++i)
+      list.add(item_of(i), tensors[i].numel());
+    run(list, kernels::Grid{list.rows(), List::row_length, shared.second}, shared.first);
+  }
+}
+
+Tensor joint_sum_of_squares(const std::vector<Tensor>& tensors) {
+  const Device home = tensors[0].device();
+  // The CPU has no launches to save, and this order lets older runs resume to the same bits.
+  if (home.is_cpu()) {
+    Tensor total = sum_of_squares(tensors[0]);
+    for (const Tensor& x : std::span(tensors).subspan(1))
+      total = total + sum_of_squares(x).to(home);
+    return total;
+  }
+  std::vector<Tensor> sums;
+  in_lists(
+      tensors, [&](std::size_t i) { return span(tensors[i]); },
+      [&](const auto& list, kernels::Grid grid, Device device) {
+        const Tensor own = empty({grid.rows}, grid.compute, device);
+        launch(device, grid, kernels::SumSquares{list, span(own)});
+        sums.push_back(own.to(home));
+      });
+  return sum(cat(sums, 0));
+}
+
+struct Clipping {
+  Tensor norm, factor;
+};
+
+Clipping clipping(const char* op, const std::vector<Tensor>& parameters, double max_norm) {
+  if (!(max_norm > 0)) fail("{}: max_norm must be positive, but is {}", op, max_norm);
+  std::vector<Tensor> grads;
+  for (const Tensor& parameter : parameters) {
+    require_defined(op, parameter, "a parameter");
+    if (parameter.grad().defined()) grads.push_back(parameter.grad());
+  }
+  if (grads.empty()) return {zeros({}), {}};
+  const Tensor norm = sqrt(joint_sum_of_squares(grads));
+  return {norm, minimum(max_norm / (norm + 1e-6), 1)};
+}
+
+void scale_grad(const Tensor& parameter, const Tensor& factor) {
+  const Tensor grad = parameter.grad();
+  if (grad.defined() && factor.defined()) grad.mul_(factor.to(grad.device()));
 }
 
 }  // namespace
@@ -86,8 +148,7 @@ void Optimizer::require_in_use(Slot& slot) const {
   if (!stale) return;
   fail(
       "{}: another tensor was assigned in place of the parameter \"{}\"; copy_() the values into "
-      "it "
-      "under NoGrad, or assign a leaf before making the optimizer",
+      "it under NoGrad, or assign a leaf before making the optimizer",
       name_, link->name);
 }
 
@@ -96,20 +157,40 @@ void Optimizer::set_lr(double lr) {
   lr_ = lr;
 }
 
-void Optimizer::step() {
+void Optimizer::step() { take_step({}); }
+
+Tensor Optimizer::clip_and_step(double max_norm) {
+  std::vector<Tensor> parameters;
+  parameters.reserve(slots_.size());
+  for (const Slot& slot : slots_) parameters.push_back(slot.parameter);
+  const auto [norm, factor] = clipping(name_, std::exchange(parameters, {}), max_norm);
+  take_step(factor);
+  return norm;
+}
+
+void Optimizer::take_step(const Tensor& factor) {
   // All state is made first, so that running out of memory leaves no step half taken.
   for (Slot& slot : slots_) {
     const Tensor& p = slot.parameter;
     require_in_use(slot);
     if (!p.grad().defined()) continue;
-    require_alike(name_, p, "a parameter", p.grad(), "its gradient");
+    require_same_device(name_, p, "a parameter", p.grad(), "its gradient");
     make_state(slot);
   }
+  std::vector<const Slot*> due;
   for (Slot& slot : slots_) {
     if (!slot.parameter.grad().defined()) continue;
     ++slot.steps;
     ++impl(slot.parameter).storage->version;
-    update(slot);
+    due.push_back(&slot);
+  }
+  update_all(due, factor);
+}
+
+void Optimizer::update_all(const std::vector<const Slot*>& slots, const Tensor& factor) {
+  for (const Slot* slot : slots) {
+    scale_grad(slot->parameter, factor);
+    update(*slot);
   }
 }
 
@@ -172,35 +253,34 @@ AdamW::AdamW(const std::vector<Tensor>& parameters, const AdamWOptions& options)
   require_within("AdamW", "weight_decay", options.weight_decay);
 }
 
-void AdamW::update(const Slot& slot) {
-  const auto warmed = [&](double beta) { return 1 - std::pow(beta, slot.steps); };
-  launch_over(slot.parameter, kernels::AdamWUpdate{
-                                  .weights = weights(slot.parameter, slot.master),
-                                  .first = span(slot.moments[0]),
-                                  .second = span(slot.moments[1]),
-                                  .rate1 = 1 - options_.beta1,
-                                  .rate2 = 1 - options_.beta2,
-                                  .eps = options_.eps,
-                                  .decay = lr() * slot.weight_decay.value_or(options_.weight_decay),
-                                  .step_size = lr() / warmed(options_.beta1),
-                                  .second_scale = 1 / warmed(options_.beta2)});
+void AdamW::update_all(const std::vector<const Slot*>& slots, const Tensor& factor) {
+  std::vector<Tensor> parameters, factors;
+  for (const Slot* slot : slots) {
+    const Tensor& p = parameters.emplace_back(slot->parameter);
+    factors.push_back(factor.defined() ? follow(factor, p) : factor);
+  }
+  const auto kernel_of = [&](std::size_t i) {
+    const Slot& slot = *slots[i];
+    const auto warmed = [&](double beta) { return 1 - std::pow(beta, slot.steps); };
+    return kernels::AdamWUpdate{.weights = weights(slot.parameter, slot.master),
+                                .first = span(slot.moments[0]),
+                                .second = span(slot.moments[1]),
+                                .grad_factor = span(factors[i]).data,
+                                .rate1 = 1 - options_.beta1,
+                                .rate2 = 1 - options_.beta2,
+                                .eps = options_.eps,
+                                .decay = lr() * slot.weight_decay.value_or(options_.weight_decay),
+                                .step_size = lr() / warmed(options_.beta1),
+                                .second_scale = 1 / warmed(options_.beta2)};
+  };
+  in_lists(parameters, kernel_of, [](const auto& list, kernels::Grid grid, Device device) {
+    launch(device, grid, kernels::ForEach<kernels::AdamWUpdate>{list});
+  });
 }
 
 Tensor clip_grad_norm_(const std::vector<Tensor>& parameters, double max_norm) {
-  if (!(max_norm > 0)) fail("clip_grad_norm_: max_norm must be positive, but is {}", max_norm);
-  const NoGrad no_grad;
-  std::vector<Tensor> grads;
-  Tensor squares;
-  for (const Tensor& parameter : parameters) {
-    require_defined("clip_grad_norm_", parameter, "a parameter");
-    if (!parameter.grad().defined()) continue;
-    const Tensor own = sum_of_squares(grads.emplace_back(parameter.grad()));
-    squares = squares.defined() ? squares + own.to(squares.device()) : own;
-  }
-  if (grads.empty()) return zeros({});
-  Tensor norm = sqrt(squares);
-  const Tensor factor = minimum(max_norm / (norm + 1e-6), 1);
-  for (const Tensor& grad : grads) grad.mul_(factor.to(grad.device()));
+  const auto [norm, factor] = clipping("clip_grad_norm_", parameters, max_norm);
+  for (const Tensor& parameter : parameters) scale_grad(parameter, factor);
   return norm;
 }
 

@@ -12,7 +12,7 @@ struct ParamGroup {
   std::optional<double> weight_decay{};
 };
 
-/// Updates each parameter that has a gradient, with one kernel. A 16-bit parameter gets an f32
+/// Updates each parameter that has a gradient. A 16-bit parameter gets an f32
 /// master copy, so that small updates add up; if you write to the parameter, the copy follows.
 class Optimizer {
  public:
@@ -25,6 +25,9 @@ class Optimizer {
 
   /// Throws if a module has replaced one of the parameters since the optimizer was made.
   void step();
+  /// Steps as after clip_grad_norm_(), and returns the norm. AdamW applies the factor as it reads
+  /// the gradients, and leaves them as they are. It does not wait for the device.
+  Tensor clip_and_step(double max_norm);
   /// Drops the gradients, which frees their memory.
   void zero_grad();
 
@@ -49,8 +52,11 @@ class Optimizer {
   /// The parameters are distinct contiguous leaves.
   Optimizer(const char* name, const std::vector<Tensor>& parameters, double lr, int moments);
   virtual void update(const Slot& slot) = 0;
+  /// Updates all these slots, with their gradients times `factor` if that is defined.
+  virtual void update_all(const std::vector<const Slot*>& slots, const Tensor& factor);
 
  private:
+  void take_step(const Tensor& factor);
   static void make_state(Slot& slot);
   void require_in_use(Slot& slot) const;
 
@@ -84,7 +90,8 @@ class AdamW : public Optimizer {
   explicit AdamW(const std::vector<Tensor>& parameters, const AdamWOptions& options = {});
 
  private:
-  void update(const Slot& slot) override;
+  void update(const Slot& slot) override { update_all({&slot}, {}); }
+  void update_all(const std::vector<const Slot*>& slots, const Tensor& factor) override;
   AdamWOptions options_;
 };
 

@@ -1,127 +1,161 @@
 #include <fusel/autograd/record.h>
 #include <fusel/ops/attention.h>
+#include <fusel/ops/detail/attention.h>
 #include <fusel/ops/detail/raw.h>
 #include <fusel/ops/kernels/attention.h>
 #include <fusel/ops/views.h>
 #include <fusel/tensor/backend/launch.h>
 #include <fusel/tensor/factories.h>
 
+#include <mutex>
+
 namespace fusel {
 namespace {
 
-constexpr std::int64_t tile_positions = 256;
-
-Tensor flipped(const Tensor& x) { return transpose(x, 1, 2); }
-
-/// A tile of positions, in tensors with a batch entry for each key head. The queries that share
-/// that head lie together, position by position, so one GEMM serves them all.
-struct QueryTile {
-  std::int64_t first, group;
-  double scale;
-
-  Tensor queries(const Tensor& x) const {
-    return slice(x, 1, first * group, (first + tile_positions) * group);
-  }
-  Tensor keys(const Tensor& x) const { return slice(x, 1, 0, first + tile_positions); }
-
-  /// Each of the tile's rows of `a` times each visible row of `b`, in at least f32.
-  Tensor scores(const Tensor& a, const Tensor& b, double factor) const {
-    Tensor s = empty({a.size(0), queries(a).size(1), keys(b).size(1)}, compute_dtype(a.dtype()),
-                     a.device());
-    gemm_into(s, queries(a), flipped(keys(b)), factor);
-    return s;
-  }
-
-  Tensor probabilities(const Tensor& q, const Tensor& k) const {
-    const Tensor s = scores(q, k, scale);
-    Tensor p = empty(s.shape(), q.dtype(), q.device());
-    launch(p.device(), lane_grid(p, 2),
-           kernels::CausalSoftmax{span(s), span(p), p.size(1), first, group});
-    return p;
-  }
-};
-
-Grads attend_backward(const Backward& pass, QueryTile tile) {
-  const Tensor g = packed(pass.grad()), &q = pass.saved(0), &k = pass.saved(1), &v = pass.saved(2);
-  const auto sums = [&](std::size_t i) {
-    return pass.needs_grad(i) ? zeros(k.shape(), compute_dtype(k.dtype()), k.device()) : Tensor{};
-  };
-  const Tensor dq = pass.needs_grad(0) ? empty_like(q) : Tensor{}, dk = sums(1), dv = sums(2);
-  for (; tile.first < k.size(1); tile.first += tile_positions) {
-    const Tensor p = tile.probabilities(q, k);
-    if (dv.defined()) gemm_into(tile.keys(dv), flipped(p), tile.queries(g), 1, 1);
-    const Tensor dp = tile.scores(g, v, 1), &ds = p;  // in place
-    launch(
-        p.device(), lane_grid(p, 2),
-        kernels::SoftmaxBackward{kernels::Form::softmax, lanes(dp, 2), lanes(p, 2), lanes(ds, 2)});
-    if (dq.defined()) gemm_into(tile.queries(dq), ds, tile.keys(k), tile.scale);
-    if (dk.defined()) gemm_into(tile.keys(dk), flipped(ds), tile.queries(q), tile.scale, 1);
-  }
-  return {dq, dk, dv};
-}
-
-Tensor attend(const Tensor& q, const Tensor& k, const Tensor& v, QueryTile start) {
-  const Tensor y = empty_like(q);
-  {
-    const NoGrad no_grad;
-    for (QueryTile tile = start; tile.first < k.size(1); tile.first += tile_positions) {
-      gemm_into(tile.queries(y), tile.probabilities(q, k), tile.keys(v));
-    }
-  }
-  return record("causal_attention", y, {.inputs = {q, k, v}, .saved = {q, k, v}},
-                [start](const Backward& pass) { return attend_backward(pass, start); });
-}
+using Int = std::int64_t;
+using Tensors = std::vector<Tensor>;
 
 void require_heads(const char* op, const Tensor& x, const char* name) {
   require_floating(op, x, name);
-  if (x.dim() != 4) fail("{}: {} must be [batch, time, heads, width], not {}", op, name, x.shape());
+  if (x.dim() != 4)
+    fail("{}: {} must be [batch, time, heads, head_dim], not {}", op, name, x.shape());
 }
 
-Tensor rotate(const Tensor& input, const Tensor& cos, const Tensor& sin, int direction) {
+void require_documents(const char* op, const std::vector<Int>& lengths, Int batch, Int time) {
+  Int total = 0;
+  for (const Int length : lengths) {
+    const Int room = total < batch * time ? time - total % time : 0;
+    if (length < 1 || length > room)
+      fail("{}: a document has {} tokens, where its row has room for {}", op, length, room);
+    total += length;
+  }
+  if (!lengths.empty() && total != batch * time)
+    fail("{}: the documents have {} tokens, but the batch has {}", op, total, batch * time);
+}
+
+/// `x` has the shape of the queries, except perhaps in its heads.
+AttentionProblem make_problem(const char* op, const Tensor& x, Int heads, Int kv_heads,
+                              std::optional<double> scale, const AttentionMask& o) {
+  if (kv_heads < 1 || heads < 0 || heads % kv_heads != 0)
+    fail("{}: {} key heads cannot serve {} query heads", op, kv_heads, heads);
+  if (o.window.value_or(1) < 1)
+    fail("{}: window must be at least 1, but is {}", op, o.window.value_or(1));
+  require_documents(op, o.documents, x.size(0), x.size(1));
+  return {.device = x.device(),
+          .dtype = x.dtype(),
+          .batch = x.size(0),
+          .time = x.size(1),
+          .heads = heads,
+          .kv_heads = kv_heads,
+          .head_dim = x.size(3),
+          .scale = scale.value_or(1 / std::sqrt(x.size(3))),
+          .window = std::min(o.window.value_or(x.size(1)), x.size(1)),
+          .documents = o.documents};
+}
+
+/// `inputs` are q, k and v, or one tensor that packs them.
+Qkv split(const Tensors& inputs, const AttentionProblem& p) {
+  if (inputs.size() == 3) return {inputs[0], inputs[1], inputs[2]};
+  return {narrow(inputs[0], 2, 0, p.heads), narrow(inputs[0], 2, p.heads, p.kv_heads),
+          narrow(inputs[0], 2, p.heads + p.kv_heads, p.kv_heads)};
+}
+
+/// On Hopper, cuDNN silently misreads a pointer that is not aligned to 16 bytes.
+Tensor aligned(const Tensor& x) {
+  const bool suits = x.is_contiguous() && reinterpret_cast<std::uintptr_t>(x.data_ptr()) % 16 == 0;
+  return suits ? x.detach() : copy_of(x);
+}
+
+/// It is undefined if cuDNN does not serve the call.
+Tensor flash_attention(const Tensors& inputs, const AttentionProblem& p) {
+  if (p.device.is_cpu() || size_of(p.dtype) != 2 || p.head_dim % 8 != 0 || p.head_dim == 0 ||
+      p.time < 2 || p.batch * p.heads == 0 || portable_kernels())
+    return {};
+  Tensors saved;
+  for (const Tensor& x : inputs) saved.push_back(aligned(x));
+  const Qkv qkv = split(saved, p);
+  std::shared_ptr<const FlashAttention> plan;
+  if constexpr (FUSEL_CUDNN) {
+    plan = FlashAttention::plan(p, qkv, std::ranges::any_of(inputs, needs_grad));
+  } else {
+    warn_of_missing_cudnn("this fusel was built without cuDNN's headers");
+  }
+  if (!plan) return {};
+
+  const Tensor out = empty(qkv.q.shape(), p.dtype, p.device);
+  saved.insert(saved.end(), {out, plan->forward(qkv, out)});
+  return record("flash_attention", out, {.inputs = inputs, .saved = saved},
+                [plan, p, count = inputs.size()](const Backward& pass) {
+                  Tensors own, grads;
+                  for (std::size_t i = 0; i < count; ++i)
+                    grads.push_back(empty_like(own.emplace_back(pass.saved(i))));
+                  plan->backward(split(own, p), pass.saved(count), pass.saved(count + 1),
+                                 aligned(pass.grad()), split(grads, p));
+                  return grads;
+                });
+}
+
+Tensor attend(const Tensors& inputs, const AttentionProblem& p) {
+  if (Tensor out = flash_attention(inputs, p); out.defined()) return out;
+  const auto [q, k, v] = split(inputs, p);
+  return tiled_attention(q, k, v, p);
+}
+
+Tensor rotate(const Tensor& input, const Tensor& cos, const Tensor& sin, Int heads, int direction) {
   const Tensor x = packed(input), y = empty_like(x);
   launch(x.device(), {extent(x, 0, 3), cos.size(1), compute_dtype(x.dtype())},
-         kernels::Rotate{span(x), span(y), span(cos), span(sin), x.size(2), x.size(1), cos.size(1),
-                         direction});
-  return record("rotary", y, {.inputs = {input}, .saved = {cos, sin}}, [](const Backward& pass) {
-    return Grads{rotate(pass.grad(), pass.saved(0), pass.saved(1), -1)};
-  });
+         kernels::Rotate{span(x), span(y), span(cos), span(sin), x.size(2), heads, x.size(1),
+                         cos.size(1), direction});
+  return record("rotary", y, {.inputs = {input}, .saved = {cos, sin}},
+                [heads](const Backward& pass) {
+                  return Grads{rotate(pass.grad(), pass.saved(0), pass.saved(1), heads, -1)};
+                });
 }
 
 }  // namespace
 
+void warn_of_missing_cudnn(const std::string& cause) {
+  static std::once_flag once;
+  std::call_once(once, [&] {
+    fmt::print(
+        stderr,
+        "fusel: attention will be several times as slow, as {}; see \"cuDNN\" in docs/install.md\n",
+        cause);
+  });
+}
+
 Tensor causal_attention(const Tensor& q, const Tensor& k, const Tensor& v,
-                        std::optional<double> scale) {
+                        std::optional<double> scale, const AttentionMask& mask) {
   const char* op = "causal_attention";
   require_heads(op, q, "q");
   require_heads(op, k, "k");
   require_alike(op, q, "q", k, "k");
   require_alike(op, q, "q", v, "v");
-  const std::int64_t batch = q.size(0), time = q.size(1), heads = k.size(2), width = q.size(3);
-  require_shape(op, k, "k", q.shape().with(2, heads));
+  require_shape(op, k, "k", q.shape().with(2, k.size(2)));
   require_shape(op, v, "v", k.shape());
-  if (heads == 0 || q.size(2) % heads != 0)
-    fail("{}: {} key heads cannot serve {} query heads", op, heads, q.size(2));
-
-  const auto by_key_head = [&](const Tensor& x) {
-    const std::int64_t group = x.size(2) / heads;
-    return reshape(flipped(reshape(x, {batch, time, heads, group * width})).contiguous(),
-                   {batch * heads, time * group, width});
-  };
-  const std::int64_t group = q.size(2) / heads;
-  const Tensor y = attend(by_key_head(q), by_key_head(k), by_key_head(v),
-                          {0, group, scale.value_or(1 / std::sqrt(width))});
-  return reshape(flipped(reshape(y, {batch, heads, time, group * width})), q.shape());
+  return attend({q, k, v}, make_problem(op, q, q.size(2), k.size(2), scale, mask));
 }
 
-Tensor rotary(const Tensor& x, const Tensor& cos, const Tensor& sin) {
+Tensor packed_attention(const Tensor& qkv, Int num_kv_heads, std::optional<double> scale,
+                        const AttentionMask& mask) {
+  const char* op = "packed_attention";
+  require_heads(op, qkv, "qkv");
+  return attend({qkv},
+                make_problem(op, qkv, qkv.size(2) - 2 * num_kv_heads, num_kv_heads, scale, mask));
+}
+
+Tensor rotary(const Tensor& x, const Tensor& cos, const Tensor& sin, std::optional<Int> heads) {
   require_heads("rotary", x, "input");
   if (x.size(3) % 2 != 0) fail("rotary: the width must be even, but is {}", x.size(3));
+  const Int turned = heads.value_or(x.size(2));
+  if (turned < 0 || turned > x.size(2))
+    fail("rotary: cannot turn {} of {} heads", turned, x.size(2));
   for (const auto& [table, name] : {std::pair{cos, "cos"}, {sin, "sin"}}) {
     require_floating("rotary", table, name);
     require_same_device("rotary", x, "input", table, name);
     require_shape("rotary", table, name, {x.size(1), x.size(3) / 2});
   }
-  return rotate(x, packed(cos), packed(sin), 1);
+  return rotate(x, packed(cos), packed(sin), turned, 1);
 }
 
 }  // namespace fusel

@@ -39,17 +39,14 @@ void require_fit(const char* op, const Tensor& index, const Tensor& x, const cha
   }
 }
 
-/// Entry `frozen` of the indexed dimension gets no gradient.
-Tensor take(const char* op, const Tensor& x, int dim, const Tensor& index,
-            std::optional<std::int64_t> frozen = {}) {
+Tensor take(const char* op, const Tensor& x, int dim, const Tensor& index) {
   const Tensor y = empty(index.shape(), x.dtype(), x.device());
   run(op, Move::gather, x, dim, index, y);
   return record(op, y, {.inputs = {x}, .saved = {index}},
-                [op, dim, frozen, shape = x.shape()](const Backward& pass) {
+                [op, dim, shape = x.shape()](const Backward& pass) {
                   const Tensor& g = pass.grad();
                   const Tensor dx = zeros(shape, compute_dtype(g.dtype()), g.device());
                   run(op, Move::add, dx, dim, pass.saved(0), g);
-                  if (frozen) select(dx, dim, *frozen).zero_();
                   return Grads{dx};
                 });
 }
@@ -98,17 +95,6 @@ Tensor scatter(const Tensor& x, int dim, const Tensor& index, const Operand& sou
 
 Tensor scatter_add(const Tensor& x, int dim, const Tensor& index, const Operand& source) {
   return place("scatter_add", Move::add, x, dim, index, source);
-}
-
-Tensor embedding(const Tensor& weight, const Tensor& ids, std::optional<std::int64_t> padding_idx) {
-  require_integer("embedding", ids, "ids");
-  require_same_device("embedding", weight, "weight", ids, "ids");
-  if (weight.dim() != 2) fail("embedding: weight must be [count, width], not {}", weight.shape());
-  if (padding_idx && (*padding_idx < -weight.size(0) || *padding_idx >= weight.size(0)))
-    fail("embedding: padding_idx is {}, but there are {} rows", *padding_idx, weight.size(0));
-  const std::int64_t count = ids.numel(), width = weight.size(1);
-  const Tensor index = expand(reshape(ids, {count, 1}), {count, width});
-  return reshape(take("embedding", weight, 0, index, padding_idx), ids.shape().appending(width));
 }
 
 }  // namespace fusel

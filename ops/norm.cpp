@@ -2,6 +2,7 @@
 #include <fusel/ops/detail/raw.h>
 #include <fusel/ops/kernels/norm.h>
 #include <fusel/ops/norm.h>
+#include <fusel/ops/views.h>
 #include <fusel/tensor/backend/launch.h>
 #include <fusel/tensor/factories.h>
 
@@ -16,6 +17,45 @@ Tensor checked_vector(const char* op, const Tensor& x, const Tensor& vector, con
   return packed(vector);
 }
 
+template <class Kernel>
+void launch_norm(Device device, kernels::Grid grid, const Kernel& kernel) {
+  if constexpr (runtime::built_with_cuda) {
+    if (device.is_cuda() && kernels::launch_in_registers(current_stream(device), grid, kernel))
+      return;
+  }
+  launch(device, grid, kernel);
+}
+
+Grads normalize_backward(const Backward& pass, kernels::Grid grid, bool centred) {
+  const Tensor g = packed(pass.grad()), &x = pass.saved(0);
+  // This many slabs fill a large GPU, and their sums still fit its L2 cache. On the CPU each row is
+  // a slab, which lets older runs resume to the same bits.
+  const std::int64_t most_slabs = x.device().is_cuda() ? 1024 : grid.rows + 1;
+  const std::int64_t depth = std::max<std::int64_t>(1, kernels::ceil_div(grid.rows, most_slabs));
+  const kernels::Grid slabs{kernels::ceil_div(grid.rows, depth), grid.cols, grid.compute};
+  const Tensor sums =
+      pass.needs_grad(1) ? empty({slabs.rows, grid.cols}, grid.compute, x.device()) : Tensor{};
+  const auto run = [&](const Tensor& dx, bool adds) {
+    launch_norm(x.device(), slabs,
+                kernels::NormBackward{{span(x), span(pass.saved(1)), span(pass.saved(2)), centred},
+                                      span(g),
+                                      span(dx),
+                                      span(sums),
+                                      adds,
+                                      grid.rows,
+                                      depth});
+    return true;
+  };
+  Grads grads(3);
+  if (!pass.add_in_place(0, [&](const Tensor& sum) { return run(sum, true); })) {
+    if (pass.needs_grad(0)) grads[0] = empty_like(x);
+    run(grads[0], false);
+  }
+  if (pass.needs_grad(1)) grads[1] = sum_of_rows(sums);
+  if (pass.needs_grad(2)) grads[2] = sum_of_rows(view(g, {grid.rows, grid.cols}));
+  return grads;
+}
+
 Tensor normalize(const char* op, const Tensor& input, const Tensor& weight, const Tensor& bias,
                  bool centred, double eps) {
   require_floating(op, input);
@@ -24,19 +64,15 @@ Tensor normalize(const char* op, const Tensor& input, const Tensor& weight, cons
   const Tensor w = checked_vector(op, input, weight, "weight");
   const Tensor b = checked_vector(op, input, bias, "bias");
   const Tensor x = packed(input), y = empty_like(x);
-  launch(x.device(), grid, kernels::Norm{{span(x), span(w), centred, eps}, span(b), span(y)});
-
-  const Recording recording{.inputs = {input, weight, bias}, .saved = {x, w}};
-  return record(op, y, recording, [=](const Backward& pass) {
-    const Tensor g = packed(pass.grad()), &x = pass.saved(0);
-    const Tensor dx = pass.needs_grad(0) ? empty_like(x) : Tensor{};
-    const Tensor terms = pass.needs_grad(1) ? empty(x.shape(), grid.compute, x.device()) : Tensor{};
-    launch(x.device(), grid,
-           kernels::NormBackward{
-               {span(x), span(pass.saved(1)), centred, eps}, span(g), span(dx), span(terms)});
-    return Grads{dx, pass.needs_grad(1) ? sum_to(terms, {grid.cols}) : Tensor{},
-                 pass.needs_grad(2) ? sum_to(g, {grid.cols}) : Tensor{}};
-  });
+  Recording recording{.inputs = {input, weight, bias}, .saved = {x, w}};
+  const Tensor moments =
+      recording.saved.emplace_back(std::ranges::any_of(recording.inputs, needs_grad)
+                                       ? empty({grid.rows, 2}, grid.compute, x.device())
+                                       : Tensor{});
+  launch_norm(x.device(), grid,
+              kernels::Norm{{span(x), span(w), span(moments), centred}, span(b), span(y), eps});
+  return record(op, y, recording,
+                [=](const Backward& pass) { return normalize_backward(pass, grid, centred); });
 }
 
 }  // namespace

@@ -1,6 +1,6 @@
 #pragma once
-// Both normalise the last dimension, in at least f32, and save x and `weight`. `weight` and `bias`
-// are optional, of that dimension's size.
+// Both normalise the last dimension, in at least f32, and save x, `weight` and two numbers a row.
+// `weight` and `bias` are optional, of that dimension's size.
 
 #include <fusel/tensor/tensor.h>
 

@@ -48,6 +48,21 @@ python_environment() {
   echo "$folder"
 }
 
+# If a CUDA build has not found cuDNN or its frontend, this takes them from NVIDIA's wheels.
+fetch_cudnn() {
+  local cache=$build_dir/CMakeCache.txt wheels=()
+  ! grep -q FUSEL_CUDNN_FRONTEND_DIR-NOTFOUND "$cache" || wheels+=(nvidia-cudnn-frontend==1.35.0)
+  ! grep -q FUSEL_CUDNN_DIR-NOTFOUND "$cache" || wheels+=(nvidia-cudnn-cu13==9.19.0.56)
+  ((${#wheels[@]} > 0)) || return 0
+  echo "Fetching ${wheels[*]}" >&2
+  python3 -m pip --version &>/dev/null || install_missing python3-pip
+  if python3 -m pip install -q --no-deps --no-compile --retries 1 --target "$root/build/cudnn" "${wheels[@]}" >&2; then
+    cmake "$build_dir" >&2
+  else
+    echo "That failed, so attention on a GPU will be slow" >&2
+  fi
+}
+
 # Builds the given targets, or everything. Its output goes to stderr.
 build() {
   install_missing g++:bin/g++ cmake:bin/cmake ninja-build:bin/ninja libeigen3-dev:include/eigen3 \
@@ -57,6 +72,7 @@ build() {
   local flags=()
   [[ -n ${FUSEL_PRESET:-} ]] || flags=(-DFUSEL_CUDA_ARCHITECTURES=native)
   [[ -e $build_dir/build.ninja ]] || cmake -S "$root" --preset "$preset" "${flags[@]}" >&2
+  fetch_cudnn
   cmake --build "$build_dir" --parallel "$(nproc)" --target "${@:-all}" >&2
 }
 

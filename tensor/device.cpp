@@ -14,6 +14,8 @@ std::atomic<bool>& portable_switch() {
   return on;
 }
 
+std::atomic<bool> deterministic_switch = false;
+
 std::string too_old(const runtime::Gpu& gpu, std::size_t index) {
   return fmt::format("cuda:{} ({}) has compute capability {}.{}, and 8.0 is needed", index,
                      gpu.name, gpu.capability / 10, gpu.capability % 10);
@@ -57,5 +59,7 @@ std::string Device::name() const { return is_cpu() ? "CPU" : runtime::gpu(*this)
 
 void set_portable_kernels(bool portable) { portable_switch() = portable; }
 bool portable_kernels() { return portable_switch(); }
+void set_deterministic(bool required) { deterministic_switch = required; }
+bool deterministic() { return deterministic_switch; }
 
 }  // namespace fusel

@@ -33,14 +33,18 @@ class Device {
 /// The GPUs that CUDA lists, or 0 if fusel can use none of them.
 int cuda_device_count();
 
-/// Says of each GPU here that fusel cannot use why not: its age, its driver, or a build without
-/// CUDA.
+/// Says why each unusable GPU here is so: its age, its driver, or a build without CUDA.
 std::vector<std::string> unusable_gpus();
 
 /// Whether kernels written for compute capability 9.0 run on such a GPU. They do unless this or
 /// the environment variable FUSEL_PORTABLE_KERNELS=1 forces the general path.
 void set_portable_kernels(bool portable);
 bool portable_kernels();
+
+/// Whether attention on a GPU takes the slower backward that gives the same bits on every run. All
+/// else does so anyway, except where scatter_add() or gather()'s backward meets an index thrice.
+void set_deterministic(bool required);
+bool deterministic();
 
 /// "cpu" or "cuda:0".
 std::string to_string(Device device);

@@ -91,7 +91,8 @@ class Tensor {
   bool is_leaf() const;
   /// Undefined until a backward pass reaches this leaf.
   Tensor grad() const;
-  /// An undefined tensor drops the gradient.
+  /// An undefined tensor drops the gradient. A 16-bit leaf may be given one in f32, into which
+  /// later passes then add.
   void set_grad(const Tensor& grad) const;
   /// Adds this tensor's gradient to each leaf behind it. `grad`, the upstream gradient, has this
   /// tensor's shape, and may be left out if there is only one element. Several threads may add to

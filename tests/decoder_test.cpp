@@ -11,36 +11,6 @@ const std::string llama =
 const std::string gpt2 =
     R"({"model_type": "gpt2", "vocab_size": 11, "n_embd": 8, "n_layer": 2, "n_head": 2, "n_positions": 9)";
 
-ON_EACH_DEVICE(Attention);
-
-// Longer than one block of positions, against the same thing in plain ops.
-TEST_P(Attention, MatchesItsDefinitionAcrossBlocks) {
-  const std::int64_t time = 300;
-  const Tensor at = arange(time, DType::i64, device), hidden = unsqueeze(at, 1) < at;
-  for (const DType dtype : {DType::f64, DType::f32, DType::bf16}) {
-    const Tensors own{leaf(normal({2, time, 4, 8}, 1, dtype)),
-                      leaf(normal({2, time, 2, 8}, 1, dtype)),
-                      leaf(normal({2, time, 2, 8}, 1, dtype))};
-    Tensors exact, heads;
-    for (const Tensor& x : own) {
-      exact.push_back(leaf(x.to(DType::f64)));
-      heads.push_back(permute(view(exact.back(), {2, time, 2, -1, 8}), {0, 2, 3, 1, 4}));
-    }
-    const Tensor scores =
-        where(hidden, -inf, matmul(heads[0], transpose(heads[1], -1, -2)) / std::sqrt(8));
-    const Tensor expected =
-        flatten(permute(matmul(softmax(scores, -1), heads[2]), {0, 3, 1, 2, 4}), 2, 3);
-    const Tensor y = causal_attention(own[0], own[1], own[2]),
-                 upstream = normal(y.shape(), 1, dtype);
-    y.backward(upstream);
-    expected.backward(upstream);
-    const double limit = dtype == DType::f64 ? 1e-13 : dtype == DType::f32 ? 1e-6 : 5e-3;
-    EXPECT_LT(relative_error(y, values(expected)), limit);
-    for (int i = 0; i < 3; ++i)
-      EXPECT_LT(relative_error(own[i].grad(), values(exact[i].grad())), limit) << i;
-  }
-}
-
 ON_EACH_DEVICE(Decoder);
 
 TEST_P(Decoder, GivesTheCpusLogitsAndSeesNoFuture) {
@@ -64,6 +34,61 @@ TEST_P(Decoder, TopKHasTheExactTail) {
   EXPECT_EQ(values(top.ids), values(narrow(order, 2, 0, 3)));
   EXPECT_TRUE(close(top.logprobs, values(narrow(logprobs, 2, 0, 3)), 0, 1e-5));
   EXPECT_TRUE(close(top.tail_logprob, values(logsumexp(narrow(logprobs, 2, 3, 25), 2)), 0, 1e-5));
+}
+
+TEST_P(Decoder, TopKOfALargeVocabulary) {
+  for (const std::int64_t vocab : {2048, 2051}) {
+    // The best ids include the last, a tie across groups, and neighbours in one group.
+    Values bias(vocab, 0);
+    for (const std::int64_t id : {vocab - 1, 70L, 71L, 900L}) bias[id] = 300;
+    std::fill_n(bias.begin() + 128, 128, -inf);
+    const Tensor weight = normal({vocab, 4});
+    select(weight, 0, 900).copy_(select(weight, 0, 70));
+    const Head head{normal({9, 4}), weight, floats(bias, {vocab})};
+    for (const std::int64_t k : {1, 6}) {
+      const TopK top = top_k(head, k);
+      const Tensor z = linear(head.hidden, head.weight, head.bias).to(DType::f64);
+      const auto [logprobs, order] = topk(log_softmax(z, 1), vocab);
+      EXPECT_EQ(values(top.ids), values(narrow(order, 1, 0, k)));
+      EXPECT_TRUE(close(top.logprobs, values(narrow(logprobs, 1, 0, k)), 1e-6, 1e-5));
+      EXPECT_TRUE(close(top.tail_logprob, values(logsumexp(narrow(logprobs, 1, k, vocab - k), 1)),
+                        1e-6, 1e-5));
+    }
+  }
+}
+
+TEST_P(Decoder, OptionsChangeNoGradient) {
+  for (const std::string& config : {llama + R"(, "attention_bias": true})", gpt2 + "}"}) {
+    nn::Decoder model(config, DType::f64, device);
+    const Tensor tokens = labels_for({2, 9}, 11);
+    std::vector<std::size_t> saved;
+    Tensors expected;
+    for (const nn::DecoderOptions options :
+         {nn::DecoderOptions{.fused = false}, {}, {.recompute = true}}) {
+      model.set_options(options);
+      model.zero_grad();
+      for (int pass = 0; pass < 2; ++pass) {  // The second pass adds in place.
+        const Tensor loss = cross_entropy(model.head(tokens), tokens).value;
+        if (pass == 0) saved.push_back(Tape(loss).saved_bytes());
+        if (expected.empty()) expected = grad(loss, model.parameters(), {.retain_graph = true});
+        loss.backward();
+      }
+      for (std::size_t i = 0; const auto& [name, p] : model.named_parameters())
+        EXPECT_TRUE(close(p.grad(), values(2 * expected[i++]), 1e-9, 1e-14)) << name;
+    }
+    EXPECT_LT(saved[2], saved[1] / 3);
+  }
+}
+
+TEST_P(Decoder, HoldsEachWeightOnce) {
+  const std::size_t before = memory_stats(device).allocated_bytes;
+  const nn::Decoder model(llama + R"(, "hidden_size": 256, "intermediate_size": 512})", DType::f32,
+                          device);
+  const auto held = static_cast<double>(memory_stats(device).allocated_bytes - before);
+  double bytes = 0;
+  for (const Tensor& p : model.parameters()) bytes += 4 * static_cast<double>(p.numel());
+  EXPECT_GT(bytes, 4e6);
+  EXPECT_LT(held, 1.01 * bytes);
 }
 
 TEST(DecoderConfig, WhatCannotBeHonouredIsRefusedByName) {

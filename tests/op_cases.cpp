@@ -61,6 +61,15 @@ void add_unary(Cases& cases, Int r, Int c) {
   add(
       "clamp_above", [](X x) { return clamp(x, {}, 0.1); },
       [](double x) { return std::min(x, 0.1); });
+  cases.push_back({"swiglu",
+                   {{{r, 2 * c}}},
+                   [](T x) { return swiglu(x[0]); },
+                   [=](A x) {
+                     return generate({r, c}, [&](At i) {
+                       const double gate = x[0].at(i);
+                       return gate / (1 + std::exp(-gate)) * x[0].at({i[0], i[1] + c});
+                     });
+                   }});
   add("negate", [](X x) { return -x; }, [](double x) { return -x; });
   add("number_minus", [](X x) { return 2 - x; }, [](double x) { return 2 - x; });
   add("times_number", [](X x) { return x * 0.3; }, [](double x) { return x * 0.3; });
@@ -229,6 +238,35 @@ void add_products(Cases& cases, Int r, Int c) {
                        return dot(x[0].lane(i, 2), x[1].lane({i[2], 0}, 1)) + x[2].data[i[2]];
                      });
                    }});
+  cases.push_back({"add_linear",
+                   {{{r, 5}}, {{r, c}}, {{5, c}}},
+                   [](T x) { return add_linear(x[0], x[1], x[2]); },
+                   [=](A x) {
+                     return generate({r, 5}, [&](At i) {
+                       return x[0].at(i) + dot(x[1].lane(i, 1), x[2].lane({i[1], 0}, 1));
+                     });
+                   }});
+  cases.push_back({"linear_swiglu",
+                   {{{r, 3}}, {{c, 3}}, {{c, 3}}},
+                   [](T x) { return linear_swiglu(x[0], x[1], x[2]); },
+                   [=](A x) {
+                     return generate({r, c}, [&](At i) {
+                       const auto times = [&](int w) {
+                         return dot(x[0].lane({i[0], 0}, 1), x[w].lane({i[1], 0}, 1));
+                       };
+                       return times(1) / (1 + std::exp(-times(1))) * times(2);
+                     });
+                   }});
+  cases.push_back({"packed_linear",
+                   {{{r, c}}, {{5, c}}, {{3, c}}, {{5}}, {{3}}},
+                   [](T x) { return packed_linear(x[0], {x[1], x[2]}, {x[3], x[4]}); },
+                   [=](A x) {
+                     return generate({r, 8}, [&](At i) {
+                       const Int part = i[1] / 5, row = i[1] % 5;
+                       return dot(x[0].lane(i, 1), x[1 + part].lane({row, 0}, 1)) +
+                              x[3 + part].data[row];
+                     });
+                   }});
   cases.push_back({"matmul", {{{r, 3}}, {{3, c}}}, times, [=](A x) {
                      return generate({r, c},
                                      [&](At i) { return dot(x[0].lane(i, 1), x[1].lane(i, 0)); });
@@ -303,18 +341,44 @@ void add_attention(Cases& cases, Int r, Int c) {
                        return dot(scores, x[2].lane({i[0], 0, i[2] / 2, i[3]}, 1));
                      });
                    }});
-  const Ids shape{2, r, 3, 2 * width};
-  cases.push_back({"rotary",
-                   {{shape}, {{r, width}, Draw::whole}, {{r, width}, Draw::whole}},
-                   [](T x) { return rotary(x[0], x[1], x[2]); },
+  // The second row has two documents, and the window is 5.
+  const Int cut = r / 3;
+  AttentionMask mask{.window = 5, .documents = {r, cut, r - cut}};
+  std::erase(mask.documents, 0);
+  cases.push_back({"packed_attention",
+                   {{{2, r, 8, width}}},
+                   [=](T x) { return packed_attention(x[0], 2, 0.2, mask); },
                    [=](A x) {
-                     return generate(shape, [&](At i) {
-                       const Ids angle{i[1], i[3] % width},
-                           partner{i[0], i[1], i[2], (i[3] + width) % (2 * width)};
-                       return x[0].at(i) * x[1].at(angle) +
-                              (i[3] < width ? -1 : 1) * x[0].at(partner) * x[2].at(angle);
+                     return generate(queries, [&](At i) {
+                       const Int first = std::max(i[1] - 4, i[0] == 1 && i[1] >= cut ? cut : 0);
+                       double sum = 0, weights = 0;
+                       for (Int t = first; t <= i[1]; ++t) {
+                         const double weight = std::exp(
+                             0.2 * dot(x[0].lane(i, 3), x[0].lane({i[0], t, 4 + i[2] / 2, 0}, 3)));
+                         sum += weight * x[0].at({i[0], t, 6 + i[2] / 2, i[3]});
+                         weights += weight;
+                       }
+                       return sum / weights;
                      });
                    }});
+  const Ids shape{2, r, 3, 2 * width};
+  for (const Int heads : {3, 2}) {
+    cases.push_back({"rotary of " + std::to_string(heads),
+                     {{shape}, {{r, width}, Draw::whole}, {{r, width}, Draw::whole}},
+                     [=](T x) {
+                       return heads == 3 ? rotary(x[0], x[1], x[2])
+                                         : rotary(x[0], x[1], x[2], heads);
+                     },
+                     [=](A x) {
+                       return generate(shape, [&](At i) {
+                         if (i[2] >= heads) return x[0].at(i);
+                         const Ids angle{i[1], i[3] % width},
+                             partner{i[0], i[1], i[2], (i[3] + width) % (2 * width)};
+                         return x[0].at(i) * x[1].at(angle) +
+                                (i[3] < width ? -1 : 1) * x[0].at(partner) * x[2].at(angle);
+                       });
+                     }});
+  }
 }
 
 void add_views(Cases& cases, Int r, Int c) {

@@ -5,7 +5,6 @@
 #include <array>
 #include <map>
 #include <mutex>
-#include <optional>
 
 namespace fusel {
 
@@ -14,7 +13,7 @@ struct LeafState {
   std::map<std::uint64_t, std::function<void(const Tensor&)>> hooks;
   std::uint64_t next_hook = 0;
   /// Marks the last write to the gradient, unless that was on the default stream.
-  std::optional<Event> written;
+  std::unique_ptr<Event> written;
 };
 
 namespace {
@@ -30,28 +29,46 @@ LeafState& state_of(TensorImpl& leaf) {
   return *leaf.leaf;
 }
 
+/// Runs `write` after all earlier writes to a locked leaf's gradient. The lock orders the launches,
+/// but only an event orders the work of two streams.
+template <class Write>
+void in_order(TensorImpl& self, Write write) {
+  const Device device = self.storage->device;
+  const Stream stream = current_stream(device);
+  const bool was_on_side_stream = self.leaf && self.leaf->written;
+  if (self.grad.defined() && (was_on_side_stream || stream.handle() != nullptr)) {
+    stream.wait(was_on_side_stream ? *self.leaf->written : Event({device, nullptr}));
+    self.grad.record_stream(stream);
+  }
+  write();
+  if (stream.handle() != nullptr) {
+    state_of(self).written = std::make_unique<Event>(stream);
+  } else if (was_on_side_stream) {
+    self.leaf->written.reset();
+  }
+}
+
 }  // namespace
 
 void accumulate_grad(const Tensor& leaf, Tensor grad) {
   TensorImpl& self = impl(leaf);
   const auto locked = lock(self);
-  const Stream stream = current_stream(leaf.device());
-  const bool was_on_side_stream = self.leaf && self.leaf->written;
-  if (!self.grad.defined()) {
-    self.grad = is_exclusive(grad) ? std::move(grad) : copy_of(grad);
-  } else {
-    // The lock orders the launches, but only an event orders the work of two streams.
-    if (was_on_side_stream || stream.handle() != nullptr) {
-      stream.wait(was_on_side_stream ? *self.leaf->written : Event({leaf.device(), nullptr}));
-      self.grad.record_stream(stream);
+  in_order(self, [&] {
+    if (self.grad.defined()) {
+      self.grad.add_(grad);
+    } else {
+      self.grad = is_exclusive(grad) ? std::move(grad) : copy_of(grad);
     }
-    self.grad.add_(grad);
-  }
-  if (stream.handle() != nullptr) {
-    state_of(self).written.emplace(stream);
-  } else if (was_on_side_stream) {
-    self.leaf->written.reset();
-  }
+  });
+}
+
+bool add_to_grad(const Tensor& leaf, const std::function<bool(const Tensor&)>& add) {
+  TensorImpl& self = impl(leaf);
+  const auto locked = lock(self);
+  bool added = false;
+  if (self.grad.defined() && is_exclusive(self.grad))
+    in_order(self, [&] { added = add(self.grad); });
+  return added;
 }
 
 bool has_hooks(const Tensor& leaf) {
@@ -91,7 +108,9 @@ Tensor Tensor::grad() const {
 
 void Tensor::set_grad(const Tensor& grad) const {
   if (grad.defined()) {
-    require_alike("set_grad", *this, "the tensor", grad, "grad");
+    require_same_device("set_grad", *this, "the tensor", grad, "grad");
+    if (grad.dtype() != compute_dtype(dtype()))
+      require_alike("set_grad", *this, "the tensor", grad, "grad");
     require_shape("set_grad", grad, "grad", shape());
   }
   Tensor own = grad.defined() ? packed(grad).detach() : grad;

@@ -7,6 +7,8 @@ namespace fusel {
 
 /// Adds `grad` to the leaf's gradient. A first gradient that nobody else holds is adopted.
 void accumulate_grad(const Tensor& leaf, Tensor grad);
+/// Backward::add_in_place() for a leaf.
+bool add_to_grad(const Tensor& leaf, const std::function<bool(const Tensor&)>& add);
 
 bool has_hooks(const Tensor& leaf);
 void run_hooks(const Tensor& leaf);

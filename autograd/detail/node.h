@@ -6,6 +6,8 @@
 
 namespace fusel {
 
+class Segment;
+
 /// One recorded op. Its outputs own it, and it owns the nodes of its inputs.
 struct Node {
   /// An input's gradient goes to the node that made the input, to a leaf, or nowhere.
@@ -31,6 +33,8 @@ struct Node {
   std::vector<Edge> inputs;
   std::vector<Saved> saved;
   bool saved_freed = false;
+  std::shared_ptr<Segment> segment;  // The op ran inside this checkpoint.
+  bool awaits_saved = false;         // Until that runs again, `saved` holds only the versions.
   std::function<Grads(const Backward&)> backward;
 
   ~Node();

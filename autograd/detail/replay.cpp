@@ -1,5 +1,6 @@
 #include <fusel/autograd/detail/leaf.h>
 #include <fusel/autograd/detail/replay.h>
+#include <fusel/autograd/detail/segment.h>
 #include <fusel/tensor/detail/check.h>
 #include <fusel/tensor/detail/impl.h>
 #include <fusel/tensor/detail/map.h>
@@ -57,8 +58,8 @@ Replay::Replay(std::span<Node* const> nodes) : nodes_(nodes) {
 }
 
 Replay::Replay(std::span<Node* const> nodes, const std::vector<Tensor>& inputs)
-    : nodes_(nodes), collected_(std::in_place) {
-  for (const Tensor& input : inputs) (*collected_)[key(edge_to(input))] = {};
+    : nodes_(nodes), collects_(true) {
+  for (const Tensor& input : inputs) collected_[key(edge_to(input))] = {};
   // A node comes after those that it depends on, so one sweep finds all that lead to an input.
   for (const Node* node : nodes) {
     if (std::ranges::any_of(node->inputs, [&](const Node::Edge& edge) { return wants(edge); }))
@@ -67,10 +68,10 @@ Replay::Replay(std::span<Node* const> nodes, const std::vector<Tensor>& inputs)
 }
 
 bool Replay::wants(const Node::Edge& edge) const {
-  return edge.live() && (runs(edge.node.get()) || collected_->contains(key(edge)));
+  return edge.live() && (runs(edge.node.get()) || collected_.contains(key(edge)));
 }
 
-Tensor Replay::collected(const Tensor& input) const { return collected_->at(key(edge_to(input))); }
+Tensor Replay::collected(const Tensor& input) const { return collected_.at(key(edge_to(input))); }
 
 void Replay::run(const char* op, const Tensor& root, const Tensor& upstream, bool retain_graph) {
   if (!root.requires_grad()) {
@@ -86,7 +87,7 @@ void Replay::run(const char* op, const Tensor& root, const Tensor& upstream, boo
   }
 
   const NoGrad no_grad;
-  if (!collected_ && root.is_leaf() && has_hooks(root)) hooked_[&impl(root)].uses = 1;
+  if (!collects_ && root.is_leaf() && has_hooks(root)) hooked_[&impl(root)].uses = 1;
   deliver(edge_to(root), upstream.defined() ? upstream : ones_like(root));
   for (Node* const node : std::views::reverse(nodes_)) {
     if (!runs(node)) continue;
@@ -106,6 +107,7 @@ void Replay::run(const char* op, const Tensor& root, const Tensor& upstream, boo
 Grads Replay::backward_of(Node& node, bool retain_graph) {
   auto upstream = pending_.extract(&node);
   if (upstream.empty()) return Grads(node.inputs.size());
+  if (node.segment && node.awaits_saved) node.segment->recompute();
   require_replayable(node);  // The op may have saved a gradient that this pass has added to.
   Grads grads = node.backward({node, *this, std::move(upstream.mapped()), retain_graph});
   if (grads.size() != node.inputs.size()) {
@@ -117,6 +119,8 @@ Grads Replay::backward_of(Node& node, bool retain_graph) {
     node.saved.clear();
     node.saved_freed = true;
   }
+  // The segment's inputs go with the last of its ops.
+  if (!retain_graph) node.segment.reset();
   return grads;
 }
 
@@ -124,11 +128,11 @@ void Replay::deliver(const Node::Edge& edge, Tensor grad) {
   const bool arrived = grad.defined();
   if (arrived) {
     grad = conform(std::move(grad), edge);
-    if (collected_ && collected_->contains(key(edge))) add_into(collected_->at(key(edge)), grad);
+    if (collected_.contains(key(edge))) add_into(collected_.at(key(edge)), grad);
     if (edge.node && runs(edge.node.get())) {
       Grads& sums = pending_.try_emplace(edge.node.get(), edge.node->outputs).first->second;
       add_into(sums[edge.output], std::move(grad));
-    } else if (!collected_) {
+    } else if (!collects_) {
       accumulate_grad(edge.leaf, std::move(grad));
     }
   }
@@ -136,6 +140,24 @@ void Replay::deliver(const Node::Edge& edge, Tensor grad) {
   if (countdown == hooked_.end()) return;
   countdown->second.added |= arrived;
   if (--countdown->second.uses == 0 && countdown->second.added) run_hooks(edge.leaf);
+}
+
+bool Replay::add_in_place(const Node::Edge& edge, const std::function<bool(const Tensor&)>& add) {
+  if (!wants(edge) || collected_.contains(key(edge))) return false;
+  if (edge.node) {
+    const auto sums = pending_.find(edge.node.get());
+    if (sums == pending_.end()) return false;
+    const Tensor& sum = sums->second[edge.output];
+    return sum.defined() && is_exclusive(sum) && add(sum);
+  }
+  if (!add_to_grad(edge.leaf, add)) return false;
+  if (const auto countdown = hooked_.find(&impl(edge.leaf)); countdown != hooked_.end())
+    countdown->second.added = true;
+  return true;
+}
+
+bool Backward::add_in_place(std::size_t i, const std::function<bool(const Tensor&)>& add) const {
+  return i < node_.inputs.size() && replay_.add_in_place(node_.inputs[i], add);
 }
 
 bool Backward::needs_grad(std::size_t i) const {

@@ -3,7 +3,6 @@
 #include <fusel/autograd/detail/node.h>
 
 #include <map>
-#include <optional>
 #include <span>
 #include <unordered_map>
 #include <unordered_set>
@@ -27,19 +26,21 @@ class Replay {
 
   /// Whether this pass has a use for the gradient that goes along `edge`.
   bool wants(const Node::Edge& edge) const;
+  bool add_in_place(const Node::Edge& edge, const std::function<bool(const Tensor&)>& add);
 
  private:
   /// Names a tensor by its address if it is a leaf, and otherwise by its node and output.
   using Key = std::pair<const void*, int>;
   static Key key(const Node::Edge& edge);
 
-  bool runs(const Node* node) const { return !collected_ || selected_.contains(node); }
+  bool runs(const Node* node) const { return !collects_ || selected_.contains(node); }
   Grads backward_of(Node& node, bool retain_graph);
   void deliver(const Node::Edge& edge, Tensor grad);
 
   std::span<Node* const> nodes_;
   std::unordered_map<const Node*, Grads> pending_;  // These are the sums so far, by output.
-  std::optional<std::map<Key, Tensor>> collected_;
+  bool collects_ = false;
+  std::map<Key, Tensor> collected_;
   std::unordered_set<const Node*> selected_;
 
   /// For each leaf with a hook: how many of its uses are still to come, and whether any has added.

@@ -138,8 +138,8 @@ class Pruner {
   }
 
   void count(std::size_t values) {
-    if ((values_ += values) > most_values)
-      fail("the line has over 2^26 values outside its entries");
+    values_ += values;
+    if (values_ > most_values) fail("the line has over 2^26 values outside its entries");
   }
 
   std::string key_;

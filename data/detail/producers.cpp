@@ -163,7 +163,7 @@ std::vector<Sample> read_samples(const Json& line, bool keep_generated) {
   const Json& body = wrapped.is_object() ? wrapped : line;
   for (const Json* part : {&line, &body}) {
     const Json& error = member(*part, "error");
-    if ((error.is_object() || error.is_string()) && error != "")
+    if (error.is_object() || (error.is_string() && !error.get<std::string>().empty()))
       fail("the request failed: {}", brief(error));
   }
   const Json& choices = member(body, has(body, "choices") ? "choices" : "outputs");

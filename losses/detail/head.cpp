@@ -41,10 +41,6 @@ double gradient_unit(const Problem& p, const RowOrder& order) {
 
 }  // namespace
 
-Tensor workspace(Index rows, Index cols, DType dtype, Device device, Index unit) {
-  return narrow(empty({rows, kernels::round_up(cols, unit)}, dtype, device), 1, 0, cols);
-}
-
 HeadChunk::HeadChunk(Side given, const Pass& pass)
     : side(std::move(given)), weight(first_rows(side.weight, pass.problem.vocab)) {
   rows_of(side.values);  // If the hidden states must be copied, this does it once for all chunks.

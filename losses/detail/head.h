@@ -6,19 +6,6 @@
 
 namespace fusel::losses {
 
-/// A [rows, cols] workspace whose rows are padded to `unit` elements, as fast GEMMs need.
-Tensor workspace(Index rows, Index cols, DType dtype, Device device, Index unit = 64);
-
-/// Calls f(first, count) over the vocabulary. A size that is not a multiple of 8 would send cuBLAS
-/// to kernels that are several times as slow, so on a GPU the last few ids go apart.
-template <class F>
-void in_aligned_parts(const Tensor& weight, F f) {
-  const Index vocab = weight.size(0);
-  const Index odd = weight.device().is_cuda() && vocab > 1024 ? vocab % 8 : 0;
-  f(0, vocab - odd);
-  if (odd > 0) f(vocab - odd, odd);
-}
-
 /// A head, with room for the hidden states of one chunk.
 struct HeadChunk {
   HeadChunk(Side given, const Pass& pass);

@@ -5,8 +5,8 @@
 
 namespace fusel::losses {
 
-/// The rows with the counted ones first, so that no GEMM is spent on the others. Making it waits
-/// for the device, which is the only wait of a loss.
+/// The rows with the counted ones first, so that no GEMM is spent on the others. Unless their
+/// number is known, making it waits for the device, which is the only wait of a loss.
 struct RowOrder {
   RowOrder() = default;
   explicit RowOrder(const Problem& problem);

@@ -241,6 +241,10 @@ Loss mask_rows(Problem& p, const LossOptions& o) {
             .weights = p.new_result({p.rows}, p.compute),
             .scale = p.new_result({}, p.compute)};
   Loss loss{.count = p.new_result({}, DType::i64), .weight_sum = p.new_result({}, p.compute)};
+  if (o.counted_rows && (*o.counted_rows < 0 || *o.counted_rows > p.rows))
+    fail("{}: counted_rows is {}, but there are {} rows", p.op, *o.counted_rows, p.rows);
+  if (!weights.defined())
+    p.counted_rows = labels.defined() || o.shift ? o.counted_rows : o.counted_rows.value_or(p.rows);
   const Index length = p.batch.empty() ? 1 : p.batch[p.batch.size() - 1];
   const kernels::Alarm fault = kernels::alarm(
       p.device, p.op, "labels has {:.0f}, which is neither in [0, {}) nor ignore_index");

@@ -43,6 +43,7 @@ struct Problem {
   Reduction reduction{};
   std::optional<double> divisor;
   std::optional<Index> chunk_rows;
+  std::optional<Index> counted_rows;  // If it is set, each of them has weight 1.
   bool overwrite_logits = false;
 
   Shape batch;  // These are the leading dimensions.

@@ -85,6 +85,8 @@ struct PackRows {
   Span row_weights;
   Index* order;
   double* summary;
+  Index expected;  // This is the count that the host assumes, or -1.
+  Alarm fault;
 
   template <class R, class T = typename R::Value>
   FUSEL_HD void row(R row) const {
@@ -112,6 +114,11 @@ struct PackRows {
     }
     most = row.group.all(most, Larger{});
     sum = row.group.all(sum, Add{});
+    if (expected >= 0 && placed != expected) {
+      // The host's chunks are wrong, so no later kernel may take a row for a counted one.
+      fault.raise(static_cast<double>(placed), expected);
+      row.map(row_weights, [] { return T{0}; });
+    }
     if (!row.is_leader()) return;
     summary[counted] = static_cast<double>(placed);
     summary[max_weight] = most;

@@ -14,11 +14,9 @@ struct Weights {
     if (!master) return values;
     // A master that does not round to the parameter is new, or the user has written since.
     const auto exact = tile.load(master);
-    with_floats(nullptr, parameter.dtype, [&]<class E>(E*) {
-      tile.each([&](int k) {
-        values[k] = convert<T>(convert<E>(exact[k])) == values[k] ? exact[k] : values[k];
-      });
-    });
+    auto rounded = exact;
+    tile.round_to(parameter.dtype, rounded);
+    tile.each([&](int k) { values[k] = rounded[k] == values[k] ? exact[k] : values[k]; });
     return values;
   }
 
@@ -49,22 +47,25 @@ struct SgdUpdate {
   }
 };
 
-/// At step t, over a grid of [1, elements]:
+/// At step t, over a grid of [1, elements], with g the gradient times its clipping factor:
 ///
 ///   m += (1 - β₁)(g - m),   v += (1 - β₂)(g² - v)
 ///   p -= lr · weight_decay · p + lr / (1 - β₁ᵗ) · m / (√(v / (1 - β₂ᵗ)) + eps)
 struct AdamWUpdate {
   Weights weights;
   Span first, second;
-  double rate1, rate2;  // 1 - beta
+  const void* grad_factor;  // It points to one number of the compute type, or is null.
+  double rate1, rate2;      // 1 - beta
   double eps, decay;
   double step_size, second_scale;  // These are lr / (1 - β₁ᵗ) and 1 / (1 - β₂ᵗ).
 
   template <class T, int Width>
   FUSEL_HD void tile(Tile<T, Width> tile) const {
     auto p = weights.load(tile), m = tile.load(first), v = tile.load(second);
-    const auto g = tile.load(weights.grad);
+    auto g = tile.load(weights.grad);
+    const T factor = grad_factor != nullptr ? *static_cast<const T*>(grad_factor) : 1;
     tile.each([&](int k) {
+      g[k] *= factor;
       m[k] += T(rate1) * (g[k] - m[k]);
       v[k] += T(rate2) * (g[k] * g[k] - v[k]);
       p[k] -= T(decay) * p[k] + T(step_size) * m[k] / (std::sqrt(v[k] * T(second_scale)) + T(eps));

@@ -1,6 +1,9 @@
+#include <fusel/autograd/grad_mode.h>
 #include <fusel/nn/models/block.h>
+#include <fusel/ops/activations.h>
 #include <fusel/ops/arithmetic.h>
 #include <fusel/ops/attention.h>
+#include <fusel/ops/copies.h>
 #include <fusel/ops/products.h>
 #include <fusel/ops/unary.h>
 #include <fusel/ops/views.h>
@@ -31,6 +34,35 @@ Tensor activate(Activation kind, const Tensor& x) {
   fail("there is no activation {}", static_cast<int>(kind));
 }
 
+using Layers = std::initializer_list<Linear*>;
+
+/// Moves the layers' parameters end to end into one tensor, where project() need not copy them.
+void pack(Layers layers) {
+  const NoGrad no_grad;
+  for (Tensor Linear::* const member : {&Linear::weight, &Linear::bias}) {
+    std::vector<Tensor> parts;
+    for (const Linear* layer : layers) parts.push_back(layer->*member);
+    if (!parts[0].defined()) continue;
+    const Tensor whole = cat(parts, 0);
+    for (Int first = 0; Linear * layer : layers) {
+      Tensor& own = layer->*member;
+      own = narrow(whole, 0, first, own.size(0)).requires_grad_();
+      first += own.size(0);
+      layer->parameters();  // The layer lets go of the old tensor when it next lists its own.
+    }
+  }
+}
+
+/// The layers' results side by side.
+Tensor project(const Tensor& x, Layers layers) {
+  std::vector<Tensor> weights, biases;
+  for (const Linear* layer : layers) {
+    weights.push_back(layer->matrix());
+    if (layer->bias.defined()) biases.push_back(layer->bias);
+  }
+  return packed_linear(x, weights, biases);
+}
+
 }  // namespace
 
 Norm::Norm(NormSpec spec, Int width, const std::string& name, const MakeParameter& make)
@@ -54,7 +86,8 @@ Block::Block(const ModelSpec& model, const LayerSpec& layer, const MakeParameter
     register_module(name, made->module());
     return made;
   };
-  const auto project = [&](const std::string& name, Int in, Int out, bool bias, double shrink = 1) {
+  const auto projection = [&](const std::string& name, Int in, Int out, bool bias,
+                              double shrink = 1) {
     const Tensor weight = make(name + ".weight", transposed_ ? Shape{in, out} : Shape{out, in},
                                {.deviation = model.initializer_range / shrink});
     auto made =
@@ -70,30 +103,54 @@ Block::Block(const ModelSpec& model, const LayerSpec& layer, const MakeParameter
   const Int q_size = a.num_heads * a.head_dim, kv_size = a.num_kv_heads * a.head_dim;
   attention_norm_ = norm(names.attention_norm);
   if (names.qkv.empty()) {
-    q_ = project(names.q, hidden, q_size, a.qkv_bias);
-    k_ = project(names.k, hidden, kv_size, a.qkv_bias);
-    v_ = project(names.v, hidden, kv_size, a.qkv_bias);
+    q_ = projection(names.q, hidden, q_size, a.qkv_bias);
+    k_ = projection(names.k, hidden, kv_size, a.qkv_bias);
+    v_ = projection(names.v, hidden, kv_size, a.qkv_bias);
+    if (!transposed_) pack({q_.get(), k_.get(), v_.get()});
   } else {
-    qkv_ = project(names.qkv, hidden, q_size + 2 * kv_size, a.qkv_bias);
+    qkv_ = projection(names.qkv, hidden, q_size + 2 * kv_size, a.qkv_bias);
   }
-  output_ = project(names.output, q_size, hidden, a.output_bias, residual_shrink);
+  output_ = projection(names.output, q_size, hidden, a.output_bias, residual_shrink);
 
   const MlpSpec& m = layer.mlp;
   mlp_norm_ = norm(names.mlp_norm);
-  if (m.gated) gate_ = project(names.gate, hidden, m.intermediate_size, m.bias);
-  up_ = project(names.up, hidden, m.intermediate_size, m.bias);
-  down_ = project(names.down, m.intermediate_size, hidden, m.bias, residual_shrink);
+  if (m.gated) gate_ = projection(names.gate, hidden, m.intermediate_size, m.bias);
+  up_ = projection(names.up, hidden, m.intermediate_size, m.bias);
+  if (m.gated && !transposed_) pack({gate_.get(), up_.get()});
+  down_ = projection(names.down, m.intermediate_size, hidden, m.bias, residual_shrink);
 }
 
 Tensor Block::operator()(const Tensor& x) const {
-  const Tensor mixed = x + attention((*attention_norm_)(x));
-  return mixed + mlp((*mlp_norm_)(mixed));
+  const Tensor mixed =
+      add_linear(x, attention((*attention_norm_)(x)), output_->matrix(), output_->bias);
+  return add_linear(mixed, mlp((*mlp_norm_)(mixed)), down_->matrix(), down_->bias);
 }
 
 Tensor Block::attention(const Tensor& x) const {
   const AttentionSpec& a = spec_.attention;
-  // Projects to `count` heads. A packed weight is used a part at a time, from head `first`, because
-  // slicing the GEMM's result would cost more in backward.
+  Tensor qkv = view(qkv_ ? (*qkv_)(x) : project(x, {q_.get(), k_.get(), v_.get()}),
+                    {x.size(0), x.size(1), a.num_heads + 2 * a.num_kv_heads, a.head_dim});
+  if (a.rope) {
+    const auto [cos, sin] = a.rope->tables(x.size(1), x.device());
+    qkv = rotary(qkv, cos, sin, a.num_heads + a.num_kv_heads);
+  }
+  return flatten(packed_attention(qkv, a.num_kv_heads, a.scale), 2);
+}
+
+Tensor Block::mlp(const Tensor& x) const {
+  if (!gate_ || spec_.mlp.activation != Activation::silu) return unfused_mlp(x);
+  return spec_.mlp.bias ? swiglu(project(x, {gate_.get(), up_.get()}))
+                        : linear_swiglu(x, gate_->matrix(), up_->matrix());
+}
+
+Tensor Block::unfused(const Tensor& x) const {
+  const Tensor mixed = x + (*output_)(unfused_attention((*attention_norm_)(x)));
+  return mixed + (*down_)(unfused_mlp((*mlp_norm_)(mixed)));
+}
+
+Tensor Block::unfused_attention(const Tensor& x) const {
+  const AttentionSpec& a = spec_.attention;
+  // Projects to `count` heads. A packed weight is used a part at a time, from head `first`.
   const auto heads = [&](const std::unique_ptr<Linear>& own, Int first, Int count) {
     const auto part = [&](const Tensor& all, int dim) {
       return all.defined() ? narrow(all, dim, first * a.head_dim, count * a.head_dim) : all;
@@ -113,12 +170,12 @@ Tensor Block::attention(const Tensor& x) const {
   const Tensor q = positioned(heads(q_, 0, a.num_heads));
   const Tensor k = positioned(heads(k_, a.num_heads, a.num_kv_heads));
   const Tensor v = heads(v_, a.num_heads + a.num_kv_heads, a.num_kv_heads);
-  return (*output_)(flatten(causal_attention(q, k, v, a.scale), 2));
+  return flatten(causal_attention(q, k, v, a.scale), 2);
 }
 
-Tensor Block::mlp(const Tensor& x) const {
+Tensor Block::unfused_mlp(const Tensor& x) const {
   const Tensor active = activate(spec_.mlp.activation, (*(gate_ ? gate_ : up_))(x));
-  return (*down_)(gate_ ? active * (*up_)(x) : active);
+  return gate_ ? active * (*up_)(x) : active;
 }
 
 }  // namespace fusel::nn

@@ -35,10 +35,15 @@ class Block : public Module {
   Block(const ModelSpec& model, const LayerSpec& layer, const MakeParameter& make);
 
   Tensor operator()(const Tensor& x) const;
+  /// The same function with one plain op for each step, and so with a rounding after each.
+  Tensor unfused(const Tensor& x) const;
 
  private:
+  // These give what goes into the output projection, and into the down projection.
   Tensor attention(const Tensor& x) const;
+  Tensor unfused_attention(const Tensor& x) const;
   Tensor mlp(const Tensor& x) const;
+  Tensor unfused_mlp(const Tensor& x) const;
 
   LayerSpec spec_;
   std::unique_ptr<Norm> attention_norm_, mlp_norm_;

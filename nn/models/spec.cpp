@@ -15,6 +15,7 @@ ModelSpec read_spec(std::string_view config_json) {
   const auto family = families.find(config["model_type"].is_string() ? config["model_type"] : "");
   if (family == families.end()) {
     std::vector<std::string> names;
+    names.reserve(families.size());
     for (const auto& [name, read] : families) names.push_back(name);
     config.refuse("model_type", fmt::format("only {} are supported", fmt::join(names, ", ")));
   }
@@ -33,7 +34,7 @@ ModelSpec read_spec(std::string_view config_json) {
 }
 
 double ModelSpec::parameter_count() const {
-  double rows = static_cast<double>(vocab_size * (tied ? 1 : 2));
+  auto rows = static_cast<double>(vocab_size * (tied ? 1 : 2));
   if (!names.embed_positions.empty()) rows += static_cast<double>(max_positions);
   for (const auto& [norm, attention, mlp] : layers) {
     rows += static_cast<double>(2 * (attention.num_heads + attention.num_kv_heads) *

@@ -4,24 +4,28 @@
 
 namespace fusel::kernels {
 
-/// The softmax of [batch, queries, keys] scores over the keys that each query may see, and 0 after.
+/// The softmax of [batch · kv_heads, queries, keys] scores over the keys that each query may see,
+/// and 0 elsewhere. A query at position t sees max(t - window + 1, its document's start) to t.
 struct CausalSoftmax {
   Span in, out;
+  Span document_starts;  // It is [batch, time], or null.
   Index queries;
-  Index first, group;  // query i is at position first + i / group
+  Index first, group;  // Query i is at position first + i / group.
+  Index kv_heads, time, window;
 
   template <class R, class T = typename R::Value>
   FUSEL_HD void row(R row) const {
+    const Index t = first + row.index % queries / group, batch = row.index / queries / kv_heads;
+    const Index start = document_starts ? document_starts.get<Index>(batch * time + t) : 0;
+    const Index begin = larger(start, t - window + 1);
     const Span x = in.at(row.index * row.cols);
     R seen = row;
-    seen.cols = first + row.index % queries / group + 1;
-    const Pair<T> found = exponential_sum(seen, x);
+    seen.cols = t + 1 - begin;
+    const Pair<T> found = exponential_sum(seen, x.at(begin));
     const T max = found.first, inverse = 1 / found.second;
     row.map(
         out.at(row.index * row.cols),
-        [=, end = seen.cols](T v, Index key) {
-          return key < end ? fast_exp(v - max) * inverse : 0;
-        },
+        [=](T v, Index key) { return key >= begin && key <= t ? fast_exp(v - max) * inverse : 0; },
         x, ColumnNumbers{});
   }
 };
@@ -34,19 +38,21 @@ struct CausalSoftmax {
 /// row for each head at each position, and a column for each pair.
 struct Rotate {
   Span in, out, cos, sin;
-  Index heads, time, pairs;
+  Index heads, turned_heads, time, pairs;
   int direction;
 
   template <class T, int Width>
   FUSEL_HD void tile(Tile<T, Width> tile) const {
     const Index low = tile.row * 2 * pairs, angles = tile.row / heads % time * pairs;
     auto a = tile.load(in.at(low)), b = tile.load(in.at(low + pairs));
-    const auto c = tile.load(cos.at(angles)), s = tile.load(sin.at(angles));
-    tile.each([&, sign = T(direction)](int k) {
-      const T first = a[k];
-      a[k] = first * c[k] - b[k] * sign * s[k];
-      b[k] = b[k] * c[k] + first * sign * s[k];
-    });
+    if (tile.row % heads < turned_heads) {
+      const auto c = tile.load(cos.at(angles)), s = tile.load(sin.at(angles));
+      tile.each([&, sign = T(direction)](int k) {
+        const T first = a[k];
+        a[k] = first * c[k] - b[k] * sign * s[k];
+        b[k] = b[k] * c[k] + first * sign * s[k];
+      });
+    }
     tile.store(out.at(low), a);
     tile.store(out.at(low + pairs), b);
   }

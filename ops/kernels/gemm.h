@@ -22,4 +22,8 @@ struct Gemm {
 void gemm(Device device, const Gemm& args);
 void gemm_on_gpu(Stream stream, const Gemm& args);
 
+/// c = a · b + bias + addend in one GEMM, for 16-bit matrices. The addend is laid out as c is, and
+/// either may be null. It returns false, having done nothing, if cuBLAS has no such kernel.
+bool gemm_with_epilogue(Stream stream, Gemm args, const void* bias, const void* addend);
+
 }  // namespace fusel::kernels

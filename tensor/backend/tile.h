@@ -87,6 +87,21 @@ struct Tile {
 #endif
   }
 
+  /// Rounds the values as storing them in `dtype` would.
+  FUSEL_HD void round_to(DType dtype, Pack& pack) const {
+    with_floats(nullptr, dtype, [&]<class E>(E*) {
+      each([&](int k) { pack[k] = convert<T>(convert<E>(pack[k])); });
+    });
+  }
+
+  /// to += pack. The pack is rounded first, so the sum is what adding a tensor of it would give.
+  FUSEL_HD void add(Span to, Pack pack) const {
+    const Pack sum = load(to);
+    round_to(to.dtype, pack);
+    each([&](int k) { pack[k] += sum[k]; });
+    store(to, pack);
+  }
+
   /// to = f(from...).
   template <class F, class... Spans>
   FUSEL_HD void map(Span to, F f, Spans... from) const {

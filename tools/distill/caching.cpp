@@ -59,18 +59,29 @@ void make_cache(const Settings& s) {
   if (first > 0) say("{} has {} of the {} tokens already\n", s.out, first, total);
   Int done = first;
   Progress progress(first, total);
-  const auto store = [&](const Tensor& batch) {
-    const TopK top = top_k(teacher->head(batch), s.top_k, {.temperature = s.objective.temperature});
-    for (Int i = 0; i < batch.size(0); ++i) {
-      writer.add({select(batch, 0, i), select(top.ids, 0, i), select(top.logprobs, 0, i),
-                  select(top.tail_logprob, 0, i)});
+  // A batch is checked and written while the device works on the next one.
+  std::vector<Tensor> queued;
+  const auto advance = [&](const Tensor& batch) {
+    std::vector<Tensor> ready;
+    for (const Tensor& x : std::exchange(queued, {})) ready.push_back(x.to(Device::cpu()));
+    if (batch.defined()) {
+      const TopK top =
+          top_k(teacher->head(batch), s.top_k, {.temperature = s.objective.temperature});
+      queued = {batch, top.ids.to(DType::i32), top.logprobs, top.tail_logprob};
     }
-    done += batch.numel();
+    if (ready.empty()) return;
+    for (Int i = 0; i < ready[0].size(0); ++i) {
+      const auto row = [&](int part) { return select(ready[part], 0, i); };
+      writer.add({row(0), row(1), row(2), row(3)});
+    }
+    done += ready[0].numel();
     progress.show(done, fmt::format("{}/{} tokens, {:.0f} a second", done, total,
                                     static_cast<double>(done - first) / progress.seconds()));
   };
-  with_memory_advice(
-      [&] { data::for_each_batch(tokens, first, total, s.batching(spec.vocab_size), store); });
+  with_memory_advice([&] {
+    data::for_each_batch(tokens, first, total, s.batching(spec.vocab_size), advance);
+    advance({});
+  });
   writer.finish();
   progress.end_line();
   fmt::print("{}: {} sequences, {} tokens\n", s.out, writer.size(), total);

@@ -28,7 +28,7 @@ struct Settings {
   double lr = 6e-4, weight_decay = 0.1, clip = 1;
   std::uint64_t seed = 0;
   Int save_every = 200, eval_every = 200, eval_max_tokens = 1 << 16;
-  bool resume = false, overwrite = false;
+  bool resume = false, overwrite = false, recompute = false, deterministic = false;
 
   data::BatchOptions batching(Int vocab_size) const {
     return {.batch_size = batch,

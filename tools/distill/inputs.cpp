@@ -138,11 +138,11 @@ void require_room_to_train(const Inputs& inputs, Int time, const Settings& s) {
   const double logits =
       s.objective.method == Method::dense ? 8.0 * static_cast<double>(inputs.vocab_size(s)) : 0;
   const double tokens_and_labels = 16.0 * static_cast<double>(s.accumulate);
-  require_memory(s.device,
-                 state + rows * (inputs.student.activations_per_token() * element + logits +
-                                 tokens_and_labels),
-                 fmt::format("a step of --batch {} × {} tokens with --accumulate {}", s.batch, time,
-                             s.accumulate));
+  const double activations = inputs.student.activations_per_token() /
+                             static_cast<double>(s.recompute ? inputs.student.layers.size() : 1);
+  require_memory(s.device, state + rows * (activations * element + logits + tokens_and_labels),
+                 fmt::format("a step of --batch {} × {} tokens with --accumulate {}{}", s.batch,
+                             time, s.accumulate, s.recompute ? "" : " and no --recompute"));
 }
 
 }  // namespace distill

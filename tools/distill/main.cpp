@@ -75,6 +75,10 @@ void add_training(CLI::App& app, Settings& s) {
   add_size(app, "--chunk-rows", s.objective.chunk_rows,
            "The rows of logits that the loss holds at once (default: chosen for the device)");
 
+  app.add_flag("--recompute", s.recompute,
+               "Keep only each layer's input, and run the layer again in backward, to save memory");
+  app.add_flag("--deterministic", s.deterministic, "Give the same bits on every run, on a GPU too");
+
   add_size(app, "--steps", s.steps, "The number of optimizer steps", 1, INT32_MAX)
       ->capture_default_str();
   add_size(app, "--accumulate", s.accumulate, "The batches whose gradients make one step", 1,

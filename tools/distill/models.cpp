@@ -42,14 +42,15 @@ std::string sampled_hash(const fs::path& path, std::optional<int> token_bits) {
       for (const char byte : file.text().substr(at, sample)) mix(static_cast<unsigned char>(byte));
     }
   }
-  if (token_bits > 16) mix(*token_bits);  // Bare ids were always read as 16 bits then.
+  if (token_bits && *token_bits > 16)
+    mix(*token_bits);  // Bare ids were always read as 16 bits then.
   return fmt::format("{:016x}", hash);
 }
 
 void require_room_to_run(const std::vector<nn::ModelSpec>& models, Int tokens, const Settings& s) {
   double weights = 0, widest = 0;
   for (const nn::ModelSpec& model : models) {
-    // The last token of a window is only a label, except in a cache.
+    // In an evaluation the last token of a window is only a label.
     if (std::min(s.seq_len, tokens) - 1 > model.max_positions)
       fail("--seq-len is {}, but a model has {} positions", s.seq_len, model.max_positions);
     weights += model.parameter_count();
@@ -62,11 +63,11 @@ void require_room_to_run(const std::vector<nn::ModelSpec>& models, Int tokens, c
                              s.batch, s.seq_len));
 }
 
-void with_memory_advice(const std::function<void()>& work) {
+void with_memory_advice(const std::function<void()>& work, const char* more) {
   try {
     work();
   } catch (const OutOfMemory& error) {
-    fail<OutOfMemory>("{}; a smaller --batch or --seq-len takes less", error.what());
+    fail<OutOfMemory>("{}; a smaller --batch or --seq-len takes less{}", error.what(), more);
   }
 }
 

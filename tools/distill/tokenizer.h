@@ -17,8 +17,7 @@ struct Tokenizer {
   /// Gives an empty one if `folder` is no folder.
   static Tokenizer read(const fs::path& folder);
 
-  /// That of --tokenizer, or an empty one. It must have a vocabulary, of about `vocab_size` or
-  /// less.
+  /// That of --tokenizer, or an empty one. Only its special tokens may lie past `vocab_size`.
   static Tokenizer named(const Settings& settings, Int vocab_size);
 
   /// Whether there is a vocabulary, and not just settings.

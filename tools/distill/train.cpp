@@ -4,8 +4,11 @@
 #include "run_folder.h"
 #include "trainer.h"
 
+#include <omp.h>
+
 #include <cmath>
 #include <csignal>
+#include <future>
 
 namespace distill {
 namespace {
@@ -62,6 +65,7 @@ class Run {
   bool go();
 
  private:
+  std::future<std::vector<data::Batch>> read_batches();
   nlohmann::ordered_json step(Progress& progress);
   void save();
 
@@ -73,6 +77,8 @@ class Run {
   std::unique_ptr<nn::Decoder> teacher_, student_;
   std::unique_ptr<Trainer> trainer_;
   Int saved_step_;
+  Stream copies_{s_.device};
+  std::future<std::vector<data::Batch>> next_batches_;
 };
 
 Run::Run(const Settings& settings)
@@ -111,23 +117,45 @@ Run::Run(const Settings& settings)
   with_memory_advice([&] { trainer_->loss_of(batches_[0], s_.objective); });
 }
 
+/// Starts on the batches of the coming step. For a GPU they are read and copied by a thread and a
+/// stream of their own, during the step before. An error waits in the future for its own step.
+std::future<std::vector<data::Batch>> Run::read_batches() {
+  const bool ahead = s_.device.is_cuda();
+  const auto read = [this, ahead, first = state_.step * s_.accumulate,
+                     compute = current_stream(s_.device)] {
+    if (ahead) omp_set_num_threads(1);  // A new pool of threads would cost more than it saves.
+    const StreamGuard guard(copies_);
+    std::vector<data::Batch> parts;
+    for (Int i = 0; i < s_.accumulate; ++i) {
+      const data::Batch& batch = parts.emplace_back(batches_[first + i]);
+      for (const Tensor& x :
+           {batch.tokens, batch.labels, batch.ids, batch.logprobs, batch.tail_logprob}) {
+        if (x.defined()) x.record_stream(compute);
+      }
+    }
+    copies_.synchronize();
+    return parts;
+  };
+  return std::async(ahead ? std::launch::async : std::launch::deferred, read);
+}
+
 nlohmann::ordered_json Run::step(Progress& progress) {
   const double began = progress.seconds();
   reset_peak_memory(s_.device);
-  std::vector<data::Batch> parts;
+  const std::vector<data::Batch> parts = next_batches_.get();
   Int counted = 0;
-  for (Int i = 0; i < s_.accumulate; ++i)
-    counted += parts.emplace_back(batches_[state_.step * s_.accumulate + i]).counted;
-  const auto [loss, hard, soft, grad_norm] = trainer_->backward(parts);
+  for (const data::Batch& part : parts) counted += part.counted;
+  const double lr = nn::WarmupCosine{s_.lr, s_.warmup, s_.steps, s_.lr / 10}(state_.step++);
+  if (state_.step < s_.steps) next_batches_ = read_batches();
+
+  // This is the step's only wait for the device. Weights that went bad in it are never saved.
+  const std::vector<double> found = trainer_->step(parts, lr).to_vector<double>();
+  const double loss = found[0], hard = found[1], soft = found[2], grad_norm = found[3];
   if (!std::isfinite(loss + grad_norm)) {
-    fail("step {}: the loss is {} and the gradient's norm {}; {}", state_.step + 1, loss, grad_norm,
+    fail("step {}: the loss is {} and the gradient's norm {}; {}", state_.step, loss, grad_norm,
          folder_.what_stands());
   }
-  const double lr = nn::WarmupCosine{s_.lr, s_.warmup, s_.steps, s_.lr / 10}(state_.step++);
-  trainer_->update(lr);
-  synchronize(s_.device);
-
-  const double rate = static_cast<double>(counted) / (progress.seconds() - began);
+  const double ended = progress.seconds(), rate = static_cast<double>(counted) / (ended - began);
   const std::size_t peak = memory_stats(s_.device).peak_allocated_bytes;
   progress.show(state_.step, fmt::format("step {}/{}, loss {:.4f}, {:.0f} tokens a second, {} MiB",
                                          state_.step, s_.steps, loss, rate, peak >> 20));
@@ -139,13 +167,14 @@ nlohmann::ordered_json Run::step(Progress& progress) {
           {"grad_norm", grad_norm},
           {"tokens", counted},
           {"tokens_per_second", rate},
-          {"peak_bytes", peak}};
+          {"peak_bytes", peak},
+          {"seconds", ended}};
 }
 
 void Run::save() {
   if (state_.step == saved_step_) return;
   for (const Tensor& p : student_->parameters()) {
-    if (!std::isfinite(max(abs(p.detach())).item<double>()))
+    if (!std::isfinite(sum(p.detach() * 0).item<double>()))
       fail("step {}: a weight is not finite; {}", state_.step, folder_.what_stands());
   }
   trainer_->store(state_);
@@ -159,9 +188,11 @@ bool Run::go() {
   announce_device(s_);
   if (state_.step > 0) say("resuming after step {}\n", state_.step);
   Progress progress(state_.step, s_.steps);
+  next_batches_ = read_batches();
   while (state_.step < s_.steps && interrupted == 0) {
     nlohmann::ordered_json record;
-    with_memory_advice([&] { record = step(progress); });
+    with_memory_advice([&] { record = step(progress); },
+                       s_.recompute ? "" : ", and so does --recompute");
     if (inputs_.held_out && (state_.step % s_.eval_every == 0 || state_.step == s_.steps)) {
       progress.end_line();
       const double nll = score(*student_, nullptr, *inputs_.held_out, s_.eval_max_tokens, s_).nll;
@@ -187,6 +218,7 @@ bool Run::go() {
 bool train(Settings settings) {
   check_flags(settings);
   if (settings.warmup < 0) settings.warmup = settings.steps / 20;
+  set_deterministic(settings.deterministic);
   return Run(settings).go();
 }
 

@@ -2,15 +2,16 @@
 
 namespace distill {
 
-Trainer::Trainer(const Settings& s, const nn::Decoder& student, const nn::Decoder* teacher,
-                 int began_with)
+Trainer::Trainer(const Settings& s, nn::Decoder& student, nn::Decoder* teacher, int began_with)
     : settings_(s),
       student_(student),
       teacher_(teacher),
       parameters_(student.parameters()),
       optimized_(student.named_parameters()),
-      accumulates_in_f32_(began_with > 1 && s.accumulate > 1 && s.dtype != DType::f32) {
-  const auto decays = [&](const auto& named) { return began_with == 1 || named.second.dim() > 1; };
+      is_version_1_(began_with == 1) {
+  student.set_options({.recompute = s.recompute, .fused = !is_version_1_});
+  if (teacher != nullptr) teacher->set_options({.fused = !is_version_1_});
+  const auto decays = [&](const auto& named) { return is_version_1_ || named.second.dim() > 1; };
   std::ranges::stable_partition(optimized_, decays);
   std::vector<Tensor> decayed, others;
   for (const auto& named : optimized_) (decays(named) ? decayed : others).push_back(named.second);
@@ -20,51 +21,44 @@ Trainer::Trainer(const Settings& s, const nn::Decoder& student, const nn::Decode
 }
 
 Loss Trainer::loss_of(const data::Batch& batch, LossOptions options) const {
+  // The teacher goes first, so that its activations are gone before the student's pile up.
+  const Head theirs = [&] {
+    const NoGrad no_grad;
+    return teacher_ != nullptr ? teacher_->head(batch.tokens) : Head{};
+  }();
   const Head head = student_.head(batch.tokens);
+  options.counted_rows = batch.counted;
   if (!batch.ids.defined() && teacher_ == nullptr)
     return cross_entropy(head, batch.labels, options);
   options.labels = batch.labels;
   if (teacher_ == nullptr)
     return fusel::distill(head, TopK{batch.ids, batch.logprobs, settings_.tail, batch.tail_logprob},
                           options);
-  const Head theirs = [&] {
-    const NoGrad no_grad;
-    return teacher_->head(batch.tokens);
-  }();
   return fusel::distill(head, theirs, options);
 }
 
-Trainer::Result Trainer::backward(const std::vector<data::Batch>& batches) {
+Tensor Trainer::step(const std::vector<data::Batch>& batches, double lr) {
   LossOptions options = settings_.objective;
   double counted = 0;
   for (const data::Batch& batch : batches) counted += static_cast<double>(batch.counted);
   options.divisor = counted;
 
   // In bf16, a gradient that is 256 times smaller than the sum so far would be rounded away.
-  std::vector<Tensor> sums(accumulates_in_f32_ ? parameters_.size() : 0);
-  Tensor terms = zeros({3}, DType::f32, settings_.device);
+  if (batches.size() > 1 && settings_.dtype != DType::f32 && !is_version_1_) {
+    for (const Tensor& p : parameters_) p.set_grad(zeros(p.shape(), DType::f32, p.device()));
+  }
+  const Tensor terms = zeros({3}, DType::f32, settings_.device);
   for (const data::Batch& batch : batches) {
     const Loss loss = loss_of(batch, options);
     loss.value.backward();
     terms.add_(stack({loss.value.detach(), loss.hard, loss.soft}));
-    for (std::size_t i = 0; i < sums.size(); ++i) {
-      const Tensor own = parameters_[i].grad();
-      sums[i] = sums[i].defined() ? sums[i].add_(own) : own.to(DType::f32);
-      parameters_[i].set_grad({});
-    }
   }
-  for (std::size_t i = 0; i < sums.size(); ++i)
-    parameters_[i].set_grad(std::exchange(sums[i], {}).to(settings_.dtype));
-
-  const auto norm = nn::clip_grad_norm_(parameters_, settings_.clip).item<double>();
-  const std::vector<double> losses = terms.to_vector<double>();
-  return {.loss = losses[0], .hard = losses[1], .soft = losses[2], .grad_norm = norm};
-}
-
-void Trainer::update(double lr) {
   optimizer_->set_lr(lr);
-  optimizer_->step();
+  const Tensor norm = is_version_1_ ? nn::clip_grad_norm_(parameters_, settings_.clip)
+                                    : optimizer_->clip_and_step(settings_.clip);
+  if (is_version_1_) optimizer_->step();
   optimizer_->zero_grad();
+  return cat({terms, view(norm, {1})}, 0);
 }
 
 void Trainer::store(Checkpoint& checkpoint) const {

@@ -7,18 +7,14 @@ namespace distill {
 /// The student, its optimizer, and the arithmetic of a step.
 class Trainer {
  public:
-  /// A run that began with checkpoint version 1 goes on as it began: it decays norms and biases,
-  /// accumulates in the weights' dtype, and gives the padding token's embedding a gradient.
-  Trainer(const Settings& settings, const nn::Decoder& student, const nn::Decoder* teacher,
-          int began_with);
+  /// A run that began with checkpoint version 1 goes on as it began. It decays norms and biases,
+  /// accumulates and clips in the weights' dtype, has unfused layers, and gives the padding token's
+  /// embedding a gradient.
+  Trainer(const Settings& settings, nn::Decoder& student, nn::Decoder* teacher, int began_with);
 
-  struct Result {
-    double loss, hard, soft, grad_norm;
-  };
-
-  /// Forms the clipped gradient of the mean loss over the counted rows of all these batches.
-  Result backward(const std::vector<data::Batch>& batches);
-  void update(double lr);
+  /// Queues one step on the mean loss over the counted rows of all these batches, without waiting
+  /// for the device. The result holds the loss, its hard and soft terms, and the gradient's norm.
+  Tensor step(const std::vector<data::Batch>& batches, double lr);
 
   Loss loss_of(const data::Batch& batch, LossOptions options) const;
 
@@ -32,7 +28,7 @@ class Trainer {
   std::vector<Tensor> parameters_;
   nn::NamedTensors optimized_;  // These are the same parameters in the optimizer's order.
   std::unique_ptr<nn::AdamW> optimizer_;
-  bool accumulates_in_f32_;
+  bool is_version_1_;
 };
 
 }  // namespace distill

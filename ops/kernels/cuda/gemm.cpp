@@ -67,27 +67,30 @@ cublasLtMatrixLayoutOpaque_t layout(const Matrix& x, Index rows, Index cols) {
   return result;
 }
 
-/// On Hopper cuBLAS may add into a large c in tiles of 320 x 128, which takes 6% longer than in
-/// those of 256 x 128. This takes the latter if cuBLAS ranks them at all, and says whether it did.
-bool add_in_better_tiles(Stream stream, const Gemm& g) {
-  const auto aligned = [](const Matrix& x) {
-    return reinterpret_cast<std::uintptr_t>(x.base.data) % 256 == 0;  // as the ranking assumes
-  };
-  if (g.beta == 0 || g.batch > 1 || g.m * g.n < 1 << 24 || size_of(g.a.base.dtype) != 2 ||
-      !aligned(g.a) || !aligned(g.b) || !aligned(g.c) ||
-      !runtime::hopper_kernels(stream.device())) {
-    return false;
+/// Runs the first of the kernels that cuBLASLt ranks for which `accept(algorithm)` holds, and says
+/// whether there was one. beta multiplies `addend`, which may be c itself.
+template <class Accept>
+bool multiply_lt(Stream stream, const Gemm& g, const void* bias, const void* addend,
+                 Accept accept) {
+  for (const void* data :
+       std::array<const void*, 5>{bias, addend, g.a.base.data, g.b.base.data, g.c.base.data}) {
+    if (reinterpret_cast<std::uintptr_t>(data) % 256 != 0) return false;  // The ranking assumes so.
   }
   auto* const handle = reinterpret_cast<cublasLtHandle_t>(handle_for(stream));
   auto a = layout(g.a, g.m, g.k), b = layout(g.b, g.k, g.n), c = layout(g.c, g.m, g.n);
 
-  const cublasOperation_t of_a = operation(g.a), of_b = operation(g.b);
-  cublasLtMatmulDescOpaque_t operation;
-  check(cublasLtMatmulDescInit(&operation, CUBLAS_COMPUTE_32F, CUDA_R_32F));
-  check(
-      cublasLtMatmulDescSetAttribute(&operation, CUBLASLT_MATMUL_DESC_TRANSA, &of_b, sizeof of_b));
-  check(
-      cublasLtMatmulDescSetAttribute(&operation, CUBLASLT_MATMUL_DESC_TRANSB, &of_a, sizeof of_a));
+  cublasLtMatmulDescOpaque_t matmul;
+  check(cublasLtMatmulDescInit(&matmul, CUBLAS_COMPUTE_32F, CUDA_R_32F));
+  const auto set = [&](cublasLtMatmulDescAttributes_t what, auto value) {
+    check(cublasLtMatmulDescSetAttribute(&matmul, what, static_cast<const void*>(&value),
+                                         sizeof value));
+  };
+  set(CUBLASLT_MATMUL_DESC_TRANSA, operation(g.b));
+  set(CUBLASLT_MATMUL_DESC_TRANSB, operation(g.a));
+  if (bias != nullptr) {
+    set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
+    set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias);
+  }
 
   const std::size_t room = 64 << 10;
   const std::uint32_t unsplit = CUBLASLT_REDUCTION_SCHEME_NONE;  // parts of a sum might be rounded
@@ -101,27 +104,48 @@ bool add_in_better_tiles(Stream stream, const Gemm& g) {
 
   std::array<cublasLtMatmulHeuristicResult_t, 8> ranked{};
   int found = 0;  // stays 0 on failure
-  cublasLtMatmulAlgoGetHeuristic(handle, &operation, &b, &a, &c, &c, &limits, ranked.size(),
+  cublasLtMatmulAlgoGetHeuristic(handle, &matmul, &b, &a, &c, &c, &limits, ranked.size(),
                                  ranked.data(), &found);
   for (const auto& way : std::span(ranked).first(found)) {
-    std::uint32_t tile = 0;
-    check(cublasLtMatmulAlgoConfigGetAttribute(&way.algo, CUBLASLT_ALGO_CONFIG_TILE_ID, &tile,
-                                               sizeof tile, nullptr));
-    if (tile != CUBLASLT_MATMUL_TILE_256x128 && tile != CUBLASLT_MATMUL_TILE_128x256) continue;
+    if (!accept(way.algo)) continue;
     const auto alpha = static_cast<float>(g.alpha), beta = static_cast<float>(g.beta);
     const Storage scratch(room, stream.device());
-    check(cublasLtMatmul(handle, &operation, &alpha, g.b.base.data, &b, g.a.base.data, &a, &beta,
-                         g.c.base.data, &c, g.c.base.data, &c, &way.algo, scratch.data, room,
+    check(cublasLtMatmul(handle, &matmul, &alpha, g.b.base.data, &b, g.a.base.data, &a, &beta,
+                         addend, &c, g.c.base.data, &c, &way.algo, scratch.data, room,
                          runtime::handle(stream)));
     return true;
   }
   return false;
 }
 
+/// On Hopper cuBLAS may add into a large c in tiles of 320 x 128, which takes 6% longer than in
+/// those of 256 x 128. This takes the latter if cuBLAS ranks them at all, and says whether it did.
+bool add_in_better_tiles(Stream stream, const Gemm& g) {
+  if (g.beta == 0 || g.batch > 1 || g.m * g.n < 1 << 24 || size_of(g.a.base.dtype) != 2 ||
+      !runtime::hopper_kernels(stream.device())) {
+    return false;
+  }
+  return multiply_lt(stream, g, nullptr, g.c.base.data, [](const cublasLtMatmulAlgo_t& algorithm) {
+    std::uint32_t tile = 0;
+    check(cublasLtMatmulAlgoConfigGetAttribute(&algorithm, CUBLASLT_ALGO_CONFIG_TILE_ID, &tile,
+                                               sizeof tile, nullptr));
+    return tile == CUBLASLT_MATMUL_TILE_256x128 || tile == CUBLASLT_MATMUL_TILE_128x256;
+  });
+}
+
+std::mutex mutex;  // It guards the handles.
+
 }  // namespace
 
+bool gemm_with_epilogue(Stream stream, Gemm args, const void* bias, const void* addend) {
+  const std::scoped_lock lock(mutex);
+  const runtime::DeviceScope scope(stream.device());
+  args.beta = addend != nullptr ? 1 : 0;
+  return multiply_lt(stream, args, bias, addend != nullptr ? addend : args.c.base.data,
+                     [](const cublasLtMatmulAlgo_t&) { return true; });
+}
+
 void gemm_on_gpu(Stream stream, const Gemm& args) {
-  static std::mutex mutex;
   const std::scoped_lock lock(mutex);
   const runtime::DeviceScope scope(stream.device());
   if (add_in_better_tiles(stream, args)) return;

@@ -1,4 +1,6 @@
+#include <fusel/ops/kernels/activations.h>
 #include <fusel/ops/kernels/attention.h>
+#include <fusel/ops/kernels/embedding.h>
 #include <fusel/ops/kernels/indexing.h>
 #include <fusel/ops/kernels/norm.h>
 #include <fusel/ops/kernels/reduce.h>
@@ -10,12 +12,16 @@ namespace fusel::kernels {
 template void launch_on_gpu(Stream, Grid, const Argmax&);
 template void launch_on_gpu(Stream, Grid, const CausalSoftmax&);
 template void launch_on_gpu(Stream, Grid, const Indexed&);
+template void launch_on_gpu(Stream, Grid, const LookUp&);
 template void launch_on_gpu(Stream, Grid, const Norm&);
 template void launch_on_gpu(Stream, Grid, const NormBackward&);
 template void launch_on_gpu(Stream, Grid, const Rotate&);
 template void launch_on_gpu(Stream, Grid, const Softmax&);
 template void launch_on_gpu(Stream, Grid, const SoftmaxBackward&);
 template void launch_on_gpu(Stream, Grid, const SumLanes&);
+template void launch_on_gpu(Stream, Grid, const SumRuns&);
 template void launch_on_gpu(Stream, Grid, const SumSlabs&);
+template void launch_on_gpu(Stream, Grid, const SwiGlu&);
+template void launch_on_gpu(Stream, Grid, const SwiGluBackward&);
 
 }  // namespace fusel::kernels

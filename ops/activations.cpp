@@ -1,0 +1,74 @@
+#include <fusel/autograd/record.h>
+#include <fusel/ops/activations.h>
+#include <fusel/ops/detail/linear.h>
+#include <fusel/ops/detail/raw.h>
+#include <fusel/ops/kernels/activations.h>
+#include <fusel/ops/products.h>
+#include <fusel/tensor/backend/launch.h>
+#include <fusel/tensor/factories.h>
+
+namespace fusel {
+namespace {
+
+Tensor record_swiglu(const Tensor& y, const Tensor& x) {
+  const kernels::Grid grid = lane_grid(y, y.dim() - 1);
+  return record("swiglu", y, {.inputs = {x}, .saved = {x}}, [grid](const Backward& pass) {
+    const Tensor g = packed(pass.grad()), dx = empty_like(pass.saved(0));
+    launch(g.device(), grid,
+           kernels::SwiGluBackward{span(pass.saved(0)), span(g), span(dx), grid.cols});
+    return Grads{dx};
+  });
+}
+
+bool suits_epilogue(const Tensor& x, const Tensor& gate, const Tensor& up) {
+  const auto suits_tma = [&](const Tensor& t) {
+    return t.device() == x.device() && t.dtype() == DType::bf16 && t.dim() > 1 && t.numel() > 0 &&
+           t.is_contiguous() && t.size(-1) == x.size(-1) && t.size(-1) % 8 == 0 &&
+           reinterpret_cast<std::uintptr_t>(t.data_ptr()) % 16 == 0;
+  };
+  // Fewer rows would leave most of the GEMM's tiles idle.
+  return runtime::hopper_kernels(x.device()) && suits_tma(x) && suits_tma(gate) && suits_tma(up) &&
+         gate.dim() == 2 && gate.size(0) % 8 == 0 && x.numel() / x.size(-1) >= 256;
+}
+
+}  // namespace
+
+Tensor swiglu(const Tensor& x) {
+  require_floating("swiglu", x);
+  const int last = wrap_dim("swiglu", -1, x);
+  if (x.size(last) % 2 != 0) fail("swiglu: the last dimension of {} must be even", x.shape());
+  const Tensor both = x.contiguous(),
+               y = empty(x.shape().with(last, x.size(last) / 2), x.dtype(), x.device());
+  launch(x.device(), lane_grid(y, last), kernels::SwiGlu{span(both), span(y), y.size(last)});
+  return record_swiglu(y, both);
+}
+
+Tensor linear_swiglu(const Tensor& x, const Tensor& gate_weight, const Tensor& up_weight) {
+  const char* op = "linear_swiglu";
+  require_floating(op, x);
+  require_floating(op, gate_weight, "gate_weight");
+  require_shape(op, up_weight, "up_weight", gate_weight.shape());
+  if (!suits_epilogue(x, gate_weight, up_weight))
+    return swiglu(packed_linear(x, {gate_weight, up_weight}));
+
+  const std::int64_t size = gate_weight.size(0);
+  const auto rows_of = [&](std::int64_t width) {
+    return empty(x.shape().with(x.dim() - 1, width), x.dtype(), x.device());
+  };
+  const bool differentiable = needs_grad(x) || needs_grad(gate_weight) || needs_grad(up_weight);
+  const Tensor y = rows_of(size), both = differentiable ? rows_of(2 * size) : Tensor{};
+  if constexpr (runtime::built_with_cuda) {
+    kernels::swiglu_gemm(current_stream(x.device()), {.x = span(x),
+                                                      .gate = span(gate_weight),
+                                                      .up = span(up_weight),
+                                                      .both = span(both),
+                                                      .out = span(y),
+                                                      .rows = y.numel() / size,
+                                                      .hidden_size = x.size(-1),
+                                                      .size = size});
+  }
+  return differentiable ? record_swiglu(y, record_linear(op, both, x, {gate_weight, up_weight}))
+                        : y;
+}
+
+}  // namespace fusel

@@ -1,0 +1,45 @@
+#pragma once
+// The two back ends of attention.
+
+#include <fusel/tensor/tensor.h>
+
+namespace fusel {
+
+/// A call, once it is checked.
+struct AttentionProblem {
+  Device device;
+  DType dtype;
+  std::int64_t batch, time, heads, kv_heads, head_dim;
+  double scale;
+  std::int64_t window;  // It is at most `time`, which means none.
+  std::vector<std::int64_t> documents;
+};
+
+/// For any dtype, device and size. Autograd sees it.
+Tensor tiled_attention(const Tensor& q, const Tensor& k, const Tensor& v,
+                       const AttentionProblem& problem);
+
+/// Views whose heads are contiguous, and whose tokens are evenly spaced through the whole batch.
+struct Qkv {
+  Tensor q, k, v;
+};
+
+/// cuDNN's plans for one call. Autograd does not see it.
+class FlashAttention {
+ public:
+  /// Null if cuDNN cannot be loaded, or has no kernel for this call.
+  static std::shared_ptr<const FlashAttention> plan(const AttentionProblem& problem,
+                                                    const Qkv& inputs, bool differentiable);
+
+  virtual ~FlashAttention() = default;
+  /// Fills `out`, and returns the softmax's statistics if the plan is differentiable.
+  virtual Tensor forward(const Qkv& inputs, const Tensor& out) const = 0;
+  /// `grads` are laid out as the inputs are, and `upstream` as `out` is.
+  virtual void backward(const Qkv& inputs, const Tensor& out, const Tensor& statistics,
+                        const Tensor& upstream, const Qkv& grads) const = 0;
+};
+
+/// Says once why attention takes the general path though cuDNN would serve.
+void warn_of_missing_cudnn(const std::string& cause);
+
+}  // namespace fusel

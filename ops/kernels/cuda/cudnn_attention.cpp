@@ -1,0 +1,296 @@
+// Flash attention through cuDNN's graph API. The library is loaded at run time, and this file is
+// built only if its headers are found.
+//
+// cuDNN compiles a kernel for each shape, which takes up to a second. So only a batch of whole rows
+// whose length is a multiple of 128 gets a graph of its own shape. Any other takes a ragged graph,
+// whose sizes are rounded up to powers of two, and whose true lengths and offsets are data.
+
+#include <fusel/ops/detail/attention.h>
+#include <fusel/tensor/backend/cuda/api.h>
+#include <fusel/tensor/detail/fail.h>
+#include <fusel/tensor/detail/impl.h>
+#include <fusel/tensor/factories.h>
+
+#define CUDNN_FRONTEND_SKIP_JSON_LIB
+#define NV_CUDNN_FRONTEND_USE_DYNAMIC_LOADING
+// A user's program may have its own copy of the frontend, of another version.
+#define cudnn_frontend fusel_cudnn_frontend
+#include <cudnn_frontend.h>
+#include <dlfcn.h>
+
+#include <bit>
+#include <map>
+#include <mutex>
+
+void* cudnn_frontend::cudnn_dlhandle = nullptr;
+
+namespace fusel {
+namespace {
+
+namespace fe = cudnn_frontend;
+using Int = std::int64_t;
+using Graph = std::shared_ptr<fe::graph::Graph>;
+using Node = std::shared_ptr<fe::graph::Tensor_attributes>;
+using Pointers = std::unordered_map<Int, void*>;
+
+/// The tensors of a graph. The last four are the offsets of the sequences in each kind of tensor.
+enum Id : std::uint8_t {
+  q = 1,
+  k,
+  v,
+  out,
+  statistics,
+  upstream,
+  dq,
+  dk,
+  dv,
+  lengths,
+  kv_lengths,
+  q_offsets,
+  kv_offsets,
+  out_offsets,
+  statistics_offsets,
+};
+
+/// All that a graph depends on.
+struct Key {
+  int device;
+  DType dtype;
+  Int sequences, time, tokens, heads, kv_heads, head_dim;
+  Int q_stride, kv_stride;  // These are the elements from one token to the next.
+  Int window;               // It is 0 for none.
+  float scale;
+  bool ragged, differentiable, deterministic;
+
+  auto operator<=>(const Key&) const = default;
+};
+
+struct Graphs {
+  Graph forward, backward;
+};
+
+// These are never destroyed, as at exit CUDA may be gone first.
+std::mutex& mutex = *new std::mutex;
+std::map<int, cudnnHandle_t>& handles = *new std::map<int, cudnnHandle_t>;
+std::map<Key, Graphs>& cache = *new std::map<Key, Graphs>;
+
+bool load_cudnn() {
+  for (const char* name : {"libcudnn.so.9", FUSEL_CUDNN_LIBRARY}) {
+    fe::cudnn_dlhandle = dlopen(name, RTLD_NOW);
+    if (fe::cudnn_dlhandle != nullptr) return true;
+  }
+  warn_of_missing_cudnn("libcudnn.so.9 is not on the loader's path");
+  return false;
+}
+
+cudnnHandle_t handle_for(Device device) {
+  cudnnHandle_t& handle = handles[device.index()];
+  if ((handle == nullptr && fe::detail::create_handle(&handle) != CUDNN_STATUS_SUCCESS) ||
+      fe::detail::set_stream(handle, runtime::handle(current_stream(device))) !=
+          CUDNN_STATUS_SUCCESS)
+    fail("attention: cuDNN does not start: {}", fe::detail::get_last_error_string_());
+  return handle;
+}
+
+class Builder {
+ public:
+  explicit Builder(const Key& key) : key_(key) {
+    graph_
+        ->set_io_data_type(key.dtype == DType::bf16 ? fe::DataType_t::BFLOAT16
+                                                    : fe::DataType_t::HALF)
+        .set_intermediate_data_type(fe::DataType_t::FLOAT)
+        .set_compute_data_type(fe::DataType_t::FLOAT);
+  }
+
+  Graph forward(cudnnHandle_t handle) {
+    auto [result, sums] =
+        graph_->sdpa(input(q), input(k), input(v),
+                     masked(fe::graph::SDPA_attributes().set_generate_stats(key_.differentiable)));
+    describe(result, out)->set_output(true);
+    if (key_.differentiable) describe(sums, statistics)->set_output(true);
+    return build(handle);
+  }
+
+  Graph backward(cudnnHandle_t handle) {
+    auto attributes = masked(
+        fe::graph::SDPA_backward_attributes().set_deterministic_algorithm(key_.deterministic));
+    if (key_.ragged)
+      attributes.set_max_total_seq_len_q(key_.tokens).set_max_total_seq_len_kv(key_.tokens);
+    const auto grads = graph_->sdpa_backward(input(q), input(k), input(v), input(out),
+                                             input(upstream), input(statistics), attributes);
+    for (int i = 0; const Id id : {dq, dk, dv}) describe(grads.at(i++), id)->set_output(true);
+    return build(handle);
+  }
+
+ private:
+  template <class Attributes>
+  Attributes masked(Attributes attributes) {
+    attributes.set_attn_scale(key_.scale).set_causal_mask(true);
+    if (key_.window > 0) attributes.set_diagonal_band_left_bound(static_cast<int>(key_.window));
+    if (!key_.ragged) return attributes;
+    return attributes.set_padding_mask(true)
+        .set_seq_len_q(list(lengths))
+        .set_seq_len_kv(list(kv_lengths));
+  }
+
+  Node list(Id id) {
+    const bool offsets = id >= q_offsets;
+    Node& node = lists_[id];
+    if (node) return node;
+    return node = graph_->tensor(
+               fe::graph::Tensor_attributes()
+                   .set_uid(id)
+                   .set_dim({key_.sequences + (offsets ? 1 : 0), 1, 1, 1})
+                   .set_stride({1, 1, 1, 1})
+                   .set_data_type(offsets ? fe::DataType_t::INT64 : fe::DataType_t::INT32));
+  }
+
+  Node input(Id id) { return describe(graph_->tensor(fe::graph::Tensor_attributes()), id); }
+
+  /// cuDNN's order is [sequences, heads, time, head_dim], whatever the strides.
+  Node describe(Node node, Id id) {
+    const bool is_kv = id == k || id == v || id == dk || id == dv, is_q = id == q || id == dq;
+    const Int size = id == statistics ? 1 : key_.head_dim;
+    const Int token = is_kv ? key_.kv_stride : is_q ? key_.q_stride : key_.heads * size;
+    node->set_uid(id)
+        .set_dim({key_.sequences, is_kv ? key_.kv_heads : key_.heads, key_.time, size})
+        .set_stride({key_.time * token, size, token, 1});
+    // Backward reads statistics rightly only if they are token-major when ragged, and else
+    // head-major.
+    if (id == statistics) node->set_data_type(fe::DataType_t::FLOAT);
+    if (id == statistics && !key_.ragged) node->set_stride({key_.time * token, key_.time, 1, 1});
+    if (key_.ragged)
+      node->set_ragged_offset(list(is_kv              ? kv_offsets
+                                   : is_q             ? q_offsets
+                                   : id == statistics ? statistics_offsets
+                                                      : out_offsets));
+    return node;
+  }
+
+  Graph build(cudnnHandle_t handle) {
+    return graph_->build(handle, {fe::HeurMode_t::A}).is_good() ? graph_ : nullptr;
+  }
+
+  const Key& key_;
+  Graph graph_ = std::make_shared<fe::graph::Graph>();
+  std::map<Id, Node> lists_;
+};
+
+/// Both are null if cuDNN has no kernel for either.
+const Graphs& graphs_for(const Key& key) {
+  if (const auto found = cache.find(key); found != cache.end()) return found->second;
+  cudnnHandle_t handle = handle_for(Device::cuda(key.device));
+  Graphs graphs{Builder(key).forward(handle), nullptr};
+  if (graphs.forward && key.differentiable) graphs.backward = Builder(key).backward(handle);
+  return cache[key] = graphs.backward || !key.differentiable ? graphs : Graphs{};
+}
+
+class Plan : public FlashAttention {
+ public:
+  Plan(const Key& key, const Graphs& graphs, const std::vector<Int>& documents)
+      : key_(key), graphs_(graphs) {
+    if (!key.ragged) return;
+    // The sequences that pad the count are empty.
+    std::vector<std::int32_t> own(documents.begin(), documents.end());
+    own.resize(key.sequences);
+    std::vector<Int> offsets;
+    for (const Int stride : {key.q_stride, key.kv_stride, key.heads * key.head_dim, key.heads}) {
+      offsets.push_back(0);
+      for (const Int length : own) offsets.push_back(offsets.back() + length * stride);
+      offsets.resize((offsets.size() + 1) / 2 * 2);  // Each list is aligned to 16 bytes.
+    }
+    lengths_ = from_vector(own).to(Device::cuda(key.device));
+    offsets_ = from_vector(offsets, {4, std::ssize(offsets) / 4}).to(lengths_.device());
+  }
+
+  Tensor forward(const Qkv& inputs, const Tensor& result) const override {
+    Pointers pointers{{out, result.data_ptr()}};
+    Tensor sums;
+    if (key_.differentiable) {
+      sums = empty({key_.tokens, key_.heads}, DType::f32, result.device());
+      pointers[statistics] = sums.data_ptr();
+    }
+    execute(graphs_.forward, inputs, pointers);
+    return sums;
+  }
+
+  void backward(const Qkv& inputs, const Tensor& result, const Tensor& sums, const Tensor& g,
+                const Qkv& grads) const override {
+    execute(graphs_.backward, inputs,
+            {{out, result.data_ptr()},
+             {statistics, sums.data_ptr()},
+             {upstream, g.data_ptr()},
+             {dq, grads.q.data_ptr()},
+             {dk, grads.k.data_ptr()},
+             {dv, grads.v.data_ptr()}});
+  }
+
+ private:
+  void execute(const Graph& graph, const Qkv& inputs, Pointers pointers) const {
+    const Device device = inputs.q.device();
+    pointers.insert({{q, inputs.q.data_ptr()}, {k, inputs.k.data_ptr()}, {v, inputs.v.data_ptr()}});
+    if (key_.ragged) {
+      pointers[lengths] = pointers[kv_lengths] = lengths_.data_ptr();
+      for (Int i = 0; i < 4; ++i)
+        pointers[q_offsets + i] = static_cast<Int*>(offsets_.data_ptr()) + i * offsets_.stride(0);
+    }
+    const Storage workspace(graph->get_workspace_size(), device);
+    const std::scoped_lock lock(mutex);
+    const runtime::DeviceScope scope(device);
+    if (auto status = graph->execute(handle_for(device), pointers, workspace.data); status.is_bad())
+      fail("attention: cuDNN error: {}", status.get_message());
+  }
+
+  Key key_;
+  const Graphs& graphs_;
+  Tensor lengths_, offsets_;
+};
+
+Int power_of_two_from(Int size) {
+  return static_cast<Int>(std::bit_ceil(static_cast<std::uint64_t>(size)));
+}
+
+}  // namespace
+
+std::shared_ptr<const FlashAttention> FlashAttention::plan(const AttentionProblem& p,
+                                                           const Qkv& inputs, bool differentiable) {
+  static const bool loaded = load_cudnn();
+  if (!loaded) return nullptr;
+  const Key exact{.device = p.device.index(),
+                  .dtype = p.dtype,
+                  .sequences = p.batch,
+                  .time = p.time,
+                  .tokens = p.batch * p.time,
+                  .heads = p.heads,
+                  .kv_heads = p.kv_heads,
+                  .head_dim = p.head_dim,
+                  .q_stride = inputs.q.stride(1),
+                  .kv_stride = inputs.k.stride(1),
+                  .window = p.window < p.time ? p.window : 0,
+                  .scale = static_cast<float>(p.scale),
+                  .ragged = false,
+                  .differentiable = differentiable,
+                  .deterministic = differentiable && deterministic()};
+  const std::vector<Int> documents =
+      p.documents.empty() ? std::vector<Int>(p.batch, p.time) : p.documents;
+  Key ragged = exact;
+  ragged.ragged = true;
+  ragged.sequences = power_of_two_from(std::ssize(documents));
+  ragged.time = std::max<Int>(128, power_of_two_from(p.time));
+  ragged.tokens = p.batch * ragged.time;
+
+  // Some GPUs have no ragged backward, and whole rows can do without it.
+  const bool whole_rows = std::ssize(documents) == p.batch;
+  std::vector<Key> keys;
+  if (!whole_rows || p.time % 128 != 0) keys.push_back(ragged);
+  if (whole_rows) keys.push_back(exact);
+  const std::scoped_lock lock(mutex);
+  const runtime::DeviceScope scope(p.device);
+  for (const Key& key : keys) {
+    if (const Graphs& graphs = graphs_for(key); graphs.forward)
+      return std::make_shared<Plan>(key, graphs, documents);
+  }
+  return nullptr;
+}
+
+}  // namespace fusel

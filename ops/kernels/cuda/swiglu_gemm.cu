@@ -1,0 +1,117 @@
+// y = a σ(a) · b, with a = X · Gᵀ and b = X · Uᵀ, as an epilogue of hopper_gemm.cuh. X is [rows,
+// H], and G and U are [size, H].
+//
+// A tile takes 128 rows of G and the same 128 of U, so each thread holds both a and b of its
+// elements. They are never read back from memory, and are written only if backward will need them.
+
+#include <fusel/ops/kernels/activations.h>
+#include <fusel/tensor/backend/cuda/hopper_gemm.cuh>
+
+namespace fusel::kernels {
+namespace {
+
+using namespace hopper;
+
+struct Args {
+  CUtensorMap weights[2], halves[2], out;  // The gate comes first in each pair.
+  bool saves;
+};
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+/// All that take() does is to round the sums to bf16. The boxes then leave one by one, spread over
+/// the next tile's steps: two of y, and if they are saved, two of a and two of b.
+struct Gated {
+  const Args& args;
+  const GemmSizes& sizes;
+  Outbox outbox;
+  int boxes = args.saves ? 6 : 2, spacing = max(1, sizes.steps / boxes);
+  // The two warpgroups take turns, so that one of them keeps the tensor cores fed.
+  int delay = __shfl_sync(~0U, threadIdx.x / 128 - 1, 0);
+  int sent = boxes, row = 0, column = 0;
+  std::uint32_t kept[4][4][4]{};  // These are two boxes of a, and then two of b.
+
+  __device__ static WeightBox weight_box(const Args& args, int tile, int half) {
+    return {args.weights[half], tile * 128};
+  }
+
+  template <class Place>
+  __device__ void overlap(int step, Place) {
+    while (sent < boxes && step >= min(sizes.steps - 1, sent * spacing + delay)) send_next();
+  }
+
+  __device__ void before_last_wait() {}
+
+  template <class Place>
+  __device__ void take(Accumulator& acc, Place place) {
+#pragma unroll
+    for (int i = 0; i < 64; ++i)
+      kept[i / 16][i / 4 % 4][i % 4] = BFloat16::pair(acc.d[2 * i], acc.d[2 * i + 1]);
+    const TileCoord own = place();
+    row = own.row;
+    column = own.tile * 128;
+    sent = 0;
+  }
+
+  __device__ void flush() {
+    while (sent < boxes) send_next();
+  }
+
+  /// Registers cannot be indexed, so each box has its own case.
+  __device__ void send_next() {
+    switch (sent++) {
+      case 0: return send_result<0>();
+      case 1: return send_result<1>();
+      case 2: return outbox.send(0, kept[0], args.halves[0], row, column);
+      case 3: return outbox.send(1, kept[1], args.halves[0], row, column + 64);
+      case 4: return outbox.send(0, kept[2], args.halves[1], row, column);
+      default: return outbox.send(1, kept[3], args.halves[1], row, column + 64);
+    }
+  }
+
+  template <int Box>
+  __device__ void send_result() {
+    const auto gated = [](std::uint32_t a_bits, std::uint32_t b_bits) {
+      const float a = __uint_as_float(a_bits);
+      return __fdividef(a, 1 + fast_exp(-a)) * __uint_as_float(b_bits);
+    };
+    std::uint32_t pairs[4][4];
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      const std::uint32_t a = kept[Box][i / 4][i % 4], b = kept[2 + Box][i / 4][i % 4];
+      pairs[i / 4][i % 4] =
+          BFloat16::pair(gated(a << 16, b << 16), gated(a & 0xffff0000, b & 0xffff0000));
+    }
+    outbox.send(Box, pairs, args.out, row, column + 64 * Box);
+  }
+};
+
+#endif
+
+__global__ void __launch_bounds__(gemm_threads, 1)
+    swiglu_gemm_kernel(const __grid_constant__ CUtensorMap x, const __grid_constant__ Args args,
+                       const GemmSizes sizes) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  run_gemm<Gated>(x, args, sizes);
+#endif
+}
+
+}  // namespace
+
+void swiglu_gemm(Stream stream, const SwiGluGemm& g) {
+  const runtime::DeviceScope scope(stream.device());
+  const auto input = [&](Span x, Index rows) {
+    return map_of(x.data, rows, g.hidden_size, g.hidden_size, 128);
+  };
+  const auto half = [&](Index first) {
+    return g.both ? map_of(g.both.at(first).data, g.rows, g.size, 2 * g.size, 16) : CUtensorMap{};
+  };
+  const Args args{.weights = {input(g.gate, g.size), input(g.up, g.size)},
+                  .halves = {half(0), half(g.size)},
+                  .out = map_of(g.out.data, g.rows, g.size, g.size, 16),
+                  .saves = static_cast<bool>(g.both)};
+  launch_gemm(stream, swiglu_gemm_kernel, input(g.x, g.rows), args, g.rows, g.hidden_size,
+              ceil_div(g.size, 128));
+}
+
+}  // namespace fusel::kernels
