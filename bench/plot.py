@@ -158,16 +158,49 @@ def training(paths: list[Path]) -> Figure:
     return figure
 
 
+def whole_steps(report: Any) -> Figure:
+    figure = Figure(figsize=(10, 3.8), layout="constrained")
+    figure.suptitle(f"A whole distillation step on an {report['device']}")
+    names = list(report["steps"])
+    ways = {
+        "fusel": ("fusel-distill", STYLES["fused"]),
+        "mixed": ("compiled PyTorch with our loss", "#009e73"),
+        "compiled": ("compiled PyTorch", STYLES["dense"]),
+    }
+    panels = figure.subplots(1, 2, sharey=True)
+    for axes, key, unit, label in zip(
+        panels, ("ms", "mib"), (1, 1024), ("ms", "peak GiB"), strict=True
+    ):
+        for i, (way, (title, color)) in enumerate(ways.items()):
+            runs = [(at, run[way]) for at, run in enumerate(report["steps"].values()) if way in run]
+            places, values = (
+                [at + 0.28 * (i - 1) for at, _ in runs],
+                [run[key] / unit for _, run in runs],
+            )
+            axes.bar_label(
+                axes.barh(places, values, 0.28, color=color, label=title),
+                fmt="%.1f",
+                fontsize=7,
+                padding=2,
+            )
+        axes.set(xlabel=label, yticks=range(len(names)), yticklabels=names)
+        axes.margins(x=0.1, y=0.02)
+    panels[0].invert_yaxis()
+    panels[0].legend(fontsize=8)
+    return figure
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--bench", type=Path, help="from fusel-bench --benchmark_out")
     parser.add_argument("--peers", type=Path, help="from peers.py --json")
     parser.add_argument("--compare", type=Path, help="from fusel-compare --json")
     parser.add_argument("--log", type=Path, nargs="+", help="from fusel-distill train")
+    parser.add_argument("--steps", type=Path, help="from train_step.py --json")
     parser.add_argument("--out", type=Path, default=Path(), help="the folder to write to")
     args = parser.parse_args()
-    if not (args.bench or args.peers or args.compare or args.log):
-        parser.error("give --bench, --peers, --compare or --log")
+    if not (args.bench or args.peers or args.compare or args.log or args.steps):
+        parser.error("give --bench, --peers, --compare, --log or --steps")
 
     matplotlib.rcParams["text.parse_math"] = False  # a $ in a file's name is just a $
     figures: dict[str, Figure | None] = {}
@@ -181,6 +214,8 @@ def main() -> None:
         figures["losses"] = loss_curves(read_json(args.compare, "methods"))
     if args.log:
         figures["training"] = training(args.log)
+    if args.steps:
+        figures["steps"] = whole_steps(read_json(args.steps, "steps"))
     args.out.mkdir(parents=True, exist_ok=True)
     for name, figure in figures.items():
         path = args.out / f"{name}.png"

@@ -1,0 +1,74 @@
+"""The models and batches on which a whole step is timed. Weights and tokens are random."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers as hf
+from torch import Tensor
+
+TOP_K = 32
+
+
+def config(
+    family: str, vocab: int, layers: int, widths: tuple[int, int], heads: tuple[int, int]
+) -> Any:
+    return hf.AutoConfig.for_model(
+        family,
+        vocab_size=vocab,
+        num_hidden_layers=layers,
+        hidden_size=widths[0],
+        intermediate_size=widths[1],
+        num_attention_heads=heads[0],
+        num_key_value_heads=heads[1],
+        max_position_embeddings=32768,
+        tie_word_embeddings=True,
+    )
+
+
+@dataclass
+class Workload:
+    student: Any
+    batch: int
+    length: int
+    teacher: Any = None  #: A live one, under forward KL. Without it the teacher is a top-k cache.
+    labels_only: bool = False
+    accumulate: int = 1
+
+    def draw(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Tokens, with the ids and log-probabilities of a top k for each."""
+        torch.manual_seed(0)
+        vocab = self.student.vocab_size
+        tokens = torch.randint(vocab, (self.batch, self.length + 1))
+        ids = (tokens[..., None] + torch.randperm(vocab)[:TOP_K]) % vocab
+        return tokens, ids, torch.randn(ids.shape).log_softmax(-1) - 0.1
+
+
+def random_model(config: Any) -> Any:
+    create: Any = hf.AutoModelForCausalLM.from_config
+    with torch.device("cuda"):
+        return create(config, dtype=torch.bfloat16, attn_implementation="sdpa")
+
+
+QWEN = {
+    "0.5b": config("qwen2", 151936, 24, (896, 4864), (14, 2)),
+    "1.5b": config("qwen2", 151936, 28, (1536, 8960), (12, 2)),
+    "3b": config("qwen2", 151936, 36, (2048, 11008), (16, 2)),
+}
+STANDARD = {
+    "6x512": Workload(config("llama", 50304, 6, (512, 1408), (8, 8)), 16, 512),
+    "smollm2-135m": Workload(config("llama", 49152, 30, (576, 1536), (9, 3)), 16, 2048),
+    "qwen2.5-0.5b": Workload(QWEN["0.5b"], 8, 2048),
+    "qwen2.5-0.5b-8k": Workload(QWEN["0.5b"], 2, 8192),
+    "llama-3.2-1b": Workload(config("llama", 128256, 16, (2048, 8192), (32, 8)), 8, 2048),
+    "qwen2.5-0.5b-live": Workload(QWEN["0.5b"], 8, 2048, teacher=QWEN["1.5b"]),
+}
+WORKLOADS = STANDARD | {
+    "smollm2-360m": Workload(config("llama", 49152, 32, (960, 2560), (15, 5)), 12, 1500),
+    "qwen2.5-3b": Workload(QWEN["3b"], 8, 2048),
+    # These are llmq's published settings: labels alone, and 524,288 tokens a step.
+    **{
+        f"llmq-{size}": Workload(QWEN[size], batch, 1024, labels_only=True, accumulate=512 // batch)
+        for size, batch in {"0.5b": 32, "1.5b": 16, "3b": 4}.items()
+    },
+}
