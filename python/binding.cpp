@@ -81,7 +81,7 @@ nb::list backward(const Context& context, const nb::sequence& saved, nb::handle 
   return run(device, [&] { return listed(losses::fused_backward(filled, grad, retained)); });
 }
 
-Tensors reference_gradients(losses::Problem problem, const LossOptions& options,
+Tensors reference_gradients(const losses::Problem& problem, const LossOptions& options,
                             const Tensor& upstream) {
   const losses::Side& student = problem.student;
   const std::array inputs{std::pair{student.values, problem.wanted.values},

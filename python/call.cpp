@@ -62,7 +62,7 @@ Student read_student(const Reader& read) {
 }
 
 Teacher read_teacher(const Reader& read, const std::string& kind) {
-  const Tensor values = read.tensor("teacher_values", "the teacher");
+  Tensor values = read.tensor("teacher_values", "the teacher");
   if (kind == "logits") return values;
   if (kind == "probs") return Probs{values};
   if (kind == "head") {
