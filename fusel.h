@@ -11,6 +11,7 @@
 #include <fusel/data/import.h>
 #include <fusel/data/tokens.h>
 #include <fusel/io/safetensors.h>
+#include <fusel/losses/log_probs.h>
 #include <fusel/losses/losses.h>
 #include <fusel/losses/top_k.h>
 #include <fusel/nn/decoder.h>

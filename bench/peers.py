@@ -45,7 +45,7 @@ def two_heads_loss(student: Tensor, teacher: Tensor, labels: Tensor, divergence:
         log_m = torch.logaddexp(log_p, log_q) - math.log(2)
         soft = (kl(log_p, log_m) + kl(log_q, log_m)) / 2
     else:
-        soft = kl(log_q, log_p) if divergence == "reverse_kl" else kl(log_p, log_q)
+        soft = kl(*{"forward_kl": (log_p, log_q), "reverse_kl": (log_q, log_p)}[divergence])
     return (soft + F.nll_loss(log_q, labels)) / 2
 
 

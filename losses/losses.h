@@ -47,10 +47,13 @@ using Student = std::variant<Tensor, Head>;
 using Teacher = std::variant<Tensor, Head, Probs, TopK>;
 
 enum class Divergence : std::uint8_t {
-  cross_entropy,  ///< -Σ p log q
-  forward_kl,     ///< KL(p‖q)
-  reverse_kl,     ///< KL(q‖p)
-  jsd,            ///< β KL(p‖m) + (1 - β) KL(q‖m), with m = βp + (1 - β)q
+  cross_entropy,    ///< -Σ p log q
+  forward_kl,       ///< KL(p‖q)
+  reverse_kl,       ///< KL(q‖p)
+  jsd,              ///< β KL(p‖m) + (1 - β) KL(q‖m), with m = βp + (1 - β)q
+  total_variation,  ///< ½ Σ |p - q|, which is 1 minus a draft model's acceptance rate
+  skew_forward_kl,  ///< KL(p‖m)
+  skew_reverse_kl,  ///< KL(q‖m)
 };
 
 enum class Reduction : std::uint8_t { mean, sum, none };
@@ -64,7 +67,7 @@ enum class Method : std::uint8_t {
 struct LossOptions {
   // The objective. For distill() alone: cross_entropy() refuses them.
   Divergence divergence = Divergence::forward_kl;
-  double beta = 0.5;       ///< of `jsd`; 0 means forward_kl and 1 reverse_kl
+  double beta = 0.5;       ///< the teacher's share of m; 0 means forward_kl and 1 reverse_kl
   double temperature = 1;  ///< divides logits in the soft term; no T² factor is implied
   double soft_weight = 1;
   Tensor labels{};
@@ -86,7 +89,7 @@ struct LossOptions {
   Method method = Method::fused;
   std::optional<std::int64_t> chunk_rows{};  ///< rows of a Head worked on at once
   bool overwrite_logits = false;  ///< the gradient may take their memory; using them then throws
-  bool metrics = false;           ///< also fill Loss::correct and Loss::entropy
+  bool metrics = false;           ///< also fill the last four fields of Loss
   /// How many rows have a label, if the host knows. A loss on a Head then need not wait to learn
   /// it, and a wrong number is an error. On logits or with `weights` it is not used.
   std::optional<std::int64_t> counted_rows{};
@@ -99,6 +102,8 @@ struct Loss {
   Tensor weight_sum{};    ///< the sum of their weights
   Tensor correct{};       ///< how many of them have the label as their argmax, i64
   Tensor entropy{};       ///< the sum over them of q's entropy at temperature 1
+  Tensor agreement{};     ///< how many have the teacher's argmax, i64; 0 without a soft term
+  Tensor soft_entropy{};  ///< as `entropy`, at the loss's temperature
 };
 
 /// The hard term alone. `labels` is i64 or i32, one a row.

@@ -49,9 +49,7 @@ Selection select_by_groups(const Tensor& z, std::int64_t k) {
           logaddexp(found.rest, logsumexp(scatter(masses, 1, chosen, -inf), 1, true))};
 }
 
-}  // namespace
-
-TopK top_k(const Head& teacher, std::int64_t k, const TopKOptions& options) {
+TopK select_all(const Student& teacher, std::int64_t k, const TopKOptions& options) {
   const NoGrad no_grad;
   const losses::Problem p = losses::make_problem("top_k", teacher, nullptr,
                                                  {.temperature = options.temperature,
@@ -59,7 +57,7 @@ TopK top_k(const Head& teacher, std::int64_t k, const TopKOptions& options) {
                                                   .chunk_rows = options.chunk_rows});
   const std::int64_t most = std::min(p.vocab, max_top_k);
   if (k < 1 || k > most) fail("top_k: k is {}, but must be in [1, {}]", k, most);
-  const Tensor hidden = reshape(teacher.hidden, {p.rows, teacher.hidden.size(-1)});
+  const Tensor rows = reshape(p.student.values, {p.rows, p.student.values.size(-1)});
   const Tensor ids = empty({p.rows, k}, DType::i64, p.device);
   const Tensor logprobs = empty({p.rows, k}, p.compute, p.device),
                tail = empty({p.rows, 1}, p.compute, p.device);
@@ -68,7 +66,9 @@ TopK top_k(const Head& teacher, std::int64_t k, const TopKOptions& options) {
       std::min(p.rows, options.chunk_rows.value_or(p.device.is_cuda() ? 1024 : 128));
   for (std::int64_t first = 0; first < p.rows; first += step) {
     const auto chunk = [&](const Tensor& x) { return slice(x, 0, first, first + step); };
-    Tensor z = losses::reference_logits(p.student, chunk(hidden), p.vocab, p.compute);
+    Tensor z = p.student.is_head()
+                   ? losses::reference_logits(p.student, chunk(rows), p.vocab, p.compute)
+                   : copy_of(narrow(chunk(rows), 1, 0, p.vocab), p.compute, p.device);
     if (options.temperature != 1) z.mul_(1 / options.temperature);
     const bool groups_pay = p.vocab >= 4 * k * kernels::GroupStats::size;
     const auto [best, columns, rest] = groups_pay ? select_by_groups(z, k) : select_directly(z, k);
@@ -80,6 +80,16 @@ TopK top_k(const Head& teacher, std::int64_t k, const TopKOptions& options) {
   }
   return {view(ids, p.batch.appending(k)), view(logprobs, p.batch.appending(k)), Tail::bucket,
           view(tail, p.batch)};
+}
+
+}  // namespace
+
+TopK top_k(const Head& teacher, std::int64_t k, const TopKOptions& options) {
+  return select_all(teacher, k, options);
+}
+
+TopK top_k(const Tensor& teacher, std::int64_t k, const TopKOptions& options) {
+  return select_all(teacher, k, options);
 }
 
 }  // namespace fusel

@@ -12,5 +12,7 @@ struct TopKOptions {
 /// A teacher's k likeliest ids in each row, with the exact tail. Only one chunk of its logits
 /// exists at a time, and nothing is recorded.
 TopK top_k(const Head& teacher, std::int64_t k, const TopKOptions& options = {});
+/// The same of logits, [..., V].
+TopK top_k(const Tensor& teacher, std::int64_t k, const TopKOptions& options = {});
 
 }  // namespace fusel

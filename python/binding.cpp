@@ -2,7 +2,11 @@
 // It keeps no tensor from one call to the next.
 
 #include <fusel/losses/detail/fused.h>
+#include <fusel/losses/detail/log_probs.h>
 #include <fusel/losses/detail/reference.h>
+#include <fusel/losses/top_k.h>
+#include <fusel/ops/arithmetic.h>
+#include <fusel/ops/reduce.h>
 #include <fusel/tensor/backend/fault.h>
 #include <fusel/tensor/detail/impl.h>
 
@@ -33,8 +37,8 @@ Tensors listed(const losses::PerInput<Tensor>& grads) {
 }
 
 Tensors listed(const Loss& loss) {
-  return {loss.value,      loss.hard,    loss.soft,   loss.count,
-          loss.weight_sum, loss.correct, loss.entropy};
+  return {loss.value,   loss.hard,    loss.soft,      loss.count,       loss.weight_sum,
+          loss.correct, loss.entropy, loss.agreement, loss.soft_entropy};
 }
 
 /// What backward() needs beside the saved tensors.
@@ -81,8 +85,9 @@ nb::list backward(const Context& context, const nb::sequence& saved, nb::handle 
   return run(device, [&] { return listed(losses::fused_backward(filled, grad, retained)); });
 }
 
-Tensors reference_gradients(const losses::Problem& problem, const LossOptions& options,
-                            const Tensor& upstream) {
+/// The gradients of Method::dense, which fusel's own tape finds while `differentiate` runs.
+Tensors reference_gradients(const losses::Problem& problem,
+                            const std::function<void()>& differentiate) {
   const losses::Side& student = problem.student;
   const std::array inputs{std::pair{student.values, problem.wanted.values},
                           std::pair{student.weight, problem.wanted.weight},
@@ -90,7 +95,7 @@ Tensors reference_gradients(const losses::Problem& problem, const LossOptions& o
   for (const auto& [x, wanted] : inputs) {
     if (wanted) x.requires_grad_();
   }
-  losses::reference_loss(problem, options).value.backward(upstream);
+  differentiate();
   Tensors grads;
   for (const auto& [x, wanted] : inputs) grads.push_back(wanted ? x.grad() : Tensor{});
   return grads;
@@ -101,7 +106,10 @@ nb::list gradients(const nb::dict& fields, nb::handle upstream) {
   const Tensor grad = view_of(upstream, "backward", "the upstream gradient");
   return run(call.device, [&] {
     losses::Problem problem = call.problem();
-    if (problem.method == Method::dense) return reference_gradients(problem, call.options, grad);
+    if (problem.method == Method::dense) {
+      return reference_gradients(
+          problem, [&] { losses::reference_loss(problem, call.options).value.backward(grad); });
+    }
     losses::mask_rows(problem, call.options);
     return listed(losses::fused_backward({.problem = problem, .recompute = true}, grad, true));
   });
@@ -115,6 +123,45 @@ nb::list forward_with_gradients(const nb::dict& fields) {
     Tensors all = listed(done.loss);
     std::ranges::copy(listed(done.saved.unit_grads), std::back_inserter(all));
     return all;
+  });
+}
+
+nb::list log_probs_forward(const nb::dict& fields) {
+  const RowsCall call("log_probs", fields);
+  kernels::throw_if_faulted(call.device);
+  return run(call.device, [&] {
+    const losses::Problem problem = call.log_probs_problem();
+    const LogProbs found = problem.method == Method::dense
+                               ? losses::reference_log_probs(problem, call.options.entropy)
+                               : losses::log_probs_forward(problem, call.options.entropy);
+    return Tensors{found.values, found.argmax, found.entropy};
+  });
+}
+
+nb::list log_probs_gradients(const nb::dict& fields, nb::handle values, nb::handle entropy) {
+  const RowsCall call("log_probs", fields);
+  const LogProbs upstream{view_of(values, "backward", "the upstream gradient"),
+                          view_of(entropy, "backward", "the upstream gradient")};
+  return run(call.device, [&] {
+    const losses::Problem problem = call.log_probs_problem();
+    if (problem.method == Method::fused)
+      return listed(losses::log_probs_backward(problem, upstream));
+    return reference_gradients(problem, [&] {
+      const LogProbs found = losses::reference_log_probs(problem, upstream.entropy.defined());
+      const Tensor total = sum(found.values * upstream.values);
+      (found.entropy.defined() ? total + sum(found.entropy * upstream.entropy) : total).backward();
+    });
+  });
+}
+
+nb::list select_top_k(const nb::dict& fields) {
+  const RowsCall call("top_k", fields);
+  const TopKOptions options{call.options.temperature, call.options.vocab_size,
+                            call.options.chunk_rows};
+  return run(call.device, [&] {
+    const TopK top =
+        std::visit([&](const auto& given) { return top_k(given, call.k, options); }, call.student);
+    return Tensors{top.ids, top.logprobs, top.tail_logprob};
   });
 }
 
@@ -141,6 +188,12 @@ NB_MODULE(_core, module) {
   module.def("backward", &backward);
   module.def("forward_with_gradients", &forward_with_gradients);
   module.def("gradients", &gradients);
+  module.def("log_probs", &log_probs_forward);
+  module.def("log_probs_gradients", &log_probs_gradients, nb::arg("fields"), nb::arg("values"),
+             nb::arg("entropy").none());
+  module.def("top_k", &select_top_k);
+  module.def("check_rows_call",
+             [](const nb::dict& fields, const char* op) { const RowsCall call(op, fields); });
   module.def(
       "synchronize", [](int gpu) { synchronize(Device::cuda(gpu)); },
       nb::call_guard<nb::gil_scoped_release>());

@@ -101,6 +101,21 @@ LossOptions read_options(const Reader& read) {
   return o;
 }
 
+losses::PerInput<bool> read_wanted(const Reader& read) {
+  losses::PerInput<bool> wanted;
+  read("wants_values", wanted.values);
+  read("wants_weight", wanted.weight);
+  read("wants_bias", wanted.bias);
+  return wanted;
+}
+
+Device device_of(const char* op, const Student& student) {
+  const auto* head = std::get_if<Head>(&student);
+  const Tensor& values = head != nullptr ? head->hidden : std::get<Tensor>(student);
+  if (!values.defined()) fail("{}: the student must be a Tensor, but is NoneType", op);
+  return values.device();
+}
+
 }  // namespace
 
 Call::Call(const nb::dict& fields) {
@@ -118,19 +133,41 @@ Call::Call(const nb::dict& fields) {
     options = losses::hard_term_only(labels, options);
   }
   divisor = read.tensor("divisor_tensor", "divisor");
-  read("wants_values", wanted.values);
-  read("wants_weight", wanted.weight);
-  read("wants_bias", wanted.bias);
-  const auto* head = std::get_if<Head>(&student);
-  const Tensor& values = head != nullptr ? head->hidden : std::get<Tensor>(student);
-  if (!values.defined()) fail("{}: the student must be a Tensor, but is NoneType", op);
-  device = values.device();
+  wanted = read_wanted(read);
+  device = device_of(op, student);
 }
 
 losses::Problem Call::problem() {
-  if (divisor.defined()) options.divisor = divisor.item<double>();
+  // Reading a divisor that lies beside the student would wait for its device.
+  const bool stays = divisor.defined() && divisor.device() == device && divisor.numel() == 1 &&
+                     options.reduction == Reduction::mean;
+  if (divisor.defined() && !stays) options.divisor = divisor.item<double>();
   losses::Problem problem =
       losses::make_problem(op, student, teacher ? &*teacher : nullptr, options);
+  if (stays) problem.device_divisor = divisor;
+  problem.wanted = wanted;
+  problem.allocate = torch_empty;
+  return problem;
+}
+
+RowsCall::RowsCall(const char* op, const nb::dict& fields) {
+  const Reader read{fields, op};
+  student = read_student(read);
+  ids = read.tensor("ids", "ids");
+  read("k", k);
+  const LossOptions shared = read_options(read);
+  options = {.temperature = shared.temperature,
+             .weights = shared.weights,
+             .vocab_size = shared.vocab_size,
+             .chunk_rows = shared.chunk_rows,
+             .method = shared.method};
+  read("entropy", options.entropy);
+  wanted = read_wanted(read);
+  device = device_of(op, student);
+}
+
+losses::Problem RowsCall::log_probs_problem() const {
+  losses::Problem problem = losses::log_probs_problem(student, ids, options);
   problem.wanted = wanted;
   problem.allocate = torch_empty;
   return problem;

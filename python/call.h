@@ -1,6 +1,6 @@
 #pragma once
 
-#include <fusel/losses/detail/problem.h>
+#include <fusel/losses/detail/log_probs.h>
 
 #include "tensors.h"
 
@@ -18,6 +18,20 @@ struct Call {
   std::optional<Teacher> teacher;
   LossOptions options;
   Tensor divisor;
+  losses::PerInput<bool> wanted;
+  Device device;
+};
+
+/// The same for a call of log_probs() or top_k(), whose keys are in fusel/torch/_rows.py.
+struct RowsCall {
+  RowsCall(const char* op, const nb::dict& fields);
+
+  losses::Problem log_probs_problem() const;
+
+  Student student;
+  Tensor ids;
+  std::int64_t k = 0;
+  LogProbsOptions options;
   losses::PerInput<bool> wanted;
   Device device;
 };

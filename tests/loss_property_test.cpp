@@ -16,7 +16,10 @@ using Int = std::int64_t;
 /// Draws a call whose exact result is finite.
 class Drawer {
  public:
-  Drawer(std::uint64_t seed, Device device) : random_(seed), device_(device) { manual_seed(seed); }
+  Drawer(std::uint64_t seed, Device device, std::vector<Divergence> choices = divergences)
+      : random_(seed), device_(device), divergences_(std::move(choices)) {
+    manual_seed(seed);
+  }
 
   Call call() {
     draw_sizes();
@@ -32,6 +35,30 @@ class Drawer {
     if (target == 3) call.teacher = probs(theirs, call.options);
     if (target == 4) call.teacher = top_k(theirs, call.options.divergence);
     draw_rest(call);
+    return call;
+  }
+
+  LogProbsCall log_probs_call() {
+    do {
+      draw_sizes();
+    } while (batch_.numel() == 0);
+    LogProbsCall call;
+    LogProbsOptions& o = call.options;
+    skipped_ = mask(batch_, pick({0.0, 0.3}));
+    counted_ = sum(logical_not(skipped_)).item<Int>();
+    if (counted_ < batch_.numel() || chance(0.2))
+      o.weights = place(where(skipped_, 0, 0.25 + rand(batch_)), DType::f32);
+    call.student =
+        chance(0.5) ? Student(head(dtype_, true)) : Student(logits(dtype_).requires_grad_());
+    const Shape slots = batch_.appending(chance(0.03) ? max_top_k : pick<Int>({1, 1, 2, 7, 40}));
+    const Tensor ids = where(mask(slots, pick({0.0, 0.3})), -1, live_columns(slots));
+    call.ids = place(where(unsqueeze(skipped_, -1), -77, ids), pick({DType::i64, DType::i32}));
+    o.temperature = pick({1.0, 1.0, 2.0, 0.6});
+    o.entropy = chance(0.5);
+    if (padded_) o.vocab_size = vocab_;
+    if (chance(0.6)) o.chunk_rows = between(1, batch_.numel() + 2);
+    call.upstream = {place(randn(slots), compute_dtype(dtype_)),
+                     place(randn(batch_), compute_dtype(dtype_))};
     return call;
   }
 
@@ -164,8 +191,10 @@ class Drawer {
   }
 
   void draw_objective(LossOptions& o) {
-    o.divergence = pick(divergences);
+    o.divergence = pick(divergences_);
     o.beta = pick({0.5, 0.5, 0.1, 0.9, 0.0, 1.0});
+    if (o.divergence == Divergence::skew_forward_kl && o.beta == 1) o.beta = 0.01;
+    if (o.divergence == Divergence::skew_reverse_kl && o.beta == 0) o.beta = 0.99;
     o.temperature = pick({1.0, 1.0, 2.0, 0.6});
     o.soft_weight = pick({1.0, 1.0, 1.0, 0.3, 4.0, 0.0});
     if (o.labels.defined()) o.hard_weight = pick({0.0, 0.5, 0.3});
@@ -190,6 +219,7 @@ class Drawer {
 
   std::mt19937_64 random_;
   Device device_;
+  std::vector<Divergence> divergences_;
   DType dtype_{};
   Shape batch_;
   Int vocab_ = 0, counted_ = 0;
@@ -197,6 +227,11 @@ class Drawer {
   bool padded_ = false, cancels_ = false;
   Tensor dead_, skipped_;
 };
+
+/// In 16 bits only the loss is promised.
+Errors promised_of_dense(DType dtype) {
+  return {promised(dtype).loss, size_of(dtype) == 2 ? 2e-2 : promised(dtype).gradient};
+}
 
 ON_EACH_PATH(LossProperty);
 
@@ -209,14 +244,12 @@ TEST_P(LossProperty, MatchesTheOracle) {
     Drawer drawer(seed, device);
     const Call call = drawer.call();
     const DType dtype = call.inputs()[0].dtype();
-    const Scale scale =
-        drawer.is_real() && !is_jsd_at_its_ceiling(call) ? Scale::real : Scale::tiny;
+    const Scale scale = drawer.is_real() && !is_at_its_ceiling(call) ? Scale::real : Scale::tiny;
     SCOPED_TRACE(fmt::format("FUSEL_PROPERTY_SEED={}\n{}", seed, describe(call)));
 
-    // Dense goes first, as fused may overwrite the logits. In 16 bits only its loss is promised.
-    Errors dense_limits = promised(dtype);
-    if (size_of(dtype) == 2) dense_limits.gradient = 2e-2;
-    EXPECT_TRUE(within(measure(call.with(Method::dense), scale), dense_limits)) << "dense";
+    // Dense goes first, as fused may overwrite the logits.
+    EXPECT_TRUE(within(measure(call.with(Method::dense), scale), promised_of_dense(dtype)))
+        << "dense";
     const Errors errors = measure(call, scale);
     EXPECT_TRUE(within(errors, promised(dtype))) << "fused";
     ++runs[losses::last_path()];
@@ -233,9 +266,25 @@ TEST_P(LossProperty, MatchesTheOracle) {
   }
 }
 
+TEST_P(LossProperty, LogProbsMatchTheOracle) {
+  const Int first = environment_number("FUSEL_PROPERTY_SEED", 0);
+  const Int cases = environment_number("FUSEL_PROPERTY_CASES", 400) / 2 + 1;
+  for (Int seed = first; seed < first + cases && !HasFailure(); ++seed) {
+    Drawer drawer(seed, device);
+    LogProbsCall call = drawer.log_probs_call();
+    const Call student{call.student};
+    const DType dtype = student.inputs()[0].dtype();
+    const Scale scale = drawer.is_real() ? Scale::real : Scale::tiny;
+    SCOPED_TRACE(fmt::format("FUSEL_PROPERTY_SEED={}\n{}", seed, describe(student)));
+    EXPECT_TRUE(within(measure(call, scale), promised(dtype))) << "fused";
+    call.options.method = Method::dense;
+    EXPECT_TRUE(within(measure(call, scale), promised_of_dense(dtype))) << "dense";
+  }
+}
+
 TEST_P(LossProperty, JsdAtItsCeilingIsHeldToTheSizeOfItsTerms) {
-  const Call call = Drawer(60064, device).call();
-  ASSERT_TRUE(is_jsd_at_its_ceiling(call));
+  const Call call = Drawer(60064, device, {divergences.begin(), divergences.begin() + 4}).call();
+  ASSERT_TRUE(is_at_its_ceiling(call));
   EXPECT_TRUE(accurate(call.with(Method::dense), Scale::tiny));
   EXPECT_TRUE(accurate(call, Scale::tiny));
 }

@@ -96,6 +96,76 @@ double loss_scale(const oracle::Answer& answer) {
   return std::exp2(10 - std::ceil(std::log2(largest)));
 }
 
+double loss_error(const Tensor& actual, const Values& expected, Scale scale) {
+  const double size = std::max(norm(expected), scale == Scale::tiny ? 1.0 : 0.0);
+  return ratio(distance(values(actual), expected), size);
+}
+
+void clear_gradients(const Tensors& inputs) {
+  for (const Tensor& x : inputs) {
+    if (x.defined()) x.set_grad({});
+  }
+}
+
+/// One for each of Call::inputs().
+std::vector<oracle::Gradient> gradients_of(const oracle::Answer& answer, std::size_t inputs) {
+  if (inputs == 1) return {answer.logits};
+  return {answer.hidden, answer.weight, answer.bias};
+}
+
+/// The gradient of |p - q| jumps where p = q. Where they differ by less than the rounding of their
+/// logarithms, either side of the jump is right. This gives the distance between the two sides for
+/// each input, which is 0 unless the call has such a tie.
+Values doubt_of_ties(const Call& call) {
+  if (!call.teacher || call.options.divergence != Divergence::total_variation) return {};
+  const Tensors inputs = call.inputs();
+  oracle::Problem problem = restate(call);
+  problem.tie = inputs[0].dtype() == DType::f64 ? 1e-13 : 1e-5;
+  const auto above = gradients_of(oracle::solve(problem), inputs.size());
+  problem.tie = -problem.tie;
+  const auto below = gradients_of(oracle::solve(problem), inputs.size());
+  Values doubt(inputs.size());
+  for (std::size_t i = 0; i < inputs.size(); ++i)
+    doubt[i] = distance(above[i].exact, below[i].exact);
+  return doubt;
+}
+
+/// Two logits that differ by less than f32's rounding may swap. Of equal ones the first must win.
+void expect_argmax(const Values& found, const Values& exact, oracle::Problem problem) {
+  if (found == exact) return;
+  const auto log_probs_at = [&](const Values& ids) {
+    problem.ids = ids;
+    return oracle::solve_log_probs(problem, Values(problem.rows)).value;
+  };
+  problem.upstream = Values(problem.rows);
+  const Values best = log_probs_at(exact), chosen = log_probs_at(found);
+  for (std::size_t i = 0; i < found.size(); ++i) {
+    const double gap = best[i] - chosen[i];
+    EXPECT_TRUE(found[i] == exact[i] || (gap > 0 && gap < 1e-5)) << "row " << i << ", by " << gap;
+  }
+}
+
+/// The worst error among the gradients that backward has left on `inputs`, which are `boost` times
+/// the exact ones.
+double gradient_error(const Tensors& inputs, const oracle::Answer& exact, double boost, Scale scale,
+                      Values doubt = {}) {
+  const auto gradients = gradients_of(exact, inputs.size());
+  doubt.resize(inputs.size());
+  double worst = 0;
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    if (!inputs[i].defined()) continue;
+    EXPECT_EQ(inputs[i].grad().defined(), inputs[i].requires_grad());
+    if (!inputs[i].grad().defined()) continue;
+    const Tensor actual = inputs[i].grad().to(Device::cpu()).to(DType::f64) / boost;
+    const auto& [expected, terms] = gradients[i];
+    const Tensor untouched = from_vector(terms, actual.shape()) == 0;
+    EXPECT_EQ(sum(where(untouched, abs(actual), 0)).item<double>(), 0) << "input " << i;
+    const double off = distance(values(actual), expected) - doubt[i];
+    keep_worst(worst, ratio(off < 0 ? 0 : off, norm(scale == Scale::tiny ? terms : expected)));
+  }
+  return worst;
+}
+
 }  // namespace
 
 Loss Call::operator()() const {
@@ -131,16 +201,20 @@ std::string describe(const Call& call) {
       o.chunk_rows.value_or(0), o.overwrite_logits, o.metrics);
 }
 
-bool is_jsd_at_its_ceiling(const Call& call) {
+bool is_at_its_ceiling(const Call& call) {
   const double beta = call.options.beta;
-  if (!call.teacher || call.options.divergence != Divergence::jsd || beta == 0 || beta == 1)
-    return false;
+  const Divergence kind = call.options.divergence;
+  const double ceiling = kind == Divergence::total_variation   ? 1
+                         : kind == Divergence::skew_reverse_kl ? -std::log1p(-beta)
+                         : kind == Divergence::jsd && beta > 0 && beta < 1
+                             ? -beta * std::log(beta) - (1 - beta) * std::log1p(-beta)
+                             : inf;
+  if (!call.teacher || ceiling == inf) return false;
   Call summed = call;
   summed.options.reduction = Reduction::sum;
   summed.options.divisor = {};
   summed.upstream = ones({});
   const oracle::Answer exact = oracle::solve(restate(summed));
-  const double ceiling = -beta * std::log(beta) - (1 - beta) * std::log1p(-beta);
   return exact.soft[0] > (1 - 1e-3) * ceiling * exact.weight_sum;
 }
 
@@ -161,6 +235,7 @@ Errors measure(Call call, Scale scale) {
   const oracle::Answer exact = oracle::solve(restate(call));
   const double boost = dtype == DType::f16 ? loss_scale(exact) : 1;
 
+  const Values doubt = doubt_of_ties(call);  // The call may overwrite its logits.
   const Loss loss = call();
   EXPECT_EQ(loss.value.dtype(), compute_dtype(dtype));
   EXPECT_EQ(loss.value.shape(), shape);
@@ -170,35 +245,53 @@ Errors measure(Call call, Scale scale) {
   if (call.options.metrics) {
     EXPECT_EQ(loss.correct.item<double>(), exact.correct);
     EXPECT_TRUE(close(loss.entropy, {exact.entropy}, 1e-4, 1e-5 * exact.count));
+    EXPECT_EQ(loss.agreement.item<double>(), exact.agreement);
+    EXPECT_TRUE(close(loss.soft_entropy, {exact.soft_entropy}, 1e-4, 1e-5 * exact.count));
   }
   Errors errors;
   for (const auto& [actual, expected] :
        {std::pair{loss.value, exact.value}, {loss.hard, exact.hard}, {loss.soft, exact.soft}}) {
-    const double size = std::max(norm(expected), scale == Scale::tiny ? 1.0 : 0.0);
-    keep_worst(errors.loss, ratio(distance(values(actual), expected), size));
+    keep_worst(errors.loss, loss_error(actual, expected, scale));
   }
   const bool learns = std::ranges::any_of(inputs, needs_grad);
   EXPECT_EQ(loss.value.requires_grad(), learns);
   if (!learns || !loss.value.requires_grad()) return errors;
 
-  for (const Tensor& x : inputs) {
-    if (x.defined()) x.set_grad({});
-  }
+  clear_gradients(inputs);
   loss.value.backward(call.upstream * boost);
-  const auto gradients = inputs.size() == 1
-                             ? std::vector{&exact.logits}
-                             : std::vector{&exact.hidden, &exact.weight, &exact.bias};
-  for (std::size_t i = 0; i < inputs.size(); ++i) {
-    if (!inputs[i].defined()) continue;
-    EXPECT_EQ(inputs[i].grad().defined(), inputs[i].requires_grad());
-    if (!inputs[i].grad().defined()) continue;
-    const Tensor actual = inputs[i].grad().to(Device::cpu()).to(DType::f64) / boost;
-    const auto& [expected, terms] = *gradients[i];
-    const Tensor untouched = from_vector(terms, actual.shape()) == 0;
-    EXPECT_EQ(sum(where(untouched, abs(actual), 0)).item<double>(), 0) << "input " << i;
-    keep_worst(errors.gradient, ratio(distance(values(actual), expected),
-                                      norm(scale == Scale::tiny ? terms : expected)));
-  }
+  errors.gradient = gradient_error(inputs, exact, boost, scale, doubt);
+  return errors;
+}
+
+Errors measure(const LogProbsCall& call, Scale scale) {
+  const LogProbsOptions& o = call.options;
+  const Call same{
+      .student = call.student,
+      .options{.temperature = o.temperature, .weights = o.weights, .vocab_size = o.vocab_size},
+      .upstream = call.upstream.values};
+  const Tensors inputs = same.inputs();
+  oracle::Problem problem = restate(same);
+  problem.ids = values(call.ids);
+  const oracle::Answer exact = oracle::solve_log_probs(
+      problem, o.entropy ? values(call.upstream.entropy) : Values(problem.rows));
+
+  const LogProbs found = log_probs(call.student, call.ids, o);
+  EXPECT_EQ(found.values.shape(), call.ids.shape());
+  EXPECT_EQ(found.values.dtype(), compute_dtype(inputs[0].dtype()));
+  EXPECT_EQ(found.argmax.shape(), batch_of(same));
+  expect_argmax(values(found.argmax), exact.hard, problem);
+  EXPECT_EQ(found.entropy.defined(), o.entropy);
+  Errors errors{.loss = loss_error(found.values, exact.value, scale)};
+  if (o.entropy) keep_worst(errors.loss, loss_error(found.entropy, exact.soft, scale));
+  EXPECT_EQ(found.values.requires_grad(), std::ranges::any_of(inputs, needs_grad));
+  if (!found.values.requires_grad()) return errors;
+
+  const double boost = inputs[0].dtype() == DType::f16 ? loss_scale(exact) : 1;
+  Tensor total = sum(found.values * call.upstream.values);
+  if (o.entropy) total = total + sum(found.entropy * call.upstream.entropy);
+  clear_gradients(inputs);
+  (total * boost).backward();
+  errors.gradient = gradient_error(inputs, exact, boost, scale);
   return errors;
 }
 

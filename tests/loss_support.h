@@ -20,6 +20,13 @@ struct Call {
   Call with(Method method) const;
 };
 
+struct LogProbsCall {
+  Student student{};
+  Tensor ids{};
+  LogProbsOptions options{};
+  LogProbs upstream{};
+};
+
 std::string describe(const Call& call);
 
 enum class Scale : std::uint8_t {
@@ -31,9 +38,10 @@ struct Errors {
   double loss = 0, gradient = 0;
 };
 
-/// JSD is at most the entropy of (β, 1 - β). A row within a share g of that has a gradient of about
-/// g times its terms, whose f32 rounding is then 1e-7 / g of it. So past g = 1e-3 it cancels.
-bool is_jsd_at_its_ceiling(const Call& call);
+/// JSD is at most the entropy of (β, 1 - β), total variation 1, and the reverse skew KL
+/// -log(1 - β). A row within a share g of that has a gradient of about g times its terms, whose f32
+/// rounding is then 1e-7 / g of it. So past g = 1e-3 it cancels.
+bool is_at_its_ceiling(const Call& call);
 
 /// Whether this device has the path for bf16 heads, which tests must then show that they reach.
 bool takes_exp_epilogue(Device device);
@@ -44,6 +52,7 @@ Errors promised(DType dtype);
 /// Runs the call forward and backward on fresh gradients, and returns its errors. f16 gets a loss
 /// scale. It fails the test if a count or a shape is wrong, or a skipped row has a gradient.
 Errors measure(Call call, Scale scale);
+Errors measure(const LogProbsCall& call, Scale scale);
 
 testing::AssertionResult within(Errors errors, Errors limits);
 

@@ -47,7 +47,8 @@ struct Term {
 };
 
 /// For q = softmax(z), with p as given.
-Term divergence(const std::string& kind, double beta, const Values& p, const Values& q) {
+Term divergence(const std::string& kind, const Problem& a, const Values& p, const Values& q) {
+  const double beta = a.beta;
   Term term(q.size());
   Values pull(q.size());  // q times the derivative by q
   for (std::size_t i = 0; i < q.size(); ++i) {
@@ -57,8 +58,19 @@ Term divergence(const std::string& kind, double beta, const Values& p, const Val
     } else if (kind == "reverse_kl") {
       term.loss += x_log(q[i], q[i]) - x_log(q[i], p[i]);
       pull[i] = x_log(q[i], q[i]) - x_log(q[i], p[i]) + q[i];
+    } else if (kind == "total_variation") {
+      const double even = p[i] * std::exp(a.tie);
+      term.loss += std::abs(p[i] - q[i]) / 2;
+      pull[i] = q[i] == even ? 0 : q[i] > even ? q[i] / 2 : -q[i] / 2;
+    } else if (const double m = beta * p[i] + (1 - beta) * q[i]; m == 0) {
+      continue;
+    } else if (kind == "skew_forward_kl") {
+      term.loss += x_log(p[i], p[i] / m);
+      pull[i] = -(1 - beta) * q[i] * p[i] / m;
+    } else if (kind == "skew_reverse_kl") {
+      term.loss += x_log(q[i], q[i] / m);
+      pull[i] = x_log(q[i], q[i] / m) + q[i] * (1 - (1 - beta) * q[i] / m);
     } else {
-      const double m = beta * p[i] + (1 - beta) * q[i];
       pull[i] = (1 - beta) * x_log(q[i], q[i] / m);
       term.loss += beta * x_log(p[i], p[i] / m) + pull[i];
     }
@@ -73,7 +85,7 @@ Term divergence(const std::string& kind, double beta, const Values& p, const Val
   return term;
 }
 
-Term top_k(const Problem& a, const std::string& kind, Int row, const Values& q) {
+std::map<Int, double> stored_masses(const Problem& a, Int row) {
   const Int k = std::ssize(a.ids) / a.rows;
   std::map<Int, double> stored;
   for (Int i = row * k; i < (row + 1) * k; ++i) {
@@ -81,12 +93,37 @@ Term top_k(const Problem& a, const std::string& kind, Int row, const Values& q) 
     if (id >= 0 && id < a.vocab && std::isfinite(a.logprobs[i]))
       stored[id] += std::exp(a.logprobs[i]);
   }
+  return stored;
+}
+
+Int argmax(const Values& x) { return std::ranges::max_element(x) - x.begin(); }
+
+Int teacher_argmax(const Problem& a, Int row) {
+  if (a.target != "top_k") return argmax(logits(a.teacher, row, a.vocab));
+  const std::map<Int, double> stored = stored_masses(a, row);
+  const auto best = std::ranges::max_element(stored, {}, [](auto slot) { return slot.second; });
+  return stored.empty() ? -1 : best->first;
+}
+
+double entropy(const Values& q) {
+  double sum = 0;
+  for (const double v : q) sum -= x_log(v, v);
+  return sum;
+}
+
+double softcap_slope(const Problem& a, double z) {
+  const double cap = a.student.softcap;
+  return cap > 0 && std::isfinite(z) ? 1 - z * z / (cap * cap) : 1;
+}
+
+Term top_k(const Problem& a, const std::string& kind, Int row, const Values& q) {
+  const std::map<Int, double> stored = stored_masses(a, row);
   Term term(q.size());
   if (stored.empty()) return term;
   if (a.tail == "drop" || a.tail == "renormalize_teacher") {
     Values p(q.size());
     for (const auto& [id, mass] : stored) p[id] = mass;
-    return divergence(kind, a.beta, a.tail == "drop" ? p : normalized(p), q);
+    return divergence(kind, a, a.tail == "drop" ? p : normalized(p), q);
   }
 
   Values p_bins, q_bins, outside = q;
@@ -102,7 +139,7 @@ Term top_k(const Problem& a, const std::string& kind, Int row, const Values& q) 
                                             : std::exp(a.tail_logprob[row]));
     q_bins.push_back(rest);
   }
-  const Term bins = divergence(kind, a.beta, normalized(p_bins), normalized(q_bins));
+  const Term bins = divergence(kind, a, normalized(p_bins), normalized(q_bins));
   term.loss = bins.loss;
   for (const auto part : {&Gradient::exact, &Gradient::terms}) {
     const Values& of_bins = bins.gradient.*part;
@@ -116,14 +153,14 @@ Term top_k(const Problem& a, const std::string& kind, Int row, const Values& q) 
 
 Term soft_term(const Problem& a, Int row, const Values& z) {
   std::string kind = a.divergence;
-  if (kind == "jsd" && a.beta == 0) kind = "forward_kl";
-  if (kind == "jsd" && a.beta == 1) kind = "reverse_kl";
+  if ((kind == "jsd" || kind == "skew_forward_kl") && a.beta == 0) kind = "forward_kl";
+  if ((kind == "jsd" || kind == "skew_reverse_kl") && a.beta == 1) kind = "reverse_kl";
   const Values q = softmax(z, a.temperature);
   if (a.target == "top_k") return top_k(a, kind, row, q);
   const Values given = logits(a.teacher, row, a.vocab);
-  if (a.target == "logits") return divergence(kind, a.beta, softmax(given, a.temperature), q);
-  return divergence(kind, a.beta, kind == "reverse_kl" || kind == "jsd" ? normalized(given) : given,
-                    q);
+  if (a.target == "logits") return divergence(kind, a, softmax(given, a.temperature), q);
+  const bool as_given = kind == "cross_entropy" || kind == "forward_kl";
+  return divergence(kind, a, as_given ? given : normalized(given), q);
 }
 
 Term hard_term(const Problem& a, Int label, const Values& z) {
@@ -134,7 +171,7 @@ Term hard_term(const Problem& a, Int label, const Values& z) {
     target[v] = std::isfinite(z[v]) ? a.smoothing / finite : 0;
   target[label] += 1 - a.smoothing;
   const Values q = softmax(z, 1);
-  Term term = divergence("cross_entropy", 0, target, q);
+  Term term = divergence("cross_entropy", a, target, q);
   const double lse = std::ranges::max(z) - std::log(std::ranges::max(q));
   term.loss += a.z_loss * lse * lse;
   for (std::size_t v = 0; v < z.size(); ++v) {
@@ -188,21 +225,22 @@ Answer solve(const Problem& a) {
     const Values z = logits(a.student, r, a.vocab);
     const Int label = a.labels.empty() ? -1 : static_cast<Int>(a.labels[r + ahead]);
     const Term hard = a.hard_weight != 0 ? hard_term(a, label, z) : Term(z.size());
-    const Term soft =
-        a.target != "none" && a.soft_weight != 0 ? soft_term(a, r, z) : Term(z.size());
+    const bool taught = a.target != "none" && a.soft_weight != 0;
+    const Term soft = taught ? soft_term(a, r, z) : Term(z.size());
     const double share = weights[r] / divisor;
     answer.hard[r] = share * hard.loss;
     answer.soft[r] = share * soft.loss;
     answer.value[r] = a.hard_weight * answer.hard[r] + a.soft_weight * answer.soft[r];
-    answer.correct += std::ranges::max_element(z) - z.begin() == label ? 1 : 0;
-    for (const double q : softmax(z, 1)) answer.entropy -= x_log(q, q);
+    answer.correct += argmax(z) == label ? 1 : 0;
+    answer.agreement += taught && argmax(z) == teacher_argmax(a, r) ? 1 : 0;
+    answer.entropy += entropy(softmax(z, 1));
+    answer.soft_entropy += entropy(softmax(z, a.temperature));
 
     const double upstream = share * a.upstream[a.reduction == "none" ? r : 0];
-    const double cap = a.student.softcap, of_soft = a.soft_weight / a.temperature;
+    const double of_soft = a.soft_weight / a.temperature;
     for (Int v = 0; v < a.vocab; ++v) {
-      const double slope = cap > 0 && std::isfinite(z[v]) ? 1 - z[v] * z[v] / (cap * cap) : 1;
       answer.logits.exact[r * a.student.width + v] =
-          upstream * slope *
+          upstream * softcap_slope(a, z[v]) *
           (a.hard_weight * hard.gradient.exact[v] + of_soft * soft.gradient.exact[v]);
       answer.logits.terms[r * a.student.width + v] =
           std::abs(upstream) *
@@ -211,6 +249,37 @@ Answer solve(const Problem& a) {
   }
   if (a.reduction != "none") {
     for (Values* part : {&answer.value, &answer.hard, &answer.soft}) *part = {total(*part)};
+  }
+  if (!a.student.weight.empty()) through_head(a, answer);
+  return answer;
+}
+
+Answer solve_log_probs(const Problem& a, const Values& entropy_upstream) {
+  const Int k = std::ssize(a.ids) / a.rows, width = a.student.width;
+  Answer answer{.value = Values(a.rows * k), .hard = Values(a.rows, -1), .soft = Values(a.rows)};
+  answer.logits = {Values(a.rows * width), Values(a.rows * width)};
+  for (Int r = 0; r < a.rows; ++r) {
+    const double weight = a.weights.empty() ? 1 : a.weights[r];
+    if (weight == 0) continue;
+    const Values z = logits(a.student, r, a.vocab), q = softmax(z, a.temperature);
+    const double row_entropy = entropy(q);
+    answer.hard[r] = static_cast<double>(argmax(z));
+    answer.soft[r] = weight * row_entropy;
+    const auto add = [&](Int v, double term) {
+      answer.logits.exact[r * width + v] += weight / a.temperature * softcap_slope(a, z[v]) * term;
+      answer.logits.terms[r * width + v] += weight / a.temperature * std::abs(term);
+    };
+    for (Int v = 0; v < a.vocab; ++v) {
+      add(v, -entropy_upstream[r] * x_log(q[v], q[v]));
+      add(v, -entropy_upstream[r] * q[v] * row_entropy);
+    }
+    for (Int i = r * k; i < (r + 1) * k; ++i) {
+      const auto id = static_cast<Int>(a.ids[i]);
+      if (id < 0) continue;
+      answer.value[i] = weight * std::log(q[id]);
+      add(id, a.upstream[i]);
+      for (Int v = 0; v < a.vocab; ++v) add(v, -a.upstream[i] * q[v]);
+    }
   }
   if (!a.student.weight.empty()) through_head(a, answer);
   return answer;

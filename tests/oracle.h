@@ -30,6 +30,8 @@ struct Problem {
   bool shift = false;
   std::optional<double> divisor{};
   Values upstream{};
+  /// Total variation takes q to be above p if log(q / p) is above this.
+  double tie = 0;
 };
 
 /// A gradient, and what it would be if none of its terms cancelled.
@@ -39,10 +41,14 @@ struct Gradient {
 
 struct Answer {
   Values value{}, hard{}, soft{};
-  double count = 0, weight_sum = 0, correct = 0, entropy = 0;
+  double count = 0, weight_sum = 0, correct = 0, entropy = 0, agreement = 0, soft_entropy = 0;
   Gradient logits{}, hidden{}, weight{}, bias{};
 };
 
 Answer solve(const Problem& problem);
+
+/// log_probs() at problem.ids. `value` gets the values and `soft` the entropies, whose upstream
+/// gradients are problem.upstream and `entropy_upstream`. `hard` gets each row's argmax.
+Answer solve_log_probs(const Problem& problem, const Values& entropy_upstream);
 
 }  // namespace oracle

@@ -49,7 +49,8 @@ inline std::string describe(fusel::Device device, const std::string& asked) {
 inline void add_objective(CLI::App& app, fusel::LossOptions& objective, fusel::Tail& tail) {
   add_choice(app, "--divergence", objective.divergence, fusel::all_divergences(),
              "The divergence from the teacher, which is the soft term");
-  app.add_option("--beta", objective.beta, "The teacher's share of jsd's mixture")
+  app.add_option("--beta", objective.beta,
+                 "The teacher's share of the mixture, in jsd and the skew KLs")
       ->capture_default_str();
   app.add_option("--temperature", objective.temperature, "Divides the logits in the soft term")
       ->capture_default_str();

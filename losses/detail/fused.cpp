@@ -26,8 +26,8 @@ void allocate_results(const Problem& p, Loss& loss) {
     for (Tensor* term : {&loss.value, &loss.hard, &loss.soft}) *term = p.new_result({}, p.compute);
   }
   if (!p.objective.metrics) return;
-  loss.correct = p.new_result({}, DType::i64);
-  loss.entropy = p.new_result({}, p.compute);
+  for (Tensor* count : {&loss.correct, &loss.agreement}) *count = p.new_result({}, DType::i64);
+  for (Tensor* sum : {&loss.entropy, &loss.soft_entropy}) *sum = p.new_result({}, p.compute);
 }
 
 /// Reduces the kernels' report on each row to the fields of the loss.
@@ -36,10 +36,11 @@ void summarize(const Problem& p, const Tensor& report, Loss& loss) {
   if (p.objective.metrics || !by_row) {
     const Index count = p.objective.metrics ? kernels::statistics : kernels::soft + 1;
     launch(p.device, {count, p.rows, p.compute},
-           kernels::Totals{.report = span(report),
-                           .scale = span(p.mask.scale),
-                           .out = {span(loss.value), span(loss.hard), span(loss.soft),
-                                   span(loss.correct), span(loss.entropy)}});
+           kernels::Totals{
+               .report = span(report),
+               .scale = span(p.mask.scale),
+               .out = {span(loss.value), span(loss.hard), span(loss.soft), span(loss.correct),
+                       span(loss.entropy), span(loss.agreement), span(loss.soft_entropy)}});
   }
   if (!by_row) return;
   const auto row_of = [&](kernels::Statistic which) {

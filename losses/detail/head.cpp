@@ -34,8 +34,7 @@ double gradient_unit(const Problem& p, const RowOrder& order) {
   const kernels::Objective& o = p.objective;
   const double hard = o.hard_weight * (1 - o.smoothing);
   const double term = hard != 0 ? hard : o.soft_weight * o.inv_temperature;
-  const double divisor = p.reduction == Reduction::mean ? p.divisor.value_or(order.weight_sum) : 1;
-  const double unit = term * order.max_weight / divisor;
+  const double unit = term * order.max_weight * order.scale;
   return std::abs(unit) > 1e-20 && std::abs(unit) < 1e20 ? unit : 1;
 }
 

@@ -30,6 +30,7 @@ RowOrder::RowOrder(const Problem& p) : list(empty({p.rows}, DType::i64, p.device
   launch(p.device, {1, p.rows, p.compute},
          PackRows{
              .row_weights = span(p.mask.weights),
+             .mean_scale = span(p.mask.scale),
              .order = static_cast<Index*>(list.data_ptr()),
              .summary = static_cast<double*>(summary.data_ptr()),
              .expected = p.counted_rows.value_or(-1),
@@ -37,13 +38,13 @@ RowOrder::RowOrder(const Problem& p) : list(empty({p.rows}, DType::i64, p.device
   if (p.counted_rows) {
     counted = *p.counted_rows;
     max_weight = counted > 0 ? 1 : 0;
-    weight_sum = static_cast<double>(counted);
+    if (p.reduction == Reduction::mean) scale = 1 / p.divisor.value_or(counted);
     return;
   }
   const std::vector<double> found = summary.to_vector<double>();
   counted = static_cast<Index>(found[PackRows::counted]);
   max_weight = found[PackRows::max_weight];
-  weight_sum = found[PackRows::weight_sum];
+  scale = found[PackRows::scale];
 }
 
 kernels::Chunk RowOrder::chunk(Index first, Index count) const {

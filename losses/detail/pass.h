@@ -16,7 +16,10 @@ struct RowOrder {
 
   Tensor list;  // [rows]
   Index counted = 0;
-  double max_weight = 0, weight_sum = 0;
+  double max_weight = 0;
+  /// This is RowMask::scale. If the host has not waited, a divisor on the device counts as the
+  /// number of rows.
+  double scale = 1;
 };
 
 class Pass {

@@ -26,6 +26,7 @@ enum Feature : std::uint16_t {
   smoothing = 1 << 8,
   z_loss = 1 << 9,
   metrics = 1 << 10,
+  log_probs = 1 << 11,
 };
 
 constexpr unsigned exp_epilogue_features = student_head | top_k_teacher | z_loss;
@@ -36,7 +37,7 @@ unsigned features_of(const Problem& p) {
                z_weight, wants_metrics, takes_any_mass, least_tail] = p.objective;
   const auto& [values, weight, head_bias, scale, cap] = p.student;
   const auto when = [](bool asked, Feature feature) { return asked ? unsigned{feature} : 0U; };
-  const bool soft = p.target != Target::none;
+  const bool soft = p.target != Target::none && p.target != Target::ids;
   return when(weight.defined(), student_head) | when(head_bias.defined(), bias) |
          when(cap != 0, softcap) | when(scale < 0, negative_scale) |
          when(p.target == Target::top_k, top_k_teacher) |
@@ -44,7 +45,7 @@ unsigned features_of(const Problem& p) {
          when(p.teacher.is_head(), teacher_head) |
          when(soft && hard_weight != 0 && inv_temperature != 1, two_temperatures) |
          when(label_smoothing != 0, smoothing) | when(z_weight != 0, z_loss) |
-         when(wants_metrics, metrics);
+         when(wants_metrics, metrics) | when(p.target == Target::ids, log_probs);
 }
 
 /// TMA needs contiguous rows that start on 16-byte boundaries, and our GEMM is for bf16.

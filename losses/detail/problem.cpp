@@ -44,17 +44,24 @@ void check_options(const char* op, const LossOptions& o) {
   }
 }
 
-/// JSD is 0 at both ends of beta, where Liger and TRL give the two KLs, and so do we.
-Divergence effective_divergence(const LossOptions& o) {
-  if (o.divergence != Divergence::jsd || (o.beta > 0 && o.beta < 1)) return o.divergence;
-  return o.beta == 0 ? Divergence::forward_kl : Divergence::reverse_kl;
+/// JSD is 0 at both ends of beta, where Liger and TRL give the two KLs, and so do we. A skew KL is
+/// a plain KL at one end, and would teach nothing at the other.
+Divergence effective_divergence(const char* op, const LossOptions& o) {
+  const auto traits = kernels::traits_of(o.divergence);
+  if (traits.name == nullptr)
+    fail("{}: there is no divergence {}", op, static_cast<int>(o.divergence));
+  const bool mixes = traits.forward_kl_at_0 || traits.reverse_kl_at_1;
+  if (!mixes || (o.beta > 0 && o.beta < 1)) return o.divergence;
+  if (o.beta == 0 && traits.forward_kl_at_0) return Divergence::forward_kl;
+  if (o.beta == 1 && traits.reverse_kl_at_1) return Divergence::reverse_kl;
+  fail("{}: {} is always 0 at beta {}; beta is the teacher's share of the mixture", op, traits.name,
+       o.beta);
 }
 
 kernels::Objective objective_of(const char* op, const LossOptions& o) {
-  const auto traits = kernels::traits_of(effective_divergence(o));
-  if (traits.name == nullptr)
-    fail("{}: there is no divergence {}", op, static_cast<int>(o.divergence));
-  return {.divergence = effective_divergence(o),
+  const Divergence divergence = effective_divergence(op, o);
+  const auto traits = kernels::traits_of(divergence);
+  return {.divergence = divergence,
           .tail = Tail::bucket,
           .beta = o.beta,
           .inv_temperature = 1 / o.temperature,
@@ -106,9 +113,8 @@ void take(Problem& p, const TopK& top) {
   require_integer(p.op, top.ids, "TopK ids");
   require_same_device(p.op, top.logprobs, "TopK logprobs", top.ids, "TopK ids");
   require_shape(p.op, top.ids, "TopK ids", top.logprobs.shape());
-  if (top.ids.size(-1) > max_top_k) {
-    fail("{}: TopK has K = {}, but the limit is {}", p.op, top.ids.size(-1), max_top_k);
-  }
+  require_rows(p, top.logprobs, "the teacher", batch_of(top.logprobs));
+  take_ids(p, top.ids, "TopK");
   if (!p.objective.takes_any_mass &&
       (top.tail == Tail::drop || top.tail == Tail::renormalize_teacher)) {
     fail("{}: the divergence {} does not allow the tail {}; use bucket or renormalize_both", p.op,
@@ -120,7 +126,6 @@ void take(Problem& p, const TopK& top) {
     p.tail_logprob =
         alias(top.tail_logprob, p.batch.appending(1), top.tail_logprob.strides().appending(1));
   }
-  p.ids = top.ids;
   p.objective.tail = top.tail;
   p.target = Target::top_k;
 }
@@ -180,6 +185,15 @@ void refuse_unless_usual(const char* name, const T& value, const T& usual) {
 }
 
 }  // namespace
+
+void take_ids(Problem& p, const Tensor& ids, const char* name) {
+  require_integer(p.op, ids, name);
+  if (ids.dim() == 0) fail("{}: {} has shape [], but needs a last dimension", p.op, name);
+  require_rows(p, ids, name, batch_of(ids));
+  if (ids.size(-1) > max_top_k)
+    fail("{}: {} has K = {}, but the limit is {}", p.op, name, ids.size(-1), max_top_k);
+  p.ids = ids;
+}
 
 LossOptions hard_term_only(const Tensor& labels, LossOptions options) {
   const LossOptions usual;
@@ -255,15 +269,18 @@ Loss mask_rows(Problem& p, const LossOptions& o) {
       .vocab = p.vocab,
       .shifted_length = o.shift ? length : 0,
       .divisor = p.reduction != Reduction::mean ? 1 : p.divisor.value_or(-1),
+      .device_divisor = span(p.device_divisor),
       .fault = fault,
       .weight_fault = {fault.fault, p.op, "weights has {}, but must be finite and not negative"},
-      .divisor_fault = {fault.fault, p.op, "divisor is 0, but {:.0f} rows count"},
+      .divisor_fault = {fault.fault, p.op, "divisor must be positive and finite, but is {}"},
+      .zero_divisor_fault = {fault.fault, p.op, "divisor is 0, but {:.0f} rows count"},
       .row_labels = static_cast<Index*>(p.mask.labels.data_ptr()),
       .row_weights = span(p.mask.weights),
       .count = span(loss.count),
       .weight_sum = span(loss.weight_sum),
       .scale = span(p.mask.scale)};
   launch(p.device, {1, p.rows, p.compute}, kernel);
+  p.device_divisor = {};
   return loss;
 }
 
@@ -288,15 +305,18 @@ kernels::Rows rows_of(Tensor& x, bool of_chunk) {
 }
 
 kernels::TopKView top_k_view(Problem& p) {
-  if (p.target != Target::top_k) return {};
-  return {.ids = rows_of(p.ids),
-          .logprobs = rows_of(p.teacher.values),
-          .tail_logprob = rows_of(p.tail_logprob),
-          .k = static_cast<int>(p.ids.size(-1)),
-          .vocab = p.vocab,
-          .cut = p.vocab_given,
-          .fault = kernels::alarm(p.device, p.op,
-                                  "TopK ids has {:.0f}, which is neither in [0, {}) nor -1")};
+  if (!p.ids.defined()) return {};
+  const bool teacher = p.target == Target::top_k;
+  return {
+      .ids = rows_of(p.ids),
+      .logprobs = rows_of(p.teacher.values),
+      .tail_logprob = rows_of(p.tail_logprob),
+      .k = static_cast<int>(p.ids.size(-1)),
+      .vocab = p.vocab,
+      .cut = teacher && p.vocab_given,
+      .fault = kernels::alarm(p.device, p.op,
+                              teacher ? "TopK ids has {:.0f}, which is neither in [0, {}) nor -1"
+                                      : "ids has {:.0f}, which is neither in [0, {}) nor -1")};
 }
 
 }  // namespace fusel::losses

@@ -42,6 +42,7 @@ struct Problem {
   Method method{};
   Reduction reduction{};
   std::optional<double> divisor;
+  Tensor device_divisor;  // The PyTorch binding may put one number here in place of `divisor`.
   std::optional<Index> chunk_rows;
   std::optional<Index> counted_rows;  // If it is set, each of them has weight 1.
   bool overwrite_logits = false;
@@ -56,7 +57,7 @@ struct Problem {
   PerInput<bool> wanted;         // The caller sets which gradients to form.
   Target target = Target::none;  // It is `none` too if the soft term has weight 0.
   Side teacher;
-  Tensor ids, tail_logprob;  // Only a top-k teacher has these.
+  Tensor ids, tail_logprob;  // A top-k teacher has these, and log_probs() the first.
   RowMask mask;
 
   /// Makes the tensors that outlive the call. The PyTorch binding puts torch.empty here.
@@ -73,6 +74,9 @@ LossOptions hard_term_only(const Tensor& labels, LossOptions options);
 Problem make_problem(const char* op, const Student& student, const Teacher* teacher,
                      const LossOptions& options);
 
+/// Checks that `ids` has K slots for each of the student's rows, and makes them the problem's.
+void take_ids(Problem& problem, const Tensor& ids, const char* name);
+
 /// Fills problem.mask, and returns a Loss that has only `count` and `weight_sum` so far.
 Loss mask_rows(Problem& problem, const LossOptions& options);
 
@@ -80,7 +84,7 @@ Loss mask_rows(Problem& problem, const LossOptions& options);
 /// contiguous copy.
 kernels::Rows rows_of(Tensor& x, bool of_chunk = false);
 
-/// The top-k teacher as a kernel finds it. For any other teacher the view is empty.
+/// The ids and their log-probabilities as a kernel finds them. Without ids the view is empty.
 kernels::TopKView top_k_view(Problem& problem);
 
 /// Rethrows `error` with advice on how this call could take less memory.

@@ -32,16 +32,22 @@ Tensor expectation(const Tensor& log_p, const Tensor& x) {
 }
 
 Tensor divergence(const kernels::Objective& objective, const Tensor& log_p, const Tensor& log_q) {
+  const double beta = objective.beta;
+  const auto log_mixture = [&] {
+    return logaddexp(log_p + std::log(beta), log_q + std::log1p(-beta));
+  };
+  const auto kl = [](const Tensor& a, const Tensor& b) { return expectation(a, a - b); };
   switch (objective.divergence) {
     case Divergence::cross_entropy: return expectation(log_p, -log_q);
-    case Divergence::forward_kl: return expectation(log_p, log_p - log_q);
-    case Divergence::reverse_kl: return expectation(log_q, log_q - log_p);
+    case Divergence::forward_kl: return kl(log_p, log_q);
+    case Divergence::reverse_kl: return kl(log_q, log_p);
     case Divergence::jsd: {
-      const double beta = objective.beta;
-      const Tensor log_m = logaddexp(log_p + std::log(beta), log_q + std::log1p(-beta));
-      return beta * expectation(log_p, log_p - log_m) +
-             (1 - beta) * expectation(log_q, log_q - log_m);
+      const Tensor log_m = log_mixture();
+      return beta * kl(log_p, log_m) + (1 - beta) * kl(log_q, log_m);
     }
+    case Divergence::total_variation: return 0.5 * sum(abs(exp(log_p) - exp(log_q)), -1);
+    case Divergence::skew_forward_kl: return kl(log_p, log_mixture());
+    case Divergence::skew_reverse_kl: return kl(log_q, log_mixture());
   }
   fail("there is no formula for the divergence {}", objective.divergence);
 }
@@ -65,12 +71,18 @@ class Definition {
     loss.value = reduce(total);
     loss.hard = reduce(hard.detach());
     loss.soft = reduce(soft.detach());
-    if (o.metrics) {
-      const Tensor log_q = log_softmax(z.detach(), 1);
-      loss.correct = sum(argmax(z, 1) == p_.mask.labels);
-      loss.entropy = sum(where(squeeze(counted_, 1), expectation(log_q, -log_q), 0));
-    }
+    if (o.metrics) add_metrics(z.detach(), loss);
     return loss;
+  }
+
+  LogProbs log_probs(bool with_entropy) {
+    const Tensor z = values(p_.student), ids = clean_slots().first;
+    const Tensor log_q = log_softmax(scaled(z, p_.objective.inv_temperature), 1);
+    const Tensor asked = where(ids == p_.vocab, 0, gather(log_q, 1, minimum(ids, p_.vocab - 1)));
+    LogProbs result{.values = reshape(asked * unsqueeze(p_.mask.weights, 1), p_.ids.shape()),
+                    .argmax = reshape(where(squeeze(counted_, 1), argmax(z, 1), -1), p_.batch)};
+    if (with_entropy) result.entropy = reduce(expectation(log_q, -log_q));
+    return result;
   }
 
  private:
@@ -93,6 +105,22 @@ class Definition {
     const Tensor weighted = where(squeeze(counted_, 1), losses * p_.mask.weights, 0);
     return p_.reduction == Reduction::none ? reshape(weighted, p_.batch)
                                            : sum(weighted) * p_.mask.scale;
+  }
+
+  void add_metrics(const Tensor& z, Loss& loss) {
+    const Tensor counted = squeeze(counted_, 1), choice = argmax(z, 1);
+    const auto entropy = [&](double inv_temperature) {
+      const Tensor log_q = log_softmax(scaled(z, inv_temperature), 1);
+      return sum(where(counted, expectation(log_q, -log_q), 0));
+    };
+    loss.correct = sum(choice == p_.mask.labels);
+    loss.entropy = entropy(1);
+    loss.soft_entropy = entropy(p_.objective.inv_temperature);
+    loss.agreement = zeros_like(loss.correct);
+    if (p_.target == Target::none) return;
+    const Tensor theirs = p_.target == Target::top_k ? scatter_teacher().first : values(p_.teacher);
+    const Tensor teaches = logical_and(counted, sum(theirs != -inf, 1) > 0);
+    loss.agreement = sum(logical_and(teaches, choice == argmax(theirs, 1)));
   }
 
   Tensor hard_term(const Tensor& z) const {
@@ -131,19 +159,25 @@ class Definition {
     return where(probe != probe, probe, 0);
   }
 
-  /// The teacher's top k as a whole row of log-probabilities, and their logsumexp in f64.
-  std::pair<Tensor, Tensor> scatter_teacher() {
+  /// The checked ids, with `vocab` in each empty slot, and their log-probabilities in f64.
+  std::pair<Tensor, Tensor> clean_slots() {
     const kernels::TopKView top_k = top_k_view(p_);
-    const Shape slots{p_.rows, top_k.k}, columns{p_.rows, p_.vocab + 1};  // Empty slots go last.
-    const Tensor ids = empty(slots, DType::i64, p_.device),
-                 given = empty(slots, DType::f64, p_.device);
+    const Tensor ids = empty({p_.rows, top_k.k}, DType::i64, p_.device),
+                 given = empty(ids.shape(), DType::f64, p_.device);
     launch(p_.device, {p_.rows, top_k.k, p_.compute},
            kernels::CleanSlots{top_k, span(p_.mask.weights), static_cast<Index*>(ids.data_ptr()),
                                static_cast<double*>(given.data_ptr())});
     if (p_.device.is_cpu()) synchronize(p_.device);
+    return {ids, given};
+  }
+
+  /// The teacher's top k as a whole row of log-probabilities, and their logsumexp in f64.
+  std::pair<Tensor, Tensor> scatter_teacher() {
+    const auto [ids, given] = clean_slots();
+    const Shape columns{p_.rows, p_.vocab + 1};  // Empty slots go last.
 
     // Repeated ids add up in whichever of their slots wins a scatter.
-    const Tensor numbers = expand(arange(top_k.k, DType::i32, p_.device), slots);
+    const Tensor numbers = expand(arange(ids.size(1), DType::i32, p_.device), ids.shape());
     const Tensor winners =
         gather(scatter(zeros(columns, DType::i32, p_.device), 1, ids, numbers), 1, ids);
     const Tensor sums = gather(scatter_add(zeros_like(given), 1, winners, exp(given)), 1, winners);
@@ -191,6 +225,12 @@ Tensor reference_logits(const Side& head, const Tensor& hidden, Index vocab, DTy
 Loss reference_loss(Problem problem, const LossOptions& options) try {
   const Loss counts = mask_rows(problem, options);
   return Definition(problem).complete(counts);
+} catch (const OutOfMemory& error) {
+  advise_on_memory(problem, error);
+}
+
+LogProbs reference_log_probs(Problem problem, bool with_entropy) try {
+  return Definition(problem).log_probs(with_entropy);
 } catch (const OutOfMemory& error) {
   advise_on_memory(problem, error);
 }

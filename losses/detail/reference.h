@@ -1,6 +1,7 @@
 #pragma once
 
 #include <fusel/losses/detail/problem.h>
+#include <fusel/losses/log_probs.h>
 
 namespace fusel::losses {
 
@@ -9,5 +10,8 @@ Loss reference_loss(Problem problem, const LossOptions& options);
 
 /// A head's first `vocab` logits for some rows of hidden states.
 Tensor reference_logits(const Side& head, const Tensor& hidden, Index vocab, DType dtype);
+
+/// `problem` is from log_probs_problem().
+LogProbs reference_log_probs(Problem problem, bool with_entropy);
 
 }  // namespace fusel::losses

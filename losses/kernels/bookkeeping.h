@@ -20,7 +20,8 @@ struct MaskRows {
   Index ignore_index, vocab;
   Index shifted_length;  // This is a sequence's length under `shift`, and otherwise 0.
   double divisor;        // A negative one stands for the sum of the weights.
-  Alarm fault, weight_fault, divisor_fault;
+  Span device_divisor;   // Unless it is null, it takes the place of `divisor`.
+  Alarm fault, weight_fault, divisor_fault, zero_divisor_fault;
 
   Index* row_labels;
   Span row_weights, count, weight_sum, scale;
@@ -53,10 +54,17 @@ struct MaskRows {
     if (!row.is_leader()) return;
     count.set(0, sums.first);
     weight_sum.set(0, sums.second);
-    const double denominator = divisor < 0 ? sums.second : divisor;
-    const bool divides_by_zero = divisor == 0 && sums.first > 0;
-    if (divides_by_zero) divisor_fault.raise(sums.first);
-    scale.set(0, divides_by_zero ? not_a_number<double>() : denominator == 0 ? 0 : 1 / denominator);
+    const double denominator = device_divisor ? device_divisor.get<double>(0)
+                               : divisor < 0  ? sums.second
+                                              : divisor;
+    const bool out_of_range =
+        device_divisor && denominator != 0 && !(denominator >= 1e-30 && denominator <= 1e30);
+    const bool divides_by_zero = denominator == 0 && sums.first > 0;
+    if (out_of_range) divisor_fault.raise(denominator);
+    if (divides_by_zero) zero_divisor_fault.raise(sums.first);
+    scale.set(0, out_of_range || divides_by_zero ? not_a_number<double>()
+                 : denominator == 0              ? 0
+                                                 : 1 / denominator);
   }
 
   /// Checks and stores one row's label and weight, and returns the weight.
@@ -80,9 +88,9 @@ struct MaskRows {
 /// order, and the skipped ones fill `order` backwards from its end. It also gathers all that the
 /// host must know into `summary`, so that one copy fetches it. The grid is [1, rows].
 struct PackRows {
-  enum Summary : std::uint8_t { counted, max_weight, weight_sum, size };
+  enum Summary : std::uint8_t { counted, max_weight, scale, size };
 
-  Span row_weights;
+  Span row_weights, mean_scale;
   Index* order;
   double* summary;
   Index expected;  // This is the count that the host assumes, or -1.
@@ -93,7 +101,6 @@ struct PackRows {
     constexpr int width = 8;
     Index placed = 0;
     T most = 0;
-    double sum = 0;
     for (Index start = 0; start < row.cols; start += row.group.lanes() * width) {
       const Index first = start + row.group.lane() * width;
       const auto count =
@@ -109,11 +116,9 @@ struct PackRows {
         if (k >= count) continue;
         order[weight[k] != 0 ? ahead++ : row.cols - 1 - (first + k - ahead)] = first + k;
         most = larger(most, weight[k]);
-        sum += weight[k];
       }
     }
     most = row.group.all(most, Larger{});
-    sum = row.group.all(sum, Add{});
     if (expected >= 0 && placed != expected) {
       // The host's chunks are wrong, so no later kernel may take a row for a counted one.
       fault.raise(static_cast<double>(placed), expected);
@@ -122,7 +127,7 @@ struct PackRows {
     if (!row.is_leader()) return;
     summary[counted] = static_cast<double>(placed);
     summary[max_weight] = most;
-    summary[weight_sum] = sum;
+    summary[scale] = mean_scale.get<double>(0);
   }
 };
 

@@ -18,9 +18,10 @@ struct Objective {
   double least_tail;
 };
 
-enum class Target : std::uint8_t { none, logits, probs, top_k };
+/// `ids` is no teacher, but the columns that log_probs() is asked for.
+enum class Target : std::uint8_t { none, logits, probs, top_k, ids };
 
-/// A top-k teacher.
+/// A top-k teacher, or ids alone.
 struct TopKView {
   Rows ids{}, logprobs{}, tail_logprob{};
   int k = 0;
@@ -35,7 +36,7 @@ struct TopKView {
 
   FUSEL_HD Slot slot(RowId row, Index i) const {
     const auto id = ids[row].get<Index>(i);
-    const auto logprob = logprobs[row].get<double>(i);
+    const double logprob = logprobs ? logprobs[row].get<double>(i) : 0;
     if (id == -1 || logprob == -infinity<double>() || (cut && id >= vocab)) {
       return {-1, -infinity<double>()};
     }
@@ -46,7 +47,23 @@ struct TopKView {
 };
 
 /// What is reported of each row. The first three are multiplied by the row's weight.
-enum Statistic : std::uint8_t { value, hard, soft, correct, entropy, statistics };
+enum Statistic : std::uint8_t {
+  value,
+  hard,
+  soft,
+  correct,
+  entropy,
+  agreement,
+  soft_entropy,
+  statistics
+};
+
+/// The results of log_probs(), or in backward their upstream gradients. Each is contiguous and in
+/// the compute type, and the last two may be null.
+struct LogProbsView {
+  Span values, entropy;
+  Index* argmax;
+};
 
 struct RowLoss {
   Objective objective;
@@ -71,6 +88,7 @@ struct RowLoss {
   Span upstream, mean_scale;
   double factor;
   Span label_gradient;  // Unless it is null, this gets each label's entry before it is rounded.
+  LogProbsView log_probs;
 
   template <class T>
   FUSEL_HD T weight(RowId id) const {

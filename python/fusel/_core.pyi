@@ -12,7 +12,7 @@ class Context: ...
 def forward(
     fields: dict[str, Any], on_overwrite: Callable[[], None] | None = None
 ) -> tuple[list[Any], Context]:
-    """The seven fields of Loss, followed by the tensors to save for a fused loss's backward()."""
+    """The nine fields of Loss, followed by the tensors to save for a fused loss's backward()."""
 
 def backward(
     context: Context, saved: Sequence[Tensor | None], upstream: Tensor, retained: bool
@@ -24,5 +24,19 @@ def forward_with_gradients(fields: dict[str, Any]) -> list[Any]:
 
 def gradients(fields: dict[str, Any], upstream: Tensor) -> list[Any]:
     """As backward(), but computed from the call's inputs alone."""
+
+def log_probs(fields: dict[str, Any]) -> list[Any]:
+    """The values, the argmax, and the entropy or None."""
+
+def log_probs_gradients(
+    fields: dict[str, Any], values: Tensor, entropy: Tensor | None
+) -> list[Any]:
+    """As gradients(), from the upstream gradients of the values and the entropy."""
+
+def top_k(fields: dict[str, Any]) -> list[Any]:
+    """The ids, their log-probabilities, and that of the tail."""
+
+def check_rows_call(fields: dict[str, Any], op: str) -> None:
+    """Raises if a field of log_probs() or top_k() has the wrong type."""
 
 def synchronize(gpu: int) -> None: ...

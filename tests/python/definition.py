@@ -33,7 +33,7 @@ def soft_rows(student, teacher, divergence="forward_kl", beta=0.5, temperature=1
         p, q = bins(q, teacher)
     elif isinstance(teacher, Probs):
         p = teacher.values
-        p = p / p.sum(-1, keepdim=True) if divergence in ("reverse_kl", "jsd") else p
+        p = p if divergence in ("cross_entropy", "forward_kl") else p / p.sum(-1, keepdim=True)
     else:
         p = (logits_of(teacher) / temperature).softmax(-1)
     p = p.detach()
@@ -43,6 +43,9 @@ def soft_rows(student, teacher, divergence="forward_kl", beta=0.5, temperature=1
         "forward_kl": p * (p / q).log(),
         "reverse_kl": q * (q / p).log(),
         "jsd": beta * p * (p / m).log() + (1 - beta) * q * (q / m).log(),
+        "total_variation": (p - q).abs() / 2,
+        "skew_forward_kl": p * (p / m).log(),
+        "skew_reverse_kl": q * (q / m).log(),
     }[divergence].sum(-1)
 
 

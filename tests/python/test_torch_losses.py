@@ -13,7 +13,7 @@ from fusel.torch import Error, Head, Probs, TopK, cross_entropy, distill
 WHOLE = ["logits", "full_head", "probs", "bucket", "exact_tail", "renormalize_both"]
 PAIRINGS = [
     (teacher, divergence)
-    for divergence in ["cross_entropy", "forward_kl", "reverse_kl", "jsd"]
+    for divergence in fusel._core.divergences
     for teacher in WHOLE + ["drop", "renormalize_teacher"] * (divergence[0] in "cf")
 ]
 LIMITS = {
@@ -88,6 +88,32 @@ def test_divisor_is_a_number_or_a_tensor(device):
     for divisor in (8, torch.tensor(8), torch.tensor(8.0, device=device)):
         value = distill(student, teacher, divisor=divisor).value
         assert error(value, soft_rows(student, teacher).sum() / 8) < 1e-12
+    for bad in (-1.0, float("nan"), float("inf")):
+        with pytest.raises(Error, match=f"divisor must be positive and finite, but is {bad:.0f}"):
+            distill(student, teacher, divisor=torch.tensor(bad, device=device))
+            fusel.torch.synchronize(device)
+
+
+def test_a_tensor_divisor_gives_the_bits_of_a_number(device):
+    labels = torch.randint(37, (3, 70), device=device)
+    head = draw("head", device, torch.bfloat16, rows=(3, 70))
+    losses = [cross_entropy(head, labels, divisor=x) for x in (300, labels.new_tensor(300))]
+    grads = [torch.autograd.grad(loss.value, tensors_of(head)) for loss in losses]
+    torch.testing.assert_close(*grads, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("method", ["fused", "dense"])
+@pytest.mark.parametrize("taught", ["logits", "head", "probs", "bucket"])
+def test_metrics_against_the_teacher(device, taught, method):
+    teacher = draw(taught, device, rows=(90,))
+    theirs = logits_of(teacher) if taught in ("logits", "head") else tensors_of(teacher)[0]
+    choice = teacher.ids[:, 0] if taught == "bucket" else theirs.argmax(-1)
+    z = draw("logits", device, rows=(90,)) + 4 * torch.nn.functional.one_hot(choice, 37)
+    counted = torch.arange(90, device=device) % 3 > 0
+    loss = distill(z, teacher, temperature=2, weights=counted, metrics=True, method=method)
+    assert 0 < loss.agreement == (z.argmax(-1) == choice)[counted].sum() < 60
+    entropy = torch.distributions.Categorical(logits=z / 2).entropy()
+    assert error(loss.soft_entropy, entropy[counted].sum()) < 1e-12
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
@@ -128,7 +154,7 @@ def test_errors_name_the_cause(device):
         ),
         "temperature must be a number, but is 'hot'": lambda: distill(z, z, temperature="hot"),
         "beta must be a number, but is tensor": lambda: distill(z, z, beta=z.mean()),
-        "one of cross_entropy, forward_kl, reverse_kl, jsd, but is 'kl'": (
+        "one of cross_entropy, forward_kl, reverse_kl, jsd, .*, but is 'kl'": (
             lambda: distill(z, z, divergence="kl")
         ),
         "tail must be one of bucket": lambda: distill(z, replace(top, tail="{}")),

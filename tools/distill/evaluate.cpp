@@ -23,14 +23,12 @@ Scores score(const nn::Decoder& model, const nn::Decoder* teacher, const data::T
     sums.nll += cross_entropy(own, next, options).value.item<double>();
     sums.tokens += next.numel();
     if (teacher != nullptr) {
-      // With the teacher's choices as labels, the rows that are correct are those that agree.
       const Head theirs = teacher->head(context);
       LossOptions against = options;
-      against.labels = squeeze(top_k(theirs, 1, {.vocab_size = options.vocab_size}).ids, -1);
       against.metrics = true;
       const Loss loss = fusel::distill(own, theirs, against);
       sums.kl += loss.value.item<double>();
-      sums.agreement += loss.correct.item<double>();
+      sums.agreement += loss.agreement.item<double>();
     }
     if (progress.seconds() > 2)
       progress.show(done, fmt::format("evaluating: {}/{} tokens", done, total));

@@ -1,6 +1,7 @@
 // The row kernel on the CPU. One thread takes a row and converts it once to the compute type, in a
 // buffer that stays in the cache for all the passes.
 
+#include <fusel/losses/kernels/math/log_probs_row.h>
 #include <fusel/losses/kernels/math/row_program.h>
 #include <fusel/tensor/backend/launch.h>
 
@@ -97,7 +98,9 @@ void run_row(const RowLoss& args, RowId id) {
   if (args.has_full_teacher()) return full_row<T>(team, args, id);
   thread_local std::vector<std::byte> memory;
   memory.resize(Slots<T>::bytes(args.top_k.k));
-  sparse_row(team, args, id, Slots<T>(memory.data(), args.top_k.k));
+  const Slots<T> slots(memory.data(), args.top_k.k);
+  if (args.target == Target::ids) return log_probs_row(team, args, id, slots);
+  sparse_row(team, args, id, slots);
 }
 
 }  // namespace

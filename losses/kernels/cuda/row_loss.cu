@@ -4,17 +4,20 @@
 // one pass, a single block takes the row and streams it through a slice at a time.
 
 #include <fusel/losses/kernels/cuda/gpu_team.cuh>
+#include <fusel/losses/kernels/math/log_probs_row.h>
 #include <fusel/losses/kernels/math/row_program.h>
 
 namespace fusel::kernels {
 namespace {
 
-/// The grid has a cluster for each row of the chunk. `Full` says that the teacher has every column.
-/// 80 registers are the most that let three blocks share an SM.
-template <class T, bool Full>
+enum class Program : std::uint8_t { full, sparse, log_probs };
+
+/// The grid has a cluster for each row of the chunk. 80 registers are the most that let three
+/// blocks share an SM.
+template <class T, Program program>
 __global__ void __maxnreg__(sizeof(T) == 4 ? 80 : 128)
     row_loss_kernel(const __grid_constant__ RowLoss args, const __grid_constant__ RowSplit split) {
-  GpuTeam<T, Full> team(args, split);
+  GpuTeam<T, program == Program::full> team(args, split);
   wait_for_prior_grid();
   const RowId id = args.chunk[cluster_number()];
   const T weight = args.weight<T>(id);
@@ -26,11 +29,10 @@ __global__ void __maxnreg__(sizeof(T) == 4 ? 80 : 128)
     const int count = split.resident ? min(split.slice, args.vocab - first) : args.vocab;
     return skip_row<T, 4>(ThreadBlock{}, args, id, team.reports(), first, count);
   }
-  if constexpr (Full) {
-    full_row<T>(team, args, id);
-  } else {
-    sparse_row(team, args, id, Slots<T>(shared_memory(split.slots_offset), args.top_k.k));
-  }
+  const Slots<T> slots(shared_memory(split.slots_offset), args.top_k.k);
+  if constexpr (program == Program::full) full_row<T>(team, args, id);
+  if constexpr (program == Program::sparse) sparse_row(team, args, id, slots);
+  if constexpr (program == Program::log_probs) log_probs_row(team, args, id, slots);
 }
 
 // The sizes are the best that were measured on an H100. Three blocks of eight warps share a
@@ -43,8 +45,8 @@ constexpr Index static_bytes = 4 << 10;        // The kernel and the driver take
 /// Whether the row program reads a row only once, so that nothing is gained by holding it.
 bool takes_one_pass(const RowLoss& args) {
   const Objective& o = args.objective;
-  return !args.has_full_teacher() && !args.gradient && o.smoothing == 0 && !o.metrics &&
-         (o.hard_weight == 0 || o.inv_temperature == 1);
+  return !args.has_full_teacher() && args.target != Target::ids && !args.gradient &&
+         o.smoothing == 0 && !o.metrics && (o.hard_weight == 0 || o.inv_temperature == 1);
 }
 
 RowSplit split_for(const RowLoss& args, Device device, Index room, int unit) {
@@ -79,17 +81,18 @@ RowSplit split_for(const RowLoss& args, Device device, Index room, int unit) {
           .ahead = hopper && resident ? static_cast<int>(ceil_div(ahead_bytes, row_bytes)) : 0};
 }
 
-template <class T, bool Full>
+template <class T, Program program>
 void launch_rows(Stream stream, const RowLoss& args) {
+  constexpr bool full = program == Program::full;
   const Index room = shared_room(stream.device(), static_bytes);
-  const Index slot_bytes = Full ? 0 : Slots<T>::bytes(args.top_k.k);
+  const Index slot_bytes = full ? 0 : Slots<T>::bytes(args.top_k.k);
   const RowSplit split =
-      split_for(args, stream.device(), room - slot_bytes, 32 * pack_width<T, Full>);
+      split_for(args, stream.device(), room - slot_bytes, 32 * pack_width<T, full>);
 
   const auto warps = static_cast<int>(
       std::min<Index>(ceil_div(split.slots_offset, warp_bytes), most_block_threads / 32));
   launch_clusters<static_bytes>(
-      stream, row_loss_kernel<T, Full>,
+      stream, row_loss_kernel<T, program>,
       {args.chunk.count, split.blocks, 32 * warps, split.slots_offset + slot_bytes}, args, split);
 }
 
@@ -98,8 +101,9 @@ void launch_rows(Stream stream, const RowLoss& args) {
 void row_loss_on_gpu(Stream stream, const RowLoss& args) {
   const runtime::DeviceScope scope(stream.device());
   with_compute_type<RowLoss>(args.compute, [&]<class T>(T) {
-    args.has_full_teacher() ? launch_rows<T, true>(stream, args)
-                            : launch_rows<T, false>(stream, args);
+    if (args.has_full_teacher()) return launch_rows<T, Program::full>(stream, args);
+    if (args.target == Target::ids) return launch_rows<T, Program::log_probs>(stream, args);
+    launch_rows<T, Program::sparse>(stream, args);
   });
 }
 

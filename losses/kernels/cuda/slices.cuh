@@ -207,7 +207,7 @@ __device__ void preload_small_inputs(const RowLoss& args, const RowSplit& split,
   const int lane = threadIdx.x;
   if (4 * lane < args.top_k.k) {
     touch(sink[0][lane], args.top_k.ids[id], 4 * lane);
-    touch(sink[1][lane], args.top_k.logprobs[id], 4 * lane);
+    if (args.top_k.logprobs) touch(sink[1][lane], args.top_k.logprobs[id], 4 * lane);
   }
   if (lane == 0) {
     touch(sink[2][0], {const_cast<Index*>(args.labels), DType::i64}, id.batch);

@@ -41,6 +41,9 @@ struct DivergenceTraits {
   bool takes_any_mass = false;
   /// The least mass that a top k's tail is taken to have when it is inferred as 1 - Σ p.
   double least_tail = 0;
+  /// What a divergence from the mixture becomes at either end of β. If it has only one of these,
+  /// it is 0 at the other end.
+  bool forward_kl_at_0 = false, reverse_kl_at_1 = false;
 };
 
 /// f = -p log q, and s = -p.
@@ -81,29 +84,86 @@ struct ReverseKl {
   }
 };
 
-/// f = β p log(p / m) + (1 - β) q log(q / m) with m = βp + (1 - β)q, and s = (1 - β) q log(q / m).
+/// f = ½ |p - q|, and s = ½ q · sign(q - p), which is 0 where they are equal.
+struct TotalVariation {
+  static constexpr DivergenceTraits traits() { return {.name = "total_variation"}; }
+
+  template <class T>
+  FUSEL_HD Term<T> operator()(Prob<T> p, Prob<T> q) const {
+    const T half_sign = q.log > p.log ? T(0.5) : q.log < p.log ? T(-0.5) : 0;
+    return {T(0.5) * std::abs(p.value - q.value), half_sign * q.value};
+  }
+};
+
+/// What the divergences from the mixture m = βp + (1 - β)q are made of.
 ///
 /// m may underflow where its logarithm is fine, so it is formed relative to the larger of p and q.
 /// Call that one the lead, and let gap = |log p - log q| and ratio = exp(-gap). Then
 ///
-///   log(m / lead) = log(the lead's share + the other's share · ratio)
+///   m / lead = the lead's share + the other's share · ratio
 ///   lead · log(lead / m)   = -lead · log(m / lead)
 ///   other · log(other / m) = ratio · (lead · log(lead / m) - lead · gap)
+///   p q / m                = lead · ratio / (m / lead)
 template <class T>
-struct JensenShannon {
-  static constexpr DivergenceTraits traits() { return {.name = "jsd"}; }
-
+struct Mixture {
   T beta, rest;  // These are β and 1 - β, and neither is 0 or subnormal.
 
-  FUSEL_HD Term<T> operator()(Prob<T> p, Prob<T> q) const {
+  struct Parts {
+    T p_term, q_term, overlap;  // These are p log(p / m), q log(q / m) and p q / m.
+  };
+
+  FUSEL_HD explicit Mixture(double share)
+      : beta(larger(T(share), std::numeric_limits<T>::min())), rest(T(1 - share)) {}
+
+  FUSEL_HD Parts operator()(Prob<T> p, Prob<T> q) const {
     const bool p_leads = p.log > q.log;
     // Past a gap of 1000 the ratio is 0 in any precision. The cap also replaces inf and inf - inf.
     const T gap = smaller(T{1000}, std::abs(p.log - q.log));
     const T ratio = fast_exp(-gap), lead = fast_exp(p_leads ? p.log : q.log);
-    const T log_mixture = fast_log_of_normal(p_leads ? beta + rest * ratio : rest + beta * ratio);
-    const T lead_term = -lead * log_mixture, other_term = ratio * (lead_term - lead * gap);
-    const T slope = rest * (p_leads ? other_term : lead_term);
-    return {beta * (p_leads ? lead_term : other_term) + slope, slope};
+    const T relative = p_leads ? beta + rest * ratio : rest + beta * ratio;
+    const T lead_term = -lead * fast_log_of_normal(relative);
+    const T other_term = ratio * (lead_term - lead * gap);
+    return {p_leads ? lead_term : other_term, p_leads ? other_term : lead_term,
+            lead * (ratio / relative)};
+  }
+};
+
+/// f = β p log(p / m) + (1 - β) q log(q / m), and s = (1 - β) q log(q / m).
+template <class T>
+struct JensenShannon {
+  static constexpr DivergenceTraits traits() {
+    return {.name = "jsd", .forward_kl_at_0 = true, .reverse_kl_at_1 = true};
+  }
+
+  Mixture<T> mixture;
+
+  FUSEL_HD Term<T> operator()(Prob<T> p, Prob<T> q) const {
+    const auto parts = mixture(p, q);
+    const T slope = mixture.rest * parts.q_term;
+    return {mixture.beta * parts.p_term + slope, slope};
+  }
+};
+
+/// The skew KLs of DistiLLM (Ko et al., 2024). They share a functor, since each functor adds its
+/// own copy of the row kernel's loops.
+///
+///   forward   f = p log(p / m)   s = -(1 - β) p q / m
+///   reverse   f = q log(q / m)   s = f + β p q / m
+template <class T>
+struct SkewKl {
+  constexpr DivergenceTraits traits() const {
+    return {.name = forward ? "skew_forward_kl" : "skew_reverse_kl",
+            .forward_kl_at_0 = forward,
+            .reverse_kl_at_1 = !forward};
+  }
+
+  Mixture<T> mixture;
+  bool forward;
+
+  FUSEL_HD Term<T> operator()(Prob<T> p, Prob<T> q) const {
+    const auto parts = mixture(p, q);
+    return {forward ? parts.p_term : parts.q_term,
+            forward ? -mixture.rest * parts.overlap : parts.q_term + mixture.beta * parts.overlap};
   }
 };
 
@@ -115,8 +175,11 @@ FUSEL_HD void with_divergence(Divergence divergence, double beta, F f) {
     case Divergence::cross_entropy: return f(CrossEntropy{});
     case Divergence::forward_kl: return f(ForwardKl{});
     case Divergence::reverse_kl: return f(ReverseKl{});
-    case Divergence::jsd:
-      return f(JensenShannon<T>{larger(T(beta), std::numeric_limits<T>::min()), T(1 - beta)});
+    case Divergence::jsd: return f(JensenShannon<T>{Mixture<T>(beta)});
+    case Divergence::total_variation: return f(TotalVariation{});
+    case Divergence::skew_forward_kl:
+    case Divergence::skew_reverse_kl:
+      return f(SkewKl<T>{Mixture<T>(beta), divergence == Divergence::skew_forward_kl});
   }
 }
 

@@ -23,19 +23,9 @@
 
 namespace fusel::kernels {
 
-/// Combines f(z, column) over the row.
-template <class Team, class V, class Combine, class F>
-FUSEL_HD V row_reduce(Team& team, V identity, Combine combine, F f) {
-  const V own = team.fold(identity, [=](V total, auto tile, const auto* z, const auto*) {
-    const auto term = [=](int k) { return f(z[k], Team::column(tile, k)); };
-    return combine(total, tile.fold(identity, combine, term));
-  });
-  return team.all_reduce(own, identity, combine, [](auto, V total) { return total; });
-}
-
 template <class T, class Team>
 FUSEL_HD T row_exp_sum(Team& team, T max) {
-  return row_reduce(team, T{0}, Add{}, [=](T z, int) { return fast_exp(z - max); });
+  return row_reduce(team, T{0}, Add{}, [=](T z, T, int) { return fast_exp(z - max); });
 }
 
 /// Probabilities are summed as a state whose maximum is 0. A negative one counts as NaN.
@@ -43,37 +33,6 @@ template <class T, class Tile>
 FUSEL_HD SoftmaxState<T> with_probs(SoftmaxState<T> state, Tile tile, const T* p) {
   const auto checked = [=](int k) { return p[k] < 0 ? not_a_number<T>() : p[k]; };
   return {0, state.sum_exp + tile.fold(T{0}, Add{}, checked)};
-}
-
-/// Extra passes for label smoothing and metrics. With e = exp(z - max):
-///
-///   entropy = log Σ e - Σ e (z - max) / Σ e
-///   correct = whether no column beats the label, where a tie goes to the lower column
-template <class T, class Team>
-FUSEL_HD RowStats<T> row_stats(Team& team, const RowLoss& args, const RowContext<T>& context) {
-  RowStats<T> stats;
-  if (args.objective.smoothing == 0 && !args.objective.metrics) return stats;
-  const T label_logit = context.label < 0 ? 0 : args.student.get<T>(context.id, context.label);
-  const T max = row_reduce(team, -infinity<T>(), Larger{}, [](T z, int) { return z; });
-  if (args.objective.smoothing > 0) {
-    const Pair<T> finite = row_reduce(team, Pair<T>{}, Add{}, [=](T z, int) {
-      return z == -infinity<T>() ? Pair<T>{} : Pair<T>{1, z - max};
-    });
-    stats.finite_columns = finite.first;
-    stats.mean_logit = max + finite.second / finite.first;
-  }
-  if (args.objective.metrics) {
-    const Pair<T> sums = row_reduce(team, Pair<T>{}, Add{}, [=](T z, int) {
-      const auto e = Prob<T>::from_log(z - max);
-      return Pair<T>{e.value, e.times(e.log)};
-    });
-    stats.entropy = std::log(sums.first) - sums.second / sums.first;
-    const T ahead = row_reduce(team, T{0}, Add{}, [=, label = context.label](T z, int column) {
-      return T((column < label && z >= label_logit) || (column > label && z > label_logit));
-    });
-    stats.correct = context.label >= 0 && ahead == 0;
-  }
-  return stats;
 }
 
 /// A row whose targets are a label, a top k, or both. It takes two passes:
@@ -89,7 +48,7 @@ FUSEL_HD void sparse_row(Team& team, const RowLoss& args, RowId id, Slots<T> slo
   slots.load(team.group(), args, id,
              [&](int, int column) { return args.student.get<T>(id, column); });
   team.await();
-  const RowStats<T> stats = row_stats(team, args, context);
+  RowStats<T> stats = row_stats<T, false>(team, args.objective);
   team.mask(slots.id, slots.k + 1);
 
   const T inv_temperature = slots.k > 0 ? T(args.objective.inv_temperature) : 1;
@@ -108,6 +67,7 @@ FUSEL_HD void sparse_row(Team& team, const RowLoss& args, RowId id, Slots<T> slo
 
   const GradCoefficients<T>& coefs =
       team.all_reduce(own, SoftmaxState<T>{}, merge, [&](auto group, SoftmaxState<T> state) {
+        if (args.objective.metrics) stats.teacher_argmax = slots.likeliest(group);
         const Solution<T> solution = slots.solve(
             group, args, context,
             {state.max, state.sum_exp, two_temperatures ? hard_sum : state.sum_exp}, stats);
@@ -212,7 +172,7 @@ FUSEL_HD void full_row(Team& team, const RowLoss& args, RowId id) {
   const RowContext<T>& context = given.first;
   const Pair<T>& at_label = given.second;
   team.await();
-  const RowStats<T> stats = row_stats(team, args, context);
+  const RowStats<T> stats = row_stats<T, true>(team, objective);
 
   const T inv_temperature = T(objective.inv_temperature);
   const MergeStates<T> merge{inv_temperature};

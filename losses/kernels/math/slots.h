@@ -7,8 +7,7 @@
 // The slots are kept out of the sum over the rest. Otherwise q[label] - 1 and the student's tail
 // 1 - Σ q would be differences of nearly equal numbers just when the student is good.
 
-#include <fusel/losses/kernels/math/divergences.h>
-#include <fusel/losses/kernels/math/terms.h>
+#include <fusel/losses/kernels/math/row_stats.h>
 
 namespace fusel::kernels {
 
@@ -96,6 +95,13 @@ struct Slots {
       gradient[i] = 0;
     }
     group.sync();
+  }
+
+  /// The teacher's argmax, or -1 if every slot is empty. It must come before solve().
+  template <class Group>
+  FUSEL_HD int likeliest(Group group) const {
+    const auto peak_of = [&](int i) { return Peak<T>{logprob[i], T(id[i])}; };
+    return static_cast<int>(reduce(group, k, Peak<T>::none(), HigherPeak{}, peak_of).column);
   }
 
   /// Sets the slots' gradients, without the softcap's part, and returns the rest.

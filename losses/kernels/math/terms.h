@@ -28,7 +28,8 @@ struct RowContext {
 template <class T>
 struct RowStats {
   T finite_columns = 1, mean_logit = 0;
-  T correct = 0, entropy = 0;
+  T entropy = 0, soft_entropy = 0;
+  int argmax = -1, teacher_argmax = -1;  // -1 stands for none.
 };
 
 /// The hard term, with a = label_smoothing, lse = logsumexp(z), and F finite columns:
@@ -104,8 +105,11 @@ FUSEL_HD void report(const RowLoss& args, const RowContext<T>& context, T hard_l
   out[value * args.batch_rows] = context.weight * total;
   out[hard * args.batch_rows] = context.weight * hard_loss;
   out[soft * args.batch_rows] = context.weight * soft_loss;
-  out[correct * args.batch_rows] = stats.correct;
+  if (!args.objective.metrics) return;
+  out[correct * args.batch_rows] = stats.argmax >= 0 && stats.argmax == context.label;
   out[entropy * args.batch_rows] = stats.entropy;
+  out[agreement * args.batch_rows] = stats.argmax >= 0 && stats.argmax == stats.teacher_argmax;
+  out[soft_entropy * args.batch_rows] = stats.soft_entropy;
 }
 
 }  // namespace fusel::kernels

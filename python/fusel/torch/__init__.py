@@ -1,4 +1,4 @@
-"""fusel's two losses, on PyTorch's tensors, tape, streams and memory.
+"""fusel's losses, on PyTorch's tensors, tape, streams and memory.
 
 Leading dimensions are rows and V is the vocabulary. The manual's page on losses has the formulas.
 """
@@ -12,21 +12,33 @@ from torch import Tensor
 from fusel import _core
 from fusel._core import Error, OutOfMemory
 
-from . import _compiled, _eager
+from . import _compiled, _eager, _rows
+from ._schema import STUDENT
 
 __all__ = [
     "Error",
     "Head",
+    "LogProbs",
     "Loss",
     "OutOfMemory",
     "Probs",
     "TopK",
     "cross_entropy",
     "distill",
+    "log_probs",
     "synchronize",
+    "top_k",
 ]
 
-Divergence = Literal["cross_entropy", "forward_kl", "reverse_kl", "jsd"]
+Divergence = Literal[
+    "cross_entropy",
+    "forward_kl",
+    "reverse_kl",
+    "jsd",
+    "total_variation",
+    "skew_forward_kl",
+    "skew_reverse_kl",
+]
 Tail = Literal["bucket", "drop", "renormalize_teacher", "renormalize_both"]
 Reduction = Literal["mean", "sum", "none"]
 Method = Literal["fused", "dense"]
@@ -79,10 +91,21 @@ class Loss:
     weight_sum: Tensor
     correct: Tensor | None = None  #: with `metrics`: the rows whose argmax is their label
     entropy: Tensor | None = None  #: with `metrics`: the sum of the student's entropies
+    agreement: Tensor | None = None  #: with `metrics`: the rows whose argmax is the teacher's
+    soft_entropy: Tensor | None = None  #: as `entropy`, at the loss's temperature
+
+
+@dataclass
+class LogProbs:
+    """The first two have a history. They are f32, or f64 for an f64 student."""
+
+    values: Tensor  #: [..., K]; 0 in an empty slot and in a skipped row
+    entropy: Tensor | None  #: [...], if it was asked for; 0 in a skipped row
+    argmax: Tensor  #: [...]; -1 in a skipped row
 
 
 # DDP and FSDP look through a module's output for the tensors that have a history.
-for _kind in (Head, Loss):
+for _kind in (Head, Loss, LogProbs):
     torch.utils._pytree.register_dataclass(_kind)
 
 
@@ -155,7 +178,7 @@ def distill(
         student: Logits [..., V], or a Head.
         teacher: Logits, a Head, Probs or TopK. It gets no gradient.
         divergence: Of the soft term.
-        beta: The teacher's share of the mixture in "jsd".
+        beta: The teacher's share of the mixture, in "jsd" and the skew KLs.
         temperature: Divides logits in the soft term. No T² factor is implied.
         labels: One a row, for the hard term and for `ignore_index`.
         label_smoothing: Of the hard term.
@@ -169,7 +192,7 @@ def distill(
         method: "dense" is the plain definition, which holds all the logits.
         chunk_rows: The rows of a Head that are worked on at once.
         overwrite_logits: The gradient may take their memory. Use them for nothing else.
-        metrics: Also fill `correct` and `entropy`.
+        metrics: Also fill `correct`, `entropy`, `agreement` and `soft_entropy`.
 
     Raises:
         Error: For bad input. On a GPU, a bad label or id may give NaN and raise in a later call.
@@ -199,6 +222,45 @@ def distill(
     )
 
 
+def log_probs(
+    student: Tensor | Head,
+    ids: Tensor,
+    *,
+    temperature: float = 1.0,
+    entropy: bool = False,
+    weights: Tensor | None = None,
+    vocab_size: int | None = None,
+    chunk_rows: int | None = None,
+    method: Method = "fused",
+) -> LogProbs:
+    """The student's log-probabilities at `ids` [..., K], where -1 is an empty slot.
+
+    The logits of a Head never exist whole, and backward computes them again. The options are as in
+    `distill`; a row's weight multiplies its values and its entropy.
+    """
+    fields = _student("log_probs", student) | {"ids": ids, "weights": weights, "method": method}
+    fields |= {"temperature": temperature, "vocab_size": vocab_size, "chunk_rows": chunk_rows}
+    values, argmax, *rest = _rows.evaluate("log_probs", fields | {"entropy": entropy})
+    return LogProbs(values, rest[0] if rest else None, argmax)
+
+
+def top_k(
+    teacher: Tensor | Head,
+    k: int,
+    *,
+    temperature: float = 1.0,
+    vocab_size: int | None = None,
+    chunk_rows: int | None = None,
+) -> TopK:
+    """The k likeliest ids of each row, best first, with the exact tail. It has no history."""
+    options = {"temperature": temperature, "vocab_size": vocab_size, "chunk_rows": chunk_rows}
+    with torch.no_grad():
+        ids, logprobs, tail = _rows.evaluate(
+            "top_k", _student("top_k", teacher) | options | {"k": k}
+        )
+    return TopK(ids, logprobs, tail_logprob=tail)
+
+
 def synchronize(device: torch.device | str | int = "cuda") -> None:
     """Waits for a GPU, and raises Error if a loss has met a bad label, id or weight there."""
     device = torch.device(device)
@@ -206,7 +268,7 @@ def synchronize(device: torch.device | str | int = "cuda") -> None:
         _core.synchronize(torch.cuda.current_device() if device.index is None else device.index)
 
 
-_WANTS = tuple((name, f"wants_{name}") for name in _compiled.STUDENT)
+_WANTS = tuple((name, f"wants_{name}") for name in STUDENT)
 
 
 def _autocast(x: Any) -> Any:
@@ -243,21 +305,25 @@ def _teacher(given: object) -> dict[str, Any]:
     raise Error(f"distill: the teacher must be one of Tensor, Head, Probs, TopK, but is {found}")
 
 
+def _student(op: str, given: object) -> dict[str, Any]:
+    if not isinstance(given, (Tensor, Head)):
+        found = type(given).__name__
+        raise Error(f"{op}: the student must be one of Tensor, Head, but is {found}")
+    fields: dict[str, Any] = (
+        _head(op, "student", given, "") if isinstance(given, Head) else {"values": given}
+    )
+    learns = torch.is_grad_enabled()
+    for name, key in _WANTS:
+        fields[key] = learns and getattr(fields.get(name), "requires_grad", False)
+    return fields
+
+
 def _evaluate(op: str, student: object, **fields: Any) -> Loss:
     """Flattens the arguments into the fields that the C++ side reads by name."""
-    if isinstance(student, Tensor):
-        fields["values"] = student
-    elif isinstance(student, Head):
-        fields.update(_head(op, "student", student, ""))
-    else:
-        found = type(student).__name__
-        raise Error(f"{op}: the student must be one of Tensor, Head, but is {found}")
+    fields.update(_student(op, student))
     if op == "distill":
         fields.update(_teacher(fields["teacher"]))
     if isinstance(fields["divisor"], Tensor):
         fields["divisor_tensor"] = fields.pop("divisor")
-    learns = torch.is_grad_enabled()
-    for name, key in _WANTS:
-        fields[key] = learns and getattr(fields.get(name), "requires_grad", False)
     way = _compiled if torch.compiler.is_compiling() else _eager
     return Loss(*way.loss(fields))

@@ -11,7 +11,7 @@ from fusel import _core
 
 from . import _overwrite
 
-LOSS_FIELDS = 7
+LOSS_FIELDS = 9
 
 
 def refuse_create_graph() -> None:

@@ -1,0 +1,79 @@
+#include <fusel/autograd/record.h>
+#include <fusel/losses/detail/fused.h>
+#include <fusel/losses/detail/log_probs.h>
+#include <fusel/losses/detail/pass.h>
+#include <fusel/losses/detail/reference.h>
+#include <fusel/ops/detail/raw.h>
+#include <fusel/tensor/detail/fail.h>
+
+namespace fusel {
+namespace losses {
+
+Problem log_probs_problem(const Student& student, const Tensor& ids, const LogProbsOptions& o) {
+  const LossOptions options{.temperature = o.temperature,
+                            .weights = o.weights,
+                            .vocab_size = o.vocab_size,
+                            .reduction = Reduction::none,
+                            .method = o.method,
+                            .chunk_rows = o.chunk_rows};
+  Problem problem = make_problem("log_probs", student, nullptr, options);
+  take_ids(problem, ids, "ids");
+  problem.target = Target::ids;
+  mask_rows(problem, options);
+  return problem;
+}
+
+LogProbs log_probs_forward(const Problem& p, bool with_entropy) try {
+  // The kernel writes nothing for an empty slot or a skipped row.
+  LogProbs result{.values = p.new_result(p.ids.shape(), p.compute).zero_(),
+                  .entropy = with_entropy ? p.new_result(p.batch, p.compute).zero_() : Tensor{},
+                  .argmax = p.new_result(p.batch, DType::i64).fill_(-1)};
+  Pass pass(p);
+  pass.args.log_probs = {span(result.values), span(result.entropy),
+                         static_cast<Index*>(result.argmax.data_ptr())};
+  pass.run();
+  return result;
+} catch (const OutOfMemory& error) {
+  advise_on_memory(p, error);
+}
+
+PerInput<Tensor> log_probs_backward(const Problem& p, const LogProbs& upstream) try {
+  const Tensor values = upstream.values.defined() ? packed(upstream.values)
+                                                  : zeros(p.ids.shape(), p.compute, p.device);
+  const Tensor entropy = upstream.entropy.defined() ? packed(upstream.entropy) : Tensor{};
+  Pass pass(p, values);
+  pass.args.upstream = {};  // It is no factor of the whole row here.
+  pass.args.log_probs = {span(values), span(entropy), nullptr};
+  pass.run();
+  return pass.grads;
+} catch (const OutOfMemory& error) {
+  advise_on_memory(p, error);
+}
+
+}  // namespace losses
+
+LogProbs log_probs(const Student& student, const Tensor& ids, const LogProbsOptions& options) {
+  losses::Problem problem = losses::log_probs_problem(student, ids, options);
+  if (options.method == Method::dense) return losses::reference_log_probs(problem, options.entropy);
+
+  const losses::Side own = problem.student;
+  problem.wanted = {needs_grad(own.values), needs_grad(own.weight), needs_grad(own.bias)};
+  LogProbs result = losses::log_probs_forward(problem, options.entropy);
+  std::vector outputs{result.values};
+  if (options.entropy) outputs.push_back(result.entropy);
+
+  losses::Saved saved{.problem = std::move(problem)};
+  const Recording recording{.inputs = {own.values, own.weight, own.bias}, .saved = saved.release()};
+  outputs = record("log_probs", outputs, recording,
+                   [rest = std::move(saved), entropy = options.entropy](const Backward& pass) {
+                     auto [values, weight, bias] = losses::log_probs_backward(
+                         rest.with([&](std::size_t i) { return pass.saved(i); }).problem,
+                         {pass.grad(0), entropy ? pass.grad(1) : Tensor{}});
+                     return Grads{std::move(values), std::move(weight), std::move(bias)};
+                   });
+  result.values = outputs[0];
+  if (options.entropy) result.entropy = outputs[1];
+  return result;
+}
+
+}  // namespace fusel

@@ -1,0 +1,73 @@
+"""log_probs and top_k against plain PyTorch."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from definition import draw, error, in_f64, logits_of, tensors_of
+
+from fusel.torch import Error, distill, log_probs, top_k
+
+
+def combined(values, entropy):
+    return values.sin().sum() + entropy.square().sum()
+
+
+@pytest.mark.parametrize("method", ["fused", "dense"])
+@pytest.mark.parametrize("kind", ["logits", "head", "full_head"])
+@pytest.mark.parametrize(("dtype", "limit"), [(torch.float64, 1e-10), (torch.bfloat16, 5e-3)])
+def test_log_probs(device, kind, method, dtype, limit):
+    student = draw(kind, device, dtype if method == "fused" else torch.float64)
+    with torch.inference_mode():
+        ids = torch.randint(-1, 30, (3, 7, 4), device=device)
+    found = log_probs(student, ids, temperature=0.7, entropy=True, vocab_size=30, method=method)
+
+    wide = in_f64(student)
+    log_q = (logits_of(wide)[..., :30] / 0.7).log_softmax(-1)
+    values = log_q.gather(-1, ids.clamp(min=0)) * (ids >= 0)
+    entropy = -(log_q.exp() * log_q).sum(-1)
+    assert max(error(found.values, values), error(found.entropy, entropy)) < min(limit, 1e-4)
+    assert found.argmax.equal(log_q.argmax(-1))
+    own = torch.autograd.grad(combined(found.values, found.entropy), tensors_of(student))
+    exact = torch.autograd.grad(combined(values, entropy), tensors_of(wide))
+    assert max(map(error, own, exact)) < limit
+
+
+@pytest.mark.parametrize("kind", ["logits", "full_head"])
+def test_top_k(device, kind):
+    teacher = draw(kind, device)
+    top = top_k(teacher, 5, temperature=2)
+    exact = (logits_of(teacher) / 2).log_softmax(-1).topk(5)
+    assert top.ids.equal(exact.indices) and not top.logprobs.requires_grad
+    assert error(top.logprobs, exact.values) < 1e-12
+    assert error(top.tail_logprob, (1 - exact.values.exp().sum(-1)).log()) < 1e-10
+    assert distill(teacher, top, temperature=2).value.abs() < 1e-12
+
+
+@pytest.mark.parametrize("entropy", [False, True])
+def test_both_compile_into_one_graph(device, entropy):
+    def step(head):
+        found = log_probs(head, top_k(head, 3).ids, entropy=entropy)
+        return found.values.sum() + (found.entropy.sum() if entropy else 0), found.argmax
+
+    torch.compiler.reset()
+    compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
+    for rows in (7, 9):
+        head = draw("head", device, torch.float32, rows=(3, rows))
+        own, plain = compiled(head), step(head)
+        torch.testing.assert_close(own, plain)
+        grads = [torch.autograd.grad(result[0], tensors_of(head)) for result in (own, plain)]
+        torch.testing.assert_close(*grads)
+
+
+def test_errors_name_the_cause(device):
+    head, ids = draw("head", device), torch.zeros(3, 7, 1, dtype=torch.long, device=device)
+    for message, call in {
+        "log_probs: ids must be a Tensor, but is list": lambda: log_probs(head, [1]),
+        r"ids has shape \[3, 7\]": lambda: log_probs(head, ids[..., 0]),
+        "scale must be a number": lambda: log_probs(replace(head, scale=head.weight.sum()), ids),
+        r"top_k: k is 38, but must be in \[1, 37\]": lambda: top_k(head, 38),
+        "k must be an integer": lambda: top_k(head, 2.5),
+    }.items():
+        with pytest.raises(Error, match=message):
+            call()
