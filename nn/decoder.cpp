@@ -1,11 +1,8 @@
-#include <fusel/autograd/checkpoint.h>
 #include <fusel/io/detail/file.h>
 #include <fusel/nn/decoder.h>
-#include <fusel/nn/models/block.h>
+#include <fusel/nn/models/network.h>
 #include <fusel/ops/arithmetic.h>
-#include <fusel/ops/products.h>
 #include <fusel/ops/reduce.h>
-#include <fusel/ops/views.h>
 #include <fusel/tensor/detail/check.h>
 #include <fusel/tensor/detail/impl.h>
 #include <fusel/tensor/factories.h>
@@ -16,7 +13,6 @@ namespace fusel::nn {
 namespace {
 
 using Int = std::int64_t;
-const std::string head_name = "lm_head";
 
 /// Checkpoints carry these buffers, which the config already determines.
 bool is_buffer(const std::string& name) {
@@ -32,52 +28,15 @@ ModelSpec spec_within_memory(std::string_view config_json, DType dtype, Device d
 
 }  // namespace
 
-struct Decoder::Network {
-  Network(Decoder& owner, ModelSpec given, const MakeParameter& make) : spec(std::move(given)) {
-    const auto table = [&](const std::string& name, Int rows, std::optional<Int> padding_idx = {}) {
-      auto made = std::make_unique<Embedding>(
-          make(name + ".weight", {rows, spec.hidden_size}, {.deviation = spec.initializer_range}),
-          padding_idx);
-      owner.register_module(name, *made);
-      return made;
-    };
-    const WeightNames& names = spec.names;
-    const std::string base = names.base + ".";
-    tokens = table(base + names.embed_tokens, spec.vocab_size, spec.padding_idx);
-    if (!names.embed_positions.empty())
-      positions = table(base + names.embed_positions, spec.max_positions);
-    for (const LayerSpec& layer : spec.layers) {
-      const std::string name = fmt::format("{}{}.{}", base, names.layers, blocks.size());
-      blocks.push_back(std::make_shared<Block>(
-          spec, layer, [&](const std::string& own, const Shape& shape, Init init) {
-            return make(fmt::format("{}.{}", name, own), shape, init);
-          }));
-      owner.register_module(name, *blocks.back());
-    }
-    final_norm =
-        std::make_unique<Norm>(spec.final_norm, spec.hidden_size, base + names.final_norm, make);
-    owner.register_module(base + names.final_norm, final_norm->module());
-    if (!spec.tied) output = table(head_name, spec.vocab_size);
+StateDict load_weights(const std::filesystem::path& folder) {
+  if (std::filesystem::exists(folder / "adapter_config.json")) {
+    fail(
+        "{}: transformers would apply the adapter in adapter_config.json; merge it into the "
+        "weights first",
+        folder.native());
   }
-
-  Head operator()(const Tensor& ids) const {
-    Tensor x = (*tokens)(ids);
-    if (positions) x = x + narrow(positions->weight, 0, 0, ids.size(1));
-    for (const auto& block : blocks) {
-      const auto run = [block, fused = options.fused](const std::vector<Tensor>& in) {
-        return fused ? (*block)(in[0]) : block->unfused(in[0]);
-      };
-      x = options.recompute ? checkpoint(run, {x}) : run({x});
-    }
-    return (output ? output : tokens)->head((*final_norm)(x));
-  }
-
-  ModelSpec spec;
-  DecoderOptions options;
-  std::unique_ptr<Embedding> tokens, positions, output;
-  std::vector<std::shared_ptr<Block>> blocks;  // A checkpoint may outlive the model.
-  std::unique_ptr<Norm> final_norm;
-};
+  return load_safetensors(folder).tensors;
+}
 
 Decoder::Decoder() = default;
 Decoder::~Decoder() = default;
@@ -131,13 +90,7 @@ std::unique_ptr<Decoder> Decoder::load(const std::filesystem::path& folder, DTyp
                                        Device device) {
   const MappedFile config(folder / "config.json");
   at_place(folder / "config.json", [&] { read_spec(config.text()); });
-  if (std::filesystem::exists(folder / "adapter_config.json")) {
-    fail(
-        "{}: transformers would apply the adapter in adapter_config.json; merge it into the "
-        "weights first",
-        folder.native());
-  }
-  StateDict weights = load_safetensors(folder).tensors;
+  StateDict weights = load_weights(folder);
   return at_place(
       folder, [&] { return from_state_dict(config.text(), std::move(weights), dtype, device); });
 }
@@ -169,19 +122,27 @@ std::string Decoder::config_json() const { return network_->spec.given.dump(); }
 Int Decoder::vocab_size() const { return network_->spec.vocab_size; }
 Int Decoder::max_positions() const { return network_->spec.max_positions; }
 
-Head Decoder::head(const Tensor& tokens) const {
+Head Decoder::head(const Tensor& tokens) const { return head(tokens, {}); }
+
+Head Decoder::head(const Tensor& tokens, const std::vector<Int>& documents) const {
   require_integer("Decoder", tokens, "tokens");
   if (tokens.dim() != 2) fail("Decoder: tokens must be [batch, time], not {}", tokens.shape());
-  if (tokens.size(1) > max_positions()) {
-    fail("Decoder: a sequence has {} tokens, but the model has {} positions", tokens.size(1),
+  require_documents("Decoder", documents, tokens.size(0), tokens.size(1));
+  const Int longest = documents.empty() ? tokens.size(1) : std::ranges::max(documents);
+  if (longest > max_positions()) {
+    fail("Decoder: a sequence has {} tokens, but the model has {} positions", longest,
          max_positions());
   }
-  return (*network_)(tokens);
+  std::vector<Segment> segments;
+  segments.reserve(documents.size());
+  for (const Int length : documents) segments.push_back({0, length});
+  return (*network_)(tokens, segments);
 }
 
-Tensor Decoder::logits(const Tensor& tokens) const {
-  const Head last = head(tokens);
-  return linear(last.hidden, last.weight, {}, compute_dtype(last.hidden.dtype()));
+Tensor Decoder::logits(const Tensor& tokens) const { return logits_of(head(tokens)); }
+
+Tensor Decoder::logits(const Tensor& tokens, const std::vector<Int>& documents) const {
+  return logits_of(head(tokens, documents));
 }
 
 }  // namespace fusel::nn

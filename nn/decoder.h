@@ -15,8 +15,20 @@ struct DecoderOptions {
   bool fused = true;
 };
 
-/// A causal language model of the GPT-2 or the Llama family (Llama, SmolLM2, Qwen2), as a Hugging
-/// Face config.json describes it. Parameters have their names in `transformers`. It has no dropout.
+struct GenerateOptions {
+  std::int64_t max_new_tokens = 128;
+  double temperature = 1;  ///< 0 takes the likeliest token
+  double top_p = 1;        ///< draws among the fewest likeliest tokens that have this much mass
+  std::vector<std::int64_t> stop_ids{};
+  std::uint64_t seed = 0;
+  /// The number of the first prompt. The draws depend on the seed and on a prompt's number, so a
+  /// long list can be cut into batches in any way.
+  std::uint64_t first_prompt = 0;
+  std::optional<std::int64_t> vocab_size{};  ///< only this many ids can be drawn
+};
+
+/// A causal language model as a Hugging Face config.json describes it. docs/models.md lists the
+/// families. Parameters have their names in `transformers`. It has no dropout.
 ///
 /// A layer's q, k and v share one tensor, as do its gate and up, so a write to one counts as a
 /// write to all. Module::to() separates them, which costs a copy in each pass: make it where it
@@ -49,6 +61,17 @@ class Decoder : public Module {
   Head head(const Tensor& tokens) const;
   /// [batch, time, vocab], in at least f32.
   Tensor logits(const Tensor& tokens) const;
+
+  /// The same for packed rows. `documents` are the lengths of the sequences that fill them, row by
+  /// row. Each has its own positions and sees no other, so it scores as it does alone.
+  Head head(const Tensor& tokens, const std::vector<std::int64_t>& documents) const;
+  Tensor logits(const Tensor& tokens, const std::vector<std::int64_t>& documents) const;
+
+  /// Continues each prompt with a KV cache, and returns the new tokens. They end with a stop id, at
+  /// max_new_tokens, or where the model has no more positions.
+  std::vector<std::vector<std::int64_t>> generate(
+      const std::vector<std::vector<std::int64_t>>& prompts,
+      const GenerateOptions& options = {}) const;
 
  private:
   struct Network;

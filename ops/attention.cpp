@@ -21,18 +21,6 @@ void require_heads(const char* op, const Tensor& x, const char* name) {
     fail("{}: {} must be [batch, time, heads, head_dim], not {}", op, name, x.shape());
 }
 
-void require_documents(const char* op, const std::vector<Int>& lengths, Int batch, Int time) {
-  Int total = 0;
-  for (const Int length : lengths) {
-    const Int room = total < batch * time ? time - total % time : 0;
-    if (length < 1 || length > room)
-      fail("{}: a document has {} tokens, where its row has room for {}", op, length, room);
-    total += length;
-  }
-  if (!lengths.empty() && total != batch * time)
-    fail("{}: the documents have {} tokens, but the batch has {}", op, total, batch * time);
-}
-
 /// `x` has the shape of the queries, except perhaps in its heads.
 AttentionProblem make_problem(const char* op, const Tensor& x, Int heads, Int kv_heads,
                               std::optional<double> scale, const AttentionMask& o) {
@@ -102,10 +90,19 @@ Tensor attend(const Tensors& inputs, const AttentionProblem& p) {
 }
 
 Tensor rotate(const Tensor& input, const Tensor& cos, const Tensor& sin, Int heads, int direction) {
-  const Tensor x = packed(input), y = empty_like(x);
-  launch(x.device(), {extent(x, 0, 3), cos.size(1), compute_dtype(x.dtype())},
-         kernels::Rotate{span(x), span(y), span(cos), span(sin), x.size(2), heads, x.size(1),
-                         cos.size(1), direction});
+  const Int pairs = cos.size(-1);
+  const Tensor x = packed(input), y = 2 * pairs < x.size(3) ? copy_of(x) : empty_like(x);
+  launch(x.device(), {extent(x, 0, 3), pairs, compute_dtype(x.dtype())},
+         kernels::Rotate{.in = span(x),
+                         .out = span(y),
+                         .cos = span(cos),
+                         .sin = span(sin),
+                         .heads = x.size(2),
+                         .turned_heads = heads,
+                         .head_dim = x.size(3),
+                         .table_rows = extent(cos, 0, cos.dim() - 1),
+                         .pairs = pairs,
+                         .direction = direction});
   return record("rotary", y, {.inputs = {input}, .saved = {cos, sin}},
                 [heads](const Backward& pass) {
                   return Grads{rotate(pass.grad(), pass.saved(0), pass.saved(1), heads, -1)};
@@ -113,6 +110,18 @@ Tensor rotate(const Tensor& input, const Tensor& cos, const Tensor& sin, Int hea
 }
 
 }  // namespace
+
+void require_documents(const char* op, const std::vector<Int>& lengths, Int batch, Int time) {
+  Int total = 0;
+  for (const Int length : lengths) {
+    const Int room = total < batch * time ? time - total % time : 0;
+    if (length < 1 || length > room)
+      fail("{}: a document has {} tokens, where its row has room for {}", op, length, room);
+    total += length;
+  }
+  if (!lengths.empty() && total != batch * time)
+    fail("{}: the documents have {} tokens, but the batch has {}", op, total, batch * time);
+}
 
 void warn_of_missing_cudnn(const std::string& cause) {
   static std::once_flag once;
@@ -153,7 +162,9 @@ Tensor rotary(const Tensor& x, const Tensor& cos, const Tensor& sin, std::option
   for (const auto& [table, name] : {std::pair{cos, "cos"}, {sin, "sin"}}) {
     require_floating("rotary", table, name);
     require_same_device("rotary", x, "input", table, name);
-    require_shape("rotary", table, name, {x.size(1), x.size(3) / 2});
+    const Int pairs = cos.dim() > 1 ? std::min(cos.size(-1), x.size(3) / 2) : x.size(3) / 2;
+    require_shape("rotary", table, name,
+                  cos.dim() == 3 ? Shape{x.size(0), x.size(1), pairs} : Shape{x.size(1), pairs});
   }
   return rotate(x, packed(cos), packed(sin), turned, 1);
 }

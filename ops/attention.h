@@ -30,9 +30,10 @@ Tensor causal_attention(const Tensor& q, const Tensor& k, const Tensor& v,
 Tensor packed_attention(const Tensor& qkv, std::int64_t num_kv_heads,
                         std::optional<double> scale = {}, const AttentionMask& mask = {});
 
-/// Rotary positions: turns each pair (x[i], x[i + head_dim / 2]) by the angle whose cosine and sine
-/// are in the two [time, head_dim / 2] tables. With `heads`, it turns only that many and copies the
-/// rest, as a packed projection's values. Saves the tables, which get no gradient.
+/// Rotary positions: turns each pair (x[i], x[i + pairs]) by the angle whose cosine and sine are in
+/// the two tables, which are [time, pairs] or [batch, time, pairs]. What lies past 2 · pairs in a
+/// head is copied. With `heads`, it turns only that many and copies the rest, as a packed
+/// projection's values. Saves the tables, which get no gradient.
 Tensor rotary(const Tensor& x, const Tensor& cos, const Tensor& sin,
               std::optional<std::int64_t> heads = {});
 

@@ -2,6 +2,8 @@
 
 #include "support.h"
 
+#include <fmt/core.h>
+
 namespace fusel::test {
 namespace {
 
@@ -93,7 +95,7 @@ TEST_P(Decoder, HoldsEachWeightOnce) {
 
 TEST(DecoderConfig, WhatCannotBeHonouredIsRefusedByName) {
   for (const std::string field :
-       {R"("rope_scaling": {"type": "yarn", "factor": 2})", R"("hidden_act": "relu2")",
+       {R"("rope_scaling": {"type": "dynamic", "factor": 2})", R"("hidden_act": "relu2")",
         R"("use_sliding_window": true)", R"("partial_rotary_factor": 0.5)", R"("head_dim": 3)",
         R"("quantization_config": {})", R"("rms_norm_eps": "small")", R"("model_type": "gemma")",
         R"("num_key_value_heads": 3)", R"("vocab_size": 0)",
@@ -106,6 +108,20 @@ TEST(DecoderConfig, WhatCannotBeHonouredIsRefusedByName) {
   }
   EXPECT_TRUE(throws([&] { nn::Decoder(gpt2 + R"(, "scale_attn_by_inverse_layer_idx": true})"); },
                      {"scale_attn_by"}));
+  for (const auto& [family, field] : std::vector<std::pair<std::string, std::string>>{
+           {"gemma3_text", R"("use_bidirectional_attention": true)"},
+           {"gemma3_text", R"("attn_logit_softcapping": 50)"},
+           {"gemma3_text", R"("layer_types": ["chunked_attention", "full_attention"])"},
+           {"qwen3", R"("layer_types": ["sliding_attention", "full_attention"])"},
+           {"mistral", R"("layer_types": ["sliding_attention", "full_attention"])"},
+           {"smollm3", R"("no_rope_layers": [1])"},
+           {"phi3", R"("partial_rotary_factor": 0.5)"},
+           {"phi3",
+            R"("rope_scaling": {"type": "longrope", "short_factor": [1], "long_factor": []})"},
+           {"granite", R"("logits_scaling": 0)"}}) {
+    const std::string config = fmt::format(R"({}, "model_type": "{}", {}}})", llama, family, field);
+    EXPECT_TRUE(throws([&] { nn::Decoder{config}; }, {field.substr(1, field.find('"', 1) - 1)}));
+  }
 }
 
 // Checkpoints of version 1 store the optimizer's state by position.

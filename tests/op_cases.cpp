@@ -379,6 +379,19 @@ void add_attention(Cases& cases, Int r, Int c) {
                        });
                      }});
   }
+  const Ids longer{2, r, 3, 2 * width + 2};
+  cases.push_back({"rotary of a part, with a table for each row",
+                   {{longer}, {{2, r, width}, Draw::whole}, {{2, r, width}, Draw::whole}},
+                   [](T x) { return rotary(x[0], x[1], x[2]); },
+                   [=](A x) {
+                     return generate(longer, [&](At i) {
+                       if (i[3] >= 2 * width) return x[0].at(i);
+                       const Ids angle{i[0], i[1], i[3] % width},
+                           partner{i[0], i[1], i[2], (i[3] + width) % (2 * width)};
+                       return x[0].at(i) * x[1].at(angle) +
+                              (i[3] < width ? -1 : 1) * x[0].at(partner) * x[2].at(angle);
+                     });
+                   }});
 }
 
 void add_views(Cases& cases, Int r, Int c) {

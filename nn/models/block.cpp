@@ -4,6 +4,7 @@
 #include <fusel/ops/arithmetic.h>
 #include <fusel/ops/attention.h>
 #include <fusel/ops/copies.h>
+#include <fusel/ops/norm.h>
 #include <fusel/ops/products.h>
 #include <fusel/ops/unary.h>
 #include <fusel/ops/views.h>
@@ -18,8 +19,9 @@ using Int = std::int64_t;
 std::variant<LayerNorm, RMSNorm> make_norm(NormSpec spec, Int width, const std::string& name,
                                            const MakeParameter& make) {
   using Either = std::variant<LayerNorm, RMSNorm>;
-  const Tensor weight = make(name + ".weight", {width}, {.mean = 1});
-  if (spec.kind == NormSpec::Kind::rms)
+  const Tensor weight = make(name + ".weight", {width},
+                             {.mean = spec.kind == NormSpec::Kind::rms_plus_one ? 0.0 : 1.0});
+  if (spec.kind != NormSpec::Kind::layer)
     return Either(std::in_place_type<RMSNorm>, weight, spec.eps);
   return Either(std::in_place_type<LayerNorm>, weight, make(name + ".bias", {width}, {}), spec.eps);
 }
@@ -63,12 +65,22 @@ Tensor project(const Tensor& x, Layers layers) {
   return packed_linear(x, weights, biases);
 }
 
+Tensor normalized(const std::unique_ptr<Norm>& norm, const Tensor& x) {
+  return norm ? (*norm)(x) : x;
+}
+
 }  // namespace
 
 Norm::Norm(NormSpec spec, Int width, const std::string& name, const MakeParameter& make)
-    : layer_(make_norm(spec, width, name, make)) {}
+    : layer_(make_norm(spec, width, name, make)),
+      plus_one_(spec.kind == NormSpec::Kind::rms_plus_one) {}
 
 Tensor Norm::operator()(const Tensor& x) const {
+  if (plus_one_) {
+    // In 16 bits, adding 1 would round a small weight away.
+    const auto& norm = std::get<RMSNorm>(layer_);
+    return rms_norm(x, norm.weight.to(compute_dtype(x.dtype())) + 1, norm.eps);
+  }
   return std::visit([&](const auto& layer) { return layer(x); }, layer_);
 }
 
@@ -78,11 +90,12 @@ Module& Norm::module() {
 
 // Checkpoints of version 1 store the optimizer's state by position, so the order here is fixed.
 Block::Block(const ModelSpec& model, const LayerSpec& layer, const MakeParameter& make)
-    : spec_(layer), transposed_(model.names.transposed) {
+    : spec_(layer), transposed_(model.names.transposed), residual_scale_(model.residual_scale) {
   const WeightNames& names = model.names;
   const Int hidden = model.hidden_size;
-  const auto norm = [&](const std::string& name) {
-    auto made = std::make_unique<Norm>(layer.norm, hidden, name, make);
+  const auto norm = [&](const std::string& name, Int width) {
+    if (name.empty()) return OptionalNorm();
+    auto made = std::make_unique<Norm>(layer.norm, width, name, make);
     register_module(name, made->module());
     return made;
   };
@@ -101,7 +114,7 @@ Block::Block(const ModelSpec& model, const LayerSpec& layer, const MakeParameter
 
   const AttentionSpec& a = layer.attention;
   const Int q_size = a.num_heads * a.head_dim, kv_size = a.num_kv_heads * a.head_dim;
-  attention_norm_ = norm(names.attention_norm);
+  attention_norm_ = norm(names.attention_norm, hidden);
   if (names.qkv.empty()) {
     q_ = projection(names.q, hidden, q_size, a.qkv_bias);
     k_ = projection(names.k, hidden, kv_size, a.qkv_bias);
@@ -111,47 +124,74 @@ Block::Block(const ModelSpec& model, const LayerSpec& layer, const MakeParameter
     qkv_ = projection(names.qkv, hidden, q_size + 2 * kv_size, a.qkv_bias);
   }
   output_ = projection(names.output, q_size, hidden, a.output_bias, residual_shrink);
+  if (a.qk_norm != QkNorm::none) {
+    q_norm_ = norm(names.q_norm, a.qk_norm == QkNorm::each_head ? a.head_dim : q_size);
+    k_norm_ = norm(names.k_norm, a.qk_norm == QkNorm::each_head ? a.head_dim : kv_size);
+  }
+  attention_output_norm_ = norm(names.attention_output_norm, hidden);
 
   const MlpSpec& m = layer.mlp;
-  mlp_norm_ = norm(names.mlp_norm);
-  if (m.gated) gate_ = projection(names.gate, hidden, m.intermediate_size, m.bias);
-  up_ = projection(names.up, hidden, m.intermediate_size, m.bias);
-  if (m.gated && !transposed_) pack({gate_.get(), up_.get()});
-  down_ = projection(names.down, m.intermediate_size, hidden, m.bias, residual_shrink);
-}
-
-Tensor Block::operator()(const Tensor& x) const {
-  const Tensor mixed =
-      add_linear(x, attention((*attention_norm_)(x)), output_->matrix(), output_->bias);
-  return add_linear(mixed, mlp((*mlp_norm_)(mixed)), down_->matrix(), down_->bias);
-}
-
-Tensor Block::attention(const Tensor& x) const {
-  const AttentionSpec& a = spec_.attention;
-  Tensor qkv = view(qkv_ ? (*qkv_)(x) : project(x, {q_.get(), k_.get(), v_.get()}),
-                    {x.size(0), x.size(1), a.num_heads + 2 * a.num_kv_heads, a.head_dim});
-  if (a.rope) {
-    const auto [cos, sin] = a.rope->tables(x.size(1), x.device());
-    qkv = rotary(qkv, cos, sin, a.num_heads + a.num_kv_heads);
+  mlp_norm_ = norm(names.mlp_norm, hidden);
+  if (names.gate_up.empty()) {
+    if (m.gated) gate_ = projection(names.gate, hidden, m.intermediate_size, m.bias);
+    up_ = projection(names.up, hidden, m.intermediate_size, m.bias);
+    if (m.gated && !transposed_) pack({gate_.get(), up_.get()});
+  } else {
+    gate_up_ = projection(names.gate_up, hidden, 2 * m.intermediate_size, m.bias);
   }
-  return flatten(packed_attention(qkv, a.num_kv_heads, a.scale), 2);
+  down_ = projection(names.down, m.intermediate_size, hidden, m.bias, residual_shrink);
+  mlp_output_norm_ = norm(names.mlp_output_norm, hidden);
 }
 
-Tensor Block::mlp(const Tensor& x) const {
-  if (!gate_ || spec_.mlp.activation != Activation::silu) return unfused_mlp(x);
-  return spec_.mlp.bias ? swiglu(project(x, {gate_.get(), up_.get()}))
-                        : linear_swiglu(x, gate_->matrix(), up_->matrix());
+Tensor Block::operator()(const Tensor& x, const Pass& pass, KvCache* cache) const {
+  const Tensor mixed = add(x, *output_, attention_output_norm_,
+                           attention(normalized(attention_norm_, x), pass, cache), pass.fused);
+  return add(mixed, *down_, mlp_output_norm_, mlp(normalized(mlp_norm_, mixed), pass.fused),
+             pass.fused);
 }
 
-Tensor Block::unfused(const Tensor& x) const {
-  const Tensor mixed = x + (*output_)(unfused_attention((*attention_norm_)(x)));
-  return mixed + (*down_)(unfused_mlp((*mlp_norm_)(mixed)));
+Tensor Block::add(const Tensor& residual, const Linear& projection, const OptionalNorm& norm,
+                  const Tensor& x, bool fused) const {
+  if (fused && !norm && residual_scale_ == 1)
+    return add_linear(residual, x, projection.matrix(), projection.bias);
+  const Tensor update = normalized(norm, projection(x));
+  return residual + (residual_scale_ == 1 ? update : update * residual_scale_);
 }
 
-Tensor Block::unfused_attention(const Tensor& x) const {
+Tensor Block::attention(const Tensor& x, const Pass& pass, KvCache* cache) const {
+  const AttentionSpec& a = spec_.attention;
+  const AttentionMask mask{a.window, pass.documents};
+  const auto positioned = [&](const Tensor& y, Int heads) {
+    if (!a.rope) return y;
+    const auto& [cos, sin] = pass.rope.at(a.rope.get());
+    return rotary(y, cos, sin, heads);
+  };
+  Qkv apart;
+  // A norm would have to copy its heads out of a packed projection, and their gradient back in.
+  if (pass.fused && !q_norm_) {
+    const Int keys = a.num_heads, values = keys + a.num_kv_heads;
+    const Tensor qkv =
+        positioned(view(qkv_ ? (*qkv_)(x) : project(x, {q_.get(), k_.get(), v_.get()}),
+                        {x.size(0), x.size(1), values + a.num_kv_heads, a.head_dim}),
+                   values);
+    if (cache == nullptr) return flatten(packed_attention(qkv, a.num_kv_heads, a.scale, mask), 2);
+    apart = {slice(qkv, 2, 0, keys), slice(qkv, 2, keys, values),
+             narrow(qkv, 2, values, a.num_kv_heads)};
+  } else {
+    apart = project_apart(x);
+    apart.q = positioned(apart.q, a.num_heads);
+    apart.k = positioned(apart.k, a.num_kv_heads);
+  }
+  return flatten(cache != nullptr ? cache->attend(apart, a.scale, mask)
+                                  : causal_attention(apart.q, apart.k, apart.v, a.scale, mask),
+                 2);
+}
+
+Qkv Block::project_apart(const Tensor& x) const {
   const AttentionSpec& a = spec_.attention;
   // Projects to `count` heads. A packed weight is used a part at a time, from head `first`.
-  const auto heads = [&](const std::unique_ptr<Linear>& own, Int first, Int count) {
+  const auto heads = [&](const std::unique_ptr<Linear>& own, const OptionalNorm& norm, Int first,
+                         Int count) {
     const auto part = [&](const Tensor& all, int dim) {
       return all.defined() ? narrow(all, dim, first * a.head_dim, count * a.head_dim) : all;
     };
@@ -160,21 +200,29 @@ Tensor Block::unfused_attention(const Tensor& x) const {
             : linear(x,
                      transposed_ ? transpose(part(qkv_->weight, 1), 0, 1) : part(qkv_->weight, 0),
                      part(qkv_->bias, 0));
-    return view(y, {x.size(0), x.size(1), count, a.head_dim});
+    const Shape shape{x.size(0), x.size(1), count, a.head_dim};
+    return a.qk_norm == QkNorm::all_heads ? view(normalized(norm, y), shape)
+                                          : normalized(norm, view(y, shape));
   };
-  const auto positioned = [&](const Tensor& y) {
-    if (!a.rope) return y;
-    const auto [cos, sin] = a.rope->tables(x.size(1), x.device());
-    return rotary(y, cos, sin);
-  };
-  const Tensor q = positioned(heads(q_, 0, a.num_heads));
-  const Tensor k = positioned(heads(k_, a.num_heads, a.num_kv_heads));
-  const Tensor v = heads(v_, a.num_heads + a.num_kv_heads, a.num_kv_heads);
-  return flatten(causal_attention(q, k, v, a.scale), 2);
+  return {heads(q_, q_norm_, 0, a.num_heads), heads(k_, k_norm_, a.num_heads, a.num_kv_heads),
+          heads(v_, nullptr, a.num_heads + a.num_kv_heads, a.num_kv_heads)};
 }
 
-Tensor Block::unfused_mlp(const Tensor& x) const {
-  const Tensor active = activate(spec_.mlp.activation, (*(gate_ ? gate_ : up_))(x));
+Tensor Block::mlp(const Tensor& x, bool fused) const {
+  const MlpSpec& m = spec_.mlp;
+  const bool is_swiglu = fused && m.gated && m.activation == Activation::silu;
+  if (gate_up_) {
+    const Tensor both = (*gate_up_)(x);
+    const auto half = [&](Int i) {
+      return narrow(both, 2, i * m.intermediate_size, m.intermediate_size);
+    };
+    return is_swiglu ? swiglu(both) : activate(m.activation, half(0)) * half(1);
+  }
+  if (is_swiglu) {
+    return m.bias ? swiglu(project(x, {gate_.get(), up_.get()}))
+                  : linear_swiglu(x, gate_->matrix(), up_->matrix());
+  }
+  const Tensor active = activate(m.activation, (*(gate_ ? gate_ : up_))(x));
   return gate_ ? active * (*up_)(x) : active;
 }
 

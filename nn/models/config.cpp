@@ -7,6 +7,14 @@ const Json& Config::or_default(const char* key, const Json& usual) {
   return (*this)[key];
 }
 
+void Config::fill(const Json& defaults) {
+  for (const auto& field : defaults.items()) or_default(field.key().c_str(), field.value());
+}
+
+void Config::fill_if_missing(const char* key, Json usual) {
+  if (!contains(key)) set(key, std::move(usual));
+}
+
 std::int64_t Config::size(const char* key, std::int64_t usual, std::int64_t most) {
   const std::int64_t value = integer_in(or_default(key, usual), key, 1, most);
   set(key, value);  // `transformers` would refuse 64.0.
@@ -36,7 +44,7 @@ Activation Config::activation(const char* key, const char* usual) {
 }
 
 void Config::default_token(const char* key, std::int64_t usual, std::int64_t vocab_size) {
-  if (!contains(key) && usual < vocab_size) set(key, usual);
+  fill_if_missing(key, usual < vocab_size ? Json(usual) : Json());
 }
 
 void Config::require(const char* key, const Json& allowed) const {

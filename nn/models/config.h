@@ -20,11 +20,16 @@ class Config {
   void set(const char* key, Json value) { object_[key] = std::move(value); }
   const Json& completed() const { return object_; }
 
+  /// Gives these fields a family's defaults, where they are missing or null.
+  void fill(const Json& defaults);
+  /// The same for a field in which null has a meaning of its own.
+  void fill_if_missing(const char* key, Json usual);
+
   std::int64_t size(const char* key, std::int64_t usual, std::int64_t most = 1 << 24);
   double positive(const char* key, std::optional<double> usual = {});
   bool flag(const char* key, bool usual);
   Activation activation(const char* key, const char* usual);
-  /// Writes the default of a special token that is missing altogether, if the vocabulary has it.
+  /// For a special token that is missing altogether: its default, or null if that is no id here.
   void default_token(const char* key, std::int64_t usual, std::int64_t vocab_size);
 
   /// For a feature that is not implemented: the field must be missing or have this value.

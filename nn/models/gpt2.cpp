@@ -1,4 +1,4 @@
-#include <fusel/nn/models/spec.h>
+#include <fusel/nn/models/families.h>
 
 namespace fusel::nn {
 

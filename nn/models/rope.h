@@ -7,19 +7,57 @@
 
 namespace fusel::nn {
 
-/// Rotary positions: pair i of a head at position t turns by the angle t · inv_freq[i].
+/// Consecutive tokens of one sequence, at its positions [first, first + count). They are the last
+/// that it has so far.
+struct Segment {
+  std::int64_t first, count;
+};
+
+/// The position of each token of these segments.
+std::vector<std::int64_t> positions_of(const std::vector<Segment>& segments);
+
+/// Pair i of a head at position t turns by the angle t · inv_freq[i], and grows by `magnitude`.
+struct RopeFrequencies {
+  std::vector<float> inv_freq{};
+  double magnitude = 1;
+  /// LongRoPE has other frequencies for every token of a sequence that is longer than this.
+  std::int64_t longest_short = INT64_MAX;
+  std::vector<float> long_inv_freq{};
+};
+
+/// Reads one object of `rope_parameters`, for `dims` of each head.
+RopeFrequencies read_frequencies(Config& rope, std::int64_t dims, std::int64_t max_positions);
+
+/// Reads the fields of `transformers` 4 or 5 that give all layers one RoPE, and writes back both.
+RopeFrequencies read_rope(Config& config, std::int64_t dims, std::int64_t max_positions);
+
+/// The field in which `transformers` looks for those parameters.
+const char* rope_key(const Config& config);
+
+/// Writes parameters as the `rope_theta` and `rope_scaling` of `transformers` 4.
+void write_older_rope(Config& config, Json parameters);
+
+/// The tables of rotary(), which grow as they are needed.
 class Rope {
  public:
-  /// Reads the fields of `transformers` 4 or 5, and writes back those of both.
-  Rope(Config& config, std::int64_t head_dim, std::int64_t max_positions);
+  struct Tables {
+    Tensor cos, sin;
+  };
 
-  /// The cosines and the sines for the first `time` positions, each [time, head_dim / 2].
-  std::pair<Tensor, Tensor> tables(std::int64_t time, Device device) const;
+  explicit Rope(RopeFrequencies frequencies) : frequencies_(std::move(frequencies)) {}
+
+  /// For tokens of [batch, time] that these segments fill. Without any, each row is one sequence.
+  Tables tables(const Tensor& tokens, const std::vector<Segment>& segments) const;
+
+  /// Whether a sequence that has just grown to this length turns its earlier tokens otherwise.
+  bool changes_at(std::int64_t length) const { return length - 1 == frequencies_.longest_short; }
 
  private:
-  std::vector<float> inv_freq_;
+  Tensor table_for(std::int64_t length, Device device) const;
+
+  RopeFrequencies frequencies_;
   mutable std::mutex mutex_;
-  mutable Tensor table_;  // It is [2, time, head_dim / 2], and grows as needed.
+  mutable Tensor table_;  // It is [cos and sin, short and long, positions, pairs].
 };
 
 }  // namespace fusel::nn

@@ -1,4 +1,4 @@
-#include <fusel/nn/models/spec.h>
+#include <fusel/nn/models/families.h>
 
 #include <fmt/ranges.h>
 
@@ -8,7 +8,10 @@ namespace fusel::nn {
 
 ModelSpec read_spec(std::string_view config_json) {
   static const std::map<std::string, ModelSpec (*)(Config&)> families{
-      {"gpt2", gpt2_spec}, {"llama", llama_spec}, {"qwen2", qwen2_spec}};
+      {"gemma3_text", gemma3_spec}, {"gpt2", gpt2_spec},       {"granite", granite_spec},
+      {"llama", llama_spec},        {"mistral", mistral_spec}, {"olmo2", olmo2_spec},
+      {"phi3", phi3_spec},          {"qwen2", qwen2_spec},     {"qwen3", qwen3_spec},
+      {"smollm3", smollm3_spec}};
 
   const Json given = parse_object(config_json);
   Config config(given);
@@ -20,7 +23,9 @@ ModelSpec read_spec(std::string_view config_json) {
     config.refuse("model_type", fmt::format("only {} are supported", fmt::join(names, ", ")));
   }
   config.require("quantization_config", nullptr);
-  config.require("auto_map", nullptr);              // It names code of the model's own.
+  // This names code of the model's own, for which a saved student has no files. Phi-3 is published
+  // with such code, and `transformers` has since taken it in.
+  if (family->first != "phi3") config.require("auto_map", nullptr);
   config.require("transformers_weights", nullptr);  // It names another file of weights.
   config.require("is_causal", true);
   if (!config["pruned_heads"].empty()) config.require("pruned_heads", nullptr);
@@ -30,7 +35,22 @@ ModelSpec read_spec(std::string_view config_json) {
   config.set("architectures", Json::array({spec.architecture}));
   spec.given = given;
   spec.complete = config.completed();
+  spec.complete.erase("auto_map");
   return spec;
+}
+
+Json config_with_layers(const ModelSpec& spec, const std::vector<std::int64_t>& layers) {
+  Json config = spec.complete;
+  for (const char* key : {"num_hidden_layers", "n_layer"}) {
+    if (config.contains(key)) config[key] = layers.size();
+  }
+  for (const char* key : {"layer_types", "no_rope_layers"}) {
+    const Json& all = member(spec.complete, key);
+    if (!all.is_array() || all.size() < spec.layers.size()) continue;
+    config[key].clear();
+    for (const std::int64_t layer : layers) config[key].push_back(all.at(layer));
+  }
+  return config;
 }
 
 double ModelSpec::parameter_count() const {

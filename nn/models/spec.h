@@ -1,23 +1,30 @@
 #pragma once
 // A model family is data: a function from config.json to this description, which one Block runs.
 
+#include <fusel/io/safetensors.h>
 #include <fusel/nn/models/config.h>
 #include <fusel/nn/models/rope.h>
 
 namespace fusel::nn {
 
 struct NormSpec {
-  enum class Kind : std::uint8_t { layer, rms };
+  /// Gemma's RMSNorm multiplies by 1 + weight.
+  enum class Kind : std::uint8_t { layer, rms, rms_plus_one };
 
   Kind kind = Kind::rms;
   double eps = 0;
 };
+
+/// Whether the queries and the keys are normalised before RoPE, and over what.
+enum class QkNorm : std::uint8_t { none, each_head, all_heads };
 
 struct AttentionSpec {
   std::int64_t num_heads = 0, num_kv_heads = 0, head_dim = 0;
   std::optional<double> scale{};       // Unset, it is 1 / √head_dim.
   std::shared_ptr<const Rope> rope{};  // Layers share its tables. It is null without RoPE.
   bool qkv_bias = false, output_bias = false;
+  QkNorm qk_norm = QkNorm::none;
+  std::optional<std::int64_t> window{};
 };
 
 struct MlpSpec {
@@ -38,10 +45,14 @@ struct WeightNames {
   std::string base = "model";  // All but the head is under this prefix.
   std::string embed_tokens = "embed_tokens", layers = "layers", final_norm = "norm";
   std::string embed_positions{};  // It is empty unless positions are learnt.
+  // The norms of each half's input and of its output. A layer has those that have a name.
   std::string attention_norm = "input_layernorm", mlp_norm = "post_attention_layernorm";
+  std::string attention_output_norm{}, mlp_output_norm{};
+  std::string q_norm = "self_attn.q_norm", k_norm = "self_attn.k_norm";
   std::string qkv{};  // If it is set, one weight holds the next three.
   std::string q = "self_attn.q_proj", k = "self_attn.k_proj", v = "self_attn.v_proj";
   std::string output = "self_attn.o_proj";
+  std::string gate_up{};  // If it is set, one weight holds the next two.
   std::string gate = "mlp.gate_proj", up = "mlp.up_proj", down = "mlp.down_proj";
   bool transposed = false;  // Whether the layers' weights are stored as [in, out].
 };
@@ -55,6 +66,7 @@ struct ModelSpec {
   std::vector<LayerSpec> layers{};
   NormSpec final_norm{};
   bool tied = false;
+  double embedding_scale = 1, residual_scale = 1, logit_scale = 1, softcap = 0;
   double initializer_range = 0;
   WeightNames names{};
 
@@ -71,15 +83,10 @@ struct ModelSpec {
 /// Missing fields take the defaults of `transformers`. What cannot be honoured is refused by name.
 ModelSpec read_spec(std::string_view config_json);
 
-// The families, each in the file of its name.
-ModelSpec gpt2_spec(Config& config);
-ModelSpec llama_spec(Config& config);
-ModelSpec qwen2_spec(Config& config);
+/// Maps the weights in a model's folder.
+StateDict load_weights(const std::filesystem::path& folder);
 
-/// The fields that Llama's relatives share, with the defaults that differ among them.
-struct LlamaDefaults {
-  std::int64_t vocab_size, intermediate_size, max_positions;
-};
-ModelSpec llama_like_spec(Config& config, LlamaDefaults defaults);
+/// The config of a model that has only these layers of `spec`, in this order.
+Json config_with_layers(const ModelSpec& spec, const std::vector<std::int64_t>& layers);
 
 }  // namespace fusel::nn

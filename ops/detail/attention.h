@@ -15,9 +15,19 @@ struct AttentionProblem {
   std::vector<std::int64_t> documents;
 };
 
+/// Throws unless documents of these lengths fill the rows exactly, or there are none.
+void require_documents(const char* op, const std::vector<std::int64_t>& lengths, std::int64_t batch,
+                       std::int64_t time);
+
 /// For any dtype, device and size. Autograd sees it.
 Tensor tiled_attention(const Tensor& q, const Tensor& k, const Tensor& v,
                        const AttentionProblem& problem);
+
+/// One query for each row, [batch, 1, heads, head_dim], attends to the slots of a KV cache from
+/// `starts` to `slot`. The keys and values are [batch, kv_heads, capacity, head_dim], and must be
+/// finite in the other slots too. `starts` is [batch, capacity]. Autograd does not see it.
+Tensor decode_attention(const Tensor& q, const Tensor& keys, const Tensor& values,
+                        const Tensor& starts, std::int64_t slot, double scale, std::int64_t window);
 
 /// Views whose heads are contiguous, and whose tokens are evenly spaced through the whole batch.
 struct Qkv {

@@ -30,7 +30,7 @@ struct CausalSoftmax {
   }
 };
 
-/// RoPE on [batch, time, heads, 2 · pairs]. With a = x[i] and b = x[i + pairs]:
+/// RoPE on [batch, time, heads, head_dim]. With a = x[i] and b = x[i + pairs]:
 ///
 ///   y[i] = a cos - b sin,   y[i + pairs] = b cos + a sin
 ///
@@ -38,12 +38,13 @@ struct CausalSoftmax {
 /// row for each head at each position, and a column for each pair.
 struct Rotate {
   Span in, out, cos, sin;
-  Index heads, turned_heads, time, pairs;
+  Index heads, turned_heads, head_dim;
+  Index table_rows, pairs;  // The tables have a row for each position, or for each token.
   int direction;
 
   template <class T, int Width>
   FUSEL_HD void tile(Tile<T, Width> tile) const {
-    const Index low = tile.row * 2 * pairs, angles = tile.row / heads % time * pairs;
+    const Index low = tile.row * head_dim, angles = tile.row / heads % table_rows * pairs;
     auto a = tile.load(in.at(low)), b = tile.load(in.at(low + pairs));
     if (tile.row % heads < turned_heads) {
       const auto c = tile.load(cos.at(angles)), s = tile.load(sin.at(angles));

@@ -3,90 +3,30 @@
 import json
 import os
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import transformers as hf
-from conftest import ROOT, distill, refused, run
+from conftest import ROOT, distill, read_json, refused, run
+from families import CONFIGS, LLAMA, LLAMA3_ROPE, LONGROPE, YARN, error, load, save_tiny
 from models import edit_json
 from safetensors.torch import load_file, save_file, save_model
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-GPT2 = {
-    "vocab_size": 97,
-    "n_embd": 32,
-    "n_layer": 2,
-    "n_head": 4,
-    "bos_token_id": 0,
-    "eos_token_id": 0,
-}
-LLAMA = {
-    "vocab_size": 97,
-    "hidden_size": 32,
-    "intermediate_size": 40,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-}
-LLAMA3_ROPE = {
-    "rope_type": "llama3",
-    "rope_theta": 5e5,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 256,
-}
-CONFIGS = {
-    "gpt2": hf.GPT2Config(**GPT2),
-    "gpt2 unusual": hf.GPT2Config(
-        **GPT2,
-        n_inner=24,
-        activation_function="relu",
-        scale_attn_weights=False,
-        tie_word_embeddings=False,
-    ),
-    "llama": hf.LlamaConfig(**LLAMA),
-    "llama 3": hf.LlamaConfig(**LLAMA, rope_parameters=LLAMA3_ROPE, tie_word_embeddings=True),
-    "llama unusual": hf.LlamaConfig(
-        **LLAMA,
-        head_dim=6,
-        attention_bias=True,
-        mlp_bias=True,
-        hidden_act="gelu",
-        rope_parameters={"rope_type": "linear", "factor": 3.0, "rope_theta": 100.0},
-    ),
-    "llama with padding": hf.LlamaConfig(**LLAMA, pad_token_id=5),
-    "qwen2": hf.Qwen2Config(**LLAMA, pad_token_id=96),
-}
+FOUR_PAIRS = LONGROPE | {"short_factor": [1.0, 1.5, 2.0, 3.0], "long_factor": [2.0, 5.0, 9.0, 9.0]}
 
 
-def load(folder):
-    model, report = hf.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, output_loading_info=True
-    )
-    assert not report["missing_keys"] and not report["mismatched_keys"]
-    return model.eval()
-
-
-def save_tiny(name, folder, **options):
-    model = hf.AutoModelForCausalLM.from_config(CONFIGS[name])
-    for parameter in model.parameters():  # so that no bias is 0 and no norm is 1
-        parameter.data += 0.1 * torch.randn_like(parameter)
-    model.save_pretrained(folder, **options)
-
-
-def error(actual, expected):
-    return ((actual - expected).norm() / expected.norm()).item()
-
-
-def compare(folder):
+def compare(folder, time=270):
     model = load(folder)
-    tokens = torch.randint(model.config.vocab_size, (2, 270))
+    tokens = torch.randint(model.config.vocab_size, (2, time))
     save_file({"tokens": tokens}, "tokens")
     run("fusel-logits", folder, "tokens", "saved")
     ours, theirs = load_file("saved/results.bin"), model(tokens, labels=tokens)
     theirs.loss.backward()
+    for name, p in model.named_parameters():  # A small norm could hide among the large matrices.
+        assert "k_proj.bias" in name or "c_attn" in name or error(ours[name], p.grad) < 1e-3, name
     gradients = [(ours[name].flatten(), p.grad.flatten()) for name, p in model.named_parameters()]
     errors = {
         "logits": error(ours["logits"], theirs.logits),
@@ -112,6 +52,13 @@ def test_tiny_models(name):
         {"rope_theta": 50.0, "rope_scaling": {"type": "linear", "factor": 2.0}},
         {"rope_theta": 50.0, "rope_parameters": {"rope_type": "default"}},
         {"rope_parameters": {k: v for k, v in LLAMA3_ROPE.items() if "original" not in k}},
+        {"rope_scaling": {"type": "yarn", "factor": 4.0}},
+        {"rope_scaling": YARN | {"beta_fast": 4, "beta_slow": 0.5, "truncate": False}},
+        {"rope_scaling": YARN | {"mscale": 2.0, "mscale_all_dim": 0.5}},
+        {"rope_scaling": YARN | {"attention_factor": 1.4}},
+        {"rope_scaling": YARN | {"factor": None}},
+        {"rope_scaling": FOUR_PAIRS | {"original_max_position_embeddings": 270}},
+        {"rope_scaling": FOUR_PAIRS | {"original_max_position_embeddings": 269, "factor": 3.0}},
     ],
     ids=str,
 )
@@ -120,6 +67,67 @@ def test_each_way_to_write_rope(fields):
     save_tiny("llama 3", "model")
     edit_json("model/config.json", lambda config: config.update(fields))
     compare("model")
+
+
+@pytest.mark.parametrize(
+    "family", ["qwen3", "mistral", "smollm3", "phi3", "olmo2", "granite", "gemma3_text"]
+)
+def test_missing_fields_take_the_familys_defaults(family):
+    sizes = {k: LLAMA[k] for k in ("hidden_size", "intermediate_size")} | {"num_hidden_layers": 6}
+    if family not in ("smollm3", "phi3"):  # Their padding token needs the whole vocabulary.
+        sizes["vocab_size"] = 97
+    if family in ("mistral", "phi3", "olmo2", "granite"):
+        sizes["hidden_size"] = 64
+    torch.manual_seed(0)
+    save_tiny(hf.AutoConfig.for_model(family, **sizes), "model")
+    Path("model/config.json").write_text(json.dumps(sizes | {"model_type": family}))
+    compare("model", time=40)
+
+
+def test_configs_as_they_were_published():
+    """These have the fields of transformers 4."""
+    torch.manual_seed(0)
+    factors = {key: value for key, value in LONGROPE.items() if key != "rope_type"}
+    for name, fields in {
+        "phi3 with longrope": {
+            "rope_scaling": factors | {"type": "su"},
+            "partial_rotary_factor": 0.75,
+            "auto_map": {"AutoConfig": "configuration_phi3.Phi3Config"},
+        },
+        "gemma3": {
+            "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+            "rope_theta": 300,
+            "rope_local_base_freq": 40,
+            "sliding_window_pattern": 2,
+        },
+        "qwen2 with a window": {"rope_scaling": {"type": "yarn", "factor": 4.0}},
+    }.items():
+        save_tiny(name, "model")
+        config = read_json("model/config.json")
+        del config["rope_parameters"]
+        config.pop("layer_types", None)
+        Path("model/config.json").write_text(json.dumps(config | fields))
+        compare("model")
+
+
+@pytest.mark.skipif("FUSEL_TRANSFORMERS4" not in os.environ, reason="needs transformers 4")
+def test_saved_models_give_the_same_logits_in_transformers_4():
+    torch.manual_seed(0)
+    save_file({"tokens": torch.randint(97, (1, 70))}, "tokens")
+    for name in CONFIGS:
+        save_tiny(name, "model")
+        run("fusel-logits", "model", "tokens", name)
+    check = """
+import sys, transformers as hf
+from safetensors.torch import load_file
+for folder in sys.argv[1:]:
+    model = hf.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+    theirs = model(load_file("tokens")["tokens"]).logits
+    ours = load_file(folder + "/results.bin")["logits"]
+    assert (ours - theirs).norm() < 1e-4 * theirs.norm(), folder
+"""
+    older = os.environ | {"PYTHONPATH": os.environ["FUSEL_TRANSFORMERS4"]}
+    run(sys.executable, "-c", check, *CONFIGS, env=older)
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama 3"])

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <fusel/nn/models/spec.h>
+
+#include <functional>
+
+namespace fusel::nn {
+
+// Each family is in the file of its name.
+ModelSpec gemma3_spec(Config& config);
+ModelSpec gpt2_spec(Config& config);
+ModelSpec granite_spec(Config& config);
+ModelSpec llama_spec(Config& config);
+ModelSpec mistral_spec(Config& config);
+ModelSpec olmo2_spec(Config& config);
+ModelSpec phi3_spec(Config& config);
+ModelSpec qwen2_spec(Config& config);
+ModelSpec qwen3_spec(Config& config);
+ModelSpec smollm3_spec(Config& config);
+
+// The rest are what Llama's relatives share. A family first fills in the defaults in which it
+// differs from Llama.
+
+/// The sizes, norms and MLP. The layers have no RoPE, window or bias yet.
+ModelSpec llama_like_spec(Config& config, const char* activation_key = "hidden_act");
+
+/// Gives every layer the config's RoPE, on the whole of each head or on `dims` of it.
+void add_rope(ModelSpec& spec, Config& config, std::optional<std::int64_t> dims = {});
+
+/// Reads `attention_bias`, and `mlp_bias` if the family has it.
+void add_biases(ModelSpec& spec, Config& config, bool reads_mlp_bias);
+
+/// For a family that knows no `layer_types`. Every layer gets `sliding_window` if `slides`.
+void add_uniform_window(ModelSpec& spec, Config& config, bool slides);
+
+/// Gives `sliding_window` to the layers that `layer_types` names, or without that field to those
+/// for which `slides` holds.
+void add_windows(ModelSpec& spec, Config& config, const std::function<bool(std::int64_t)>& slides);
+
+/// What Qwen2 and Qwen3 share.
+ModelSpec qwen_like_spec(Config& config);
+
+}  // namespace fusel::nn

@@ -1,0 +1,46 @@
+#include <fusel/nn/models/families.h>
+
+namespace fusel::nn {
+
+ModelSpec phi3_spec(Config& config) {
+  config.fill({{"vocab_size", 32064},
+               {"hidden_size", 3072},
+               {"intermediate_size", 8192},
+               {"max_position_embeddings", 4096},
+               {"original_max_position_embeddings", 4096},
+               {"rms_norm_eps", 1e-5}});
+  for (const auto& [key, id] :
+       {std::pair{"bos_token_id", 1}, {"eos_token_id", 32000}, {"pad_token_id", 32000}})
+    config.default_token(key, id, config.size("vocab_size", 1));
+  ModelSpec spec = llama_like_spec(config);
+  spec.architecture = "Phi3ForCausalLM";
+  spec.tokenizer_class = "LlamaTokenizer";
+  spec.names.qkv = "self_attn.qkv_proj";
+  spec.names.gate_up = "mlp.gate_up_proj";
+  add_uniform_window(spec, config, true);
+
+  const char *key = rope_key(config), *share_key = "partial_rotary_factor";
+  Config rope(config[key]);
+  // The first Phi-3 models have these two names for LongRoPE.
+  const Json type = rope[rope["rope_type"].is_null() ? "type" : "rope_type"];
+  if (type == "su" || type == "yarn") rope.set("rope_type", "longrope");
+  const double share = rope.positive(share_key, config.positive(share_key, 1));
+  const auto dims = static_cast<std::int64_t>(
+      std::min(share, 1.0) * static_cast<double>(spec.layers[0].attention.head_dim));
+  if (share > 1 || dims == 0 || dims % 2 != 0)
+    rope.refuse(share_key, "must leave an even part of each head");
+  config.set(key, rope.completed());
+  config.set(share_key, share);
+  add_rope(spec, config, dims);
+
+  // `transformers` 4 takes these three fields and no other. The rest stand at the top level too.
+  if (Json older = config["rope_scaling"]; !older.is_null()) {
+    older["type"] = older["rope_type"];
+    for (const char* other : {"rope_type", "original_max_position_embeddings", share_key})
+      older.erase(other);
+    config.set("rope_scaling", older);
+  }
+  return spec;
+}
+
+}  // namespace fusel::nn

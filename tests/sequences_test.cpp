@@ -1,0 +1,164 @@
+// Packed documents and generation, both held to the plain forward pass of one sequence.
+
+#include "support.h"
+
+#include <fmt/core.h>
+
+#include <numeric>
+
+namespace fusel::test {
+namespace {
+
+using Int = std::int64_t;
+using Lists = std::vector<Ids>;
+
+/// The weights are large, so that the next token depends on all that came before.
+std::string config(const char* fields) {
+  return fmt::format(R"({{"vocab_size": 23, "hidden_size": 32, "num_hidden_layers": 2,
+    "intermediate_size": 16, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8,
+    "max_position_embeddings": 80, "initializer_range": 0.3, {}}})",
+                     fields);
+}
+
+const std::vector<std::string> configs{
+    config(R"("model_type": "gpt2")"),
+    config(R"("model_type": "llama")"),
+    config(R"("model_type": "qwen3")"),
+    config(R"("model_type": "mistral", "sliding_window": 4)"),
+    config(R"("model_type": "gemma3_text", "sliding_window": 4, "sliding_window_pattern": 2,
+      "query_pre_attn_scalar": 8, "tie_word_embeddings": false, "final_logit_softcapping": 9)"),
+    config(R"("model_type": "phi3", "original_max_position_embeddings": 6,
+      "partial_rotary_factor": 0.5,
+      "rope_scaling": {"type": "longrope", "short_factor": [1, 2], "long_factor": [3, 7]})")};
+
+Tensor row_of(const Ids& tokens, Device device) {
+  return from_vector(tokens, {1, std::ssize(tokens)}).to(device);
+}
+
+ON_EACH_DEVICE(Sequences);
+
+TEST_P(Sequences, APackedDocumentScoresAsItDoesAlone) {
+  for (const std::string& each : configs) {
+    nn::Decoder model(each, DType::f64, device);
+    const Tensor tokens = labels_for({2, 12}, 23), upstream = normal({24, 23}, 1, DType::f64);
+    const Ids documents{3, 9, 1, 6, 5};
+    Tensors alone;
+    for (Int first = 0; const Int length : documents) {
+      alone.push_back(select(model.logits(narrow(view(tokens, {1, 24}), 1, first, length)), 0, 0));
+      first += length;
+    }
+    const Tensor expected = cat(alone);
+    const Tensors wanted = grad(expected, model.parameters(), {.grad_output = upstream});
+    for (const nn::DecoderOptions options : {nn::DecoderOptions{}, {.recompute = true}}) {
+      model.set_options(options);
+      model.zero_grad();
+      const Tensor packed = flatten(model.logits(tokens, documents), 0, 1);
+      EXPECT_LT(relative_error(packed, values(expected)), 1e-12) << each;
+      packed.backward(upstream);
+      for (std::size_t i = 0; const auto& [name, p] : model.named_parameters())
+        EXPECT_TRUE(close(p.grad(), values(wanted[i++]), 1e-9, 1e-10)) << name << each;
+    }
+    EXPECT_TRUE(throws([&] { model.head(tokens, {3, 10, 11}); }, {"10 tokens", "room for 9"}));
+  }
+}
+
+TEST_P(Sequences, GreedyGenerationFollowsTheLogits) {
+  const Lists prompts{{5}, {1, 2, 3, 4, 5, 6, 7, 8, 9}, {7, 7, 2}};
+  for (const std::string& each : configs) {
+    const nn::Decoder model(each, DType::f64, device);
+    const Lists found = model.generate(prompts, {.max_new_tokens = 60, .temperature = 0});
+    for (std::size_t i = 0; i < prompts.size(); ++i) {
+      ASSERT_EQ(found[i].size(), 60);
+      // The later steps are checked at once, as LongRoPE no longer changes the earlier positions.
+      Ids tokens = prompts[i];
+      for (int step = 0; step < 6; tokens.push_back(found[i][step++])) {
+        EXPECT_EQ(argmax(select(model.logits(row_of(tokens, device)), 1, -1)).item<Int>(),
+                  found[i][step])
+            << each;
+      }
+      tokens.insert(tokens.end(), found[i].begin() + 6, found[i].end() - 1);
+      const Tensor best = argmax(narrow(model.logits(row_of(tokens, device)), 1, -54, 54), 2);
+      EXPECT_EQ(best.to_vector<Int>(), Ids(found[i].begin() + 6, found[i].end())) << each;
+    }
+  }
+}
+
+TEST_P(Sequences, GenerationInBf16ChoosesLikelyTokens) {
+  for (const std::string& each : configs) {
+    const nn::Decoder model(each, DType::bf16, device), exact(each, DType::f32, device);
+    exact.load_state_dict(model.state_dict());
+    Ids tokens{1, 2, 3, 4, 5, 6, 7};
+    const Ids found =
+        model.generate({Ids(20, 3), tokens}, {.max_new_tokens = 20, .temperature = 0})[1];
+    tokens.insert(tokens.end(), found.begin(), found.end() - 1);
+    const Tensor z = narrow(exact.logits(row_of(tokens, device)), 1, -20, 20);
+    const Tensor chosen = gather(z, 2, unsqueeze(row_of(found, device), 2));
+    EXPECT_LT(mean(max(z, 2, true).values - chosen).item<double>(), 0.05) << each;
+  }
+}
+
+TEST_P(Sequences, GenerationStops) {
+  const nn::Decoder model(configs[1], DType::f64, device);
+  const Lists prompts{{5}, Ids(78, 3), {7, 2}};
+  const Lists free = model.generate(prompts, {.max_new_tokens = 9});
+  EXPECT_EQ(free[1].size(), 3);  // The last of them is drawn at position 79.
+  const Lists stopped =
+      model.generate(prompts, {.max_new_tokens = 9, .stop_ids = {99, free[0][3]}});
+  for (std::size_t i = 0; i < prompts.size(); ++i) {
+    const auto stop = std::ranges::find(free[i], free[0][3]);
+    EXPECT_EQ(stopped[i], Ids(free[i].begin(), stop == free[i].end() ? stop : stop + 1));
+  }
+  EXPECT_EQ(model.generate({}), Lists{});
+  EXPECT_EQ(model.generate({{1}}, {.max_new_tokens = 0}), Lists(1));
+}
+
+TEST_P(Sequences, DrawsDependOnTheSeedAndThePromptsNumberAlone) {
+  const nn::Decoder model(configs[1], DType::f64, device);
+  const Lists three = model.generate(Lists(3, {4, 2}), {.max_new_tokens = 20, .seed = 7});
+  EXPECT_NE(three[1], three[2]);
+  EXPECT_EQ(model.generate({{4, 2}}, {.max_new_tokens = 20, .seed = 7, .first_prompt = 2})[0],
+            three[2]);
+  EXPECT_EQ(
+      std::ranges::count(three, model.generate({{4, 2}}, {.max_new_tokens = 20, .seed = 8})[0]), 0);
+}
+
+TEST_P(Sequences, DrawsFollowTheSoftmaxWithinTopP) {
+  const nn::Decoder model(configs[1], DType::f32, device);
+  const Tensor logits = narrow(flatten(model.logits(ids({4}, {1, 1}))), 0, 0, 20);
+  const Values p = values(softmax(logits / 2, 0));
+  constexpr int draws = 3000;
+  for (const double top_p : {1.0, 0.6, 1e-9}) {
+    Values kept = p, counts(p.size());
+    for (double& own : kept) {
+      const auto add_likelier = [own](double sum, double other) {
+        return other > own ? sum + other : sum;
+      };
+      if (std::accumulate(p.begin(), p.end(), 0.0, add_likelier) >= top_p) own = 0;
+    }
+    for (const Ids& drawn :
+         model.generate(Lists(draws, {4}),
+                        {.max_new_tokens = 1, .temperature = 2, .top_p = top_p, .vocab_size = 20}))
+      ++counts.at(drawn[0]);
+    const double total = std::accumulate(kept.begin(), kept.end(), 0.0);
+    for (std::size_t id = 0; id < p.size(); ++id) {
+      const double share = kept[id] / total;
+      EXPECT_NEAR(counts[id], draws * share, 4.5 * std::sqrt(draws * share * (1 - share))) << top_p;
+    }
+  }
+}
+
+TEST_P(Sequences, GenerationNamesWhatIsWrong) {
+  const nn::Decoder model(configs[1], DType::f32, device);
+  EXPECT_TRUE(throws([&] { model.generate({{1}, {}}); }, {"prompt 1", "0 tokens"}));
+  EXPECT_TRUE(throws([&] { model.generate({Ids(81, 1)}); }, {"81 tokens", "80"}));
+  EXPECT_TRUE(throws([&] { model.generate({{23}}); }, {"token 23"}));
+  EXPECT_TRUE(throws([&] { model.generate({{1}}, {.temperature = -1}); }, {"temperature"}));
+  EXPECT_TRUE(throws([&] { model.generate({{1}}, {.top_p = 0}); }, {"top_p"}));
+  select(model.parameters().back().detach(), 0, 5).fill_(not_a_number);
+  for (const double temperature : {0, 1})
+    EXPECT_TRUE(
+        throws([&] { model.generate({{1}}, {.temperature = temperature}); }, {"not finite"}));
+}
+
+}  // namespace
+}  // namespace fusel::test
