@@ -19,7 +19,13 @@ if(FUSEL_EXAMPLES)
   file(RELATIVE_PATH to_libraries ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
   set_target_properties(fusel-compare fusel-distill PROPERTIES INSTALL_RPATH $ORIGIN/${to_libraries})
   install(TARGETS fusel-compare fusel-distill)
-  install(PROGRAMS tools/distill/prepare.py TYPE BIN RENAME fusel-prepare)
+  # The script finds its modules beside itself, so the command is a link to it.
+  install(PROGRAMS tools/distill/prepare.py DESTINATION ${CMAKE_INSTALL_DATADIR}/fusel)
+  install(DIRECTORY tools/distill/fusel_prepare DESTINATION ${CMAKE_INSTALL_DATADIR}/fusel
+          PATTERN __pycache__ EXCLUDE)
+  file(RELATIVE_PATH to_script ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_DATADIR}/fusel/prepare.py)
+  file(CREATE_LINK ${to_script} ${PROJECT_BINARY_DIR}/fusel-prepare SYMBOLIC)
+  install(FILES ${PROJECT_BINARY_DIR}/fusel-prepare TYPE BIN)
 endif()
 
 install(EXPORT fusel-targets NAMESPACE fusel:: DESTINATION ${config_dir})

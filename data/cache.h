@@ -15,6 +15,8 @@ struct CacheInfo {
   double temperature = 1;
   /// Names what the cache was made from. A writer goes on only with a cache of the same source.
   std::string source{};
+  /// Whether its sequences are documents, which Batches packs into rows.
+  bool documents = false;
 
   friend bool operator==(const CacheInfo&, const CacheInfo&) = default;
 };

@@ -41,14 +41,14 @@ Shard parse_shard(Archive file, std::int64_t index) {
 
   StateDict& all = file.tensors;
   require_integer("teacher cache", all["offsets"], "offsets");
-  Shard shard{
-      {number("vocab_size", std::int64_t{}), number("temperature", 0.0), file.metadata["source"]},
-      {all["tokens"], all["ids"], all["logprobs"], all["tail_logprob"]},
-      all["offsets"].to_vector<std::int64_t>(),
-      file.metadata["last"] == "true",
-      std::move(file.files),
-      file.checksum,
-      file.metadata["previous"]};
+  Shard shard{{number("vocab_size", std::int64_t{}), number("temperature", 0.0),
+               file.metadata["source"], file.metadata["documents"] == "true"},
+              {all["tokens"], all["ids"], all["logprobs"], all["tail_logprob"]},
+              all["offsets"].to_vector<std::int64_t>(),
+              file.metadata["last"] == "true",
+              std::move(file.files),
+              file.checksum,
+              file.metadata["previous"]};
   check_info(shard.info);
   check_shapes(shard.rows);
   if (shard.offsets.empty() || shard.offsets.front() != 0 ||
@@ -85,6 +85,7 @@ void save_shard(const fs::path& folder, std::int64_t number, const Shard& shard)
                     {"previous", shard.previous},
                     {"last", shard.last ? "true" : "false"}}},
                   shard.files};
+  if (shard.info.documents) content.metadata["documents"] = "true";
   if (shard.rows.tail_logprob.defined()) content.tensors["tail_logprob"] = shard.rows.tail_logprob;
   OutputFile file(shard_path(folder, number));
   write_archive(file, content);

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -42,6 +43,14 @@ def refused(command, *more, **options):
 
 def prepare(flags, **options):
     return run(sys.executable, ROOT / "examples/prepare.py", *flags.split(), **options)
+
+
+def prepare_here(flags):
+    """The same in this process, which has imported transformers already. It raises SystemExit."""
+    from fusel_prepare.command import main
+
+    with mock.patch("sys.argv", ["fusel-prepare", *flags.split()]):
+        main()
 
 
 def snapshot(folder="."):

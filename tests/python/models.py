@@ -5,7 +5,8 @@ from pathlib import Path
 
 import torch
 import transformers as hf
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from safetensors.torch import load_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 TEXT = "".join(f"Line {i * 37 % 101} of the café's {i % 7}th page.\n" for i in range(200))
 END = "<|endoftext|>"
@@ -38,3 +39,41 @@ def edit_json(path, change):
     content = json.loads(Path(path).read_text())
     change(content)
     Path(path).write_text(json.dumps(content))
+
+
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def save_chat_tokenizer(folder, template=CHATML):
+    """Its ids are below 320, and it starts a plain text with END."""
+    backend = byte_level_tokenizer()
+    backend.add_special_tokens(["<|im_start|>", "<|im_end|>", "[INST]", "[/INST]"])
+    backend.post_processor = processors.TemplateProcessing(f"{END} $A", special_tokens=[(END, 0)])
+    tokenizer = hf.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token=END, eos_token="<|im_end|>"
+    )
+    tokenizer.chat_template = template
+    tokenizer.save_pretrained(folder)
+    return tokenizer
+
+
+def chat(*contents):
+    return [{"role": ["user", "assistant"][i % 2], "content": c} for i, c in enumerate(contents)]
+
+
+def write_lines(path, records):
+    Path(path).write_text(
+        "".join(json.dumps(r, ensure_ascii=False) + "\n" for r in records), "utf-8"
+    )
+
+
+def read_documents(path):
+    """The ids of each, and whether they count."""
+    found = load_file(path)
+    lengths = found["offsets"].diff().tolist()
+    return list(
+        zip(found["tokens"].long().split(lengths), found["counted"].split(lengths), strict=True)
+    )

@@ -1,18 +1,16 @@
 """fusel-prepare gives the ids of the whole text, however it must cut it."""
 
-import importlib.util
 import random
 from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import ROOT, prepare
+from conftest import prepare
 from models import TEXT, byte_level_tokenizer, save_gpt2
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
 
-spec = importlib.util.spec_from_file_location("script", ROOT / "examples/prepare.py")
-script = importlib.util.module_from_spec(spec)
-spec.loader.exec_module(script)
+from fusel_prepare import hub
+from fusel_prepare import text as script
 
 draw = random.Random(0)
 CHINESE = "".join(
@@ -98,7 +96,7 @@ def test_files_as_people_save_them():
 def test_save_model_replaces_no_other_model():
     save_gpt2("fetched")
     for _ in range(2):
-        script.copy_model(Path("fetched"), Path("copy"))
+        hub.copy_model(Path("fetched"), Path("copy"))
     Path("copy/config.json").write_text("{}")
     with pytest.raises(SystemExit, match="config.json: this is not that model's"):
-        script.copy_model(Path("fetched"), Path("copy"))
+        hub.copy_model(Path("fetched"), Path("copy"))

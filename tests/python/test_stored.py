@@ -2,16 +2,17 @@
 
 In tests/stored/runs-v1, that release stopped a run of each family after step 4 of 8 and then
 finished it. `teacher` is one of its finished runs, and `cache` one of its caches.
-tests/stored/checksums has a file of each format that came after it.
+tests/stored/checksums and tests/stored/documents have a file of each format that came after it.
 """
 
+import json
 import resource
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
-from conftest import STORED, distill, read_json, refused
+from conftest import STORED, distill, log, read_json, refused
 from safetensors.torch import load_file
 
 COMMON = "--steps 8 --batch 2 --seq-len 8 --lr 0.03 --weight-decay 0.5"
@@ -91,3 +92,15 @@ def test_files_with_checksums_still_open():
         == Path("new/model/tokenizer.json").read_bytes()
     )
     distill("export --run new/run-v2 --out new/model --overwrite")  # Its manifest allows this.
+
+
+def test_documents_and_their_cache_still_open():
+    shutil.copytree(STORED / "documents", "new")
+    scores = json.loads(
+        distill("eval --model teacher --tokens new/documents-v1.safetensors --seq-len 8")
+    )
+    assert scores["tokens"] == 6
+    distill(
+        "train --cache new/cache --layers 1 --width 2 --seq-len 8 --batch 1 --steps 1 --out run"
+    )
+    assert log("run", "tokens") == [6]  # All three documents are in one row.

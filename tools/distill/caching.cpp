@@ -1,5 +1,3 @@
-#include <fusel/io/detail/archive.h>
-
 #include "output_folder.h"
 #include "progress.h"
 
@@ -20,21 +18,106 @@ std::string source_of(const Settings& s, const data::TokenFile& tokens, Int tota
                fmt::format("{} in xxh3:{}", tokens.size(), tokens.checksum()));
 }
 
-void advise(const data::ImportSummary& found, const Settings& s) {
-  if (s.objective.temperature != 1 && found.prompt_rows > 0) {
-    say("warning: vLLM and SGLang score a prompt at temperature 1, whatever the request says; "
-        "--temperature {} only labels these rows, and does not change them\n",
-        s.objective.temperature);
+/// Runs the teacher on one batch after another. A batch is checked and written while the device
+/// works on the next one.
+class Pipeline {
+ public:
+  /// It gets the batch's tokens and the teacher's top k, on the CPU.
+  using Store = std::function<void(const data::CachedSequence& batch)>;
+
+  Pipeline(const nn::Decoder& teacher, const Settings& settings)
+      : teacher_(teacher), s_(settings) {}
+
+  void push(const Tensor& tokens, const std::vector<Int>& documents, Store store) {
+    const std::function<void()> write = take();
+    const TopK top = top_k(teacher_.head(tokens.to(s_.device), documents), s_.top_k,
+                           {.temperature = s_.objective.temperature});
+    queued_ = {tokens, top.ids.to(DType::i32), top.logprobs, top.tail_logprob};
+    store_ = std::move(store);
+    write();
   }
-  if (found.left_out_rows > 0) {
-    say("{} generated tokens after scored prompts were left out; --keep-generated teaches them "
-        "too\n",
-        found.left_out_rows);
+
+  void flush() { take()(); }
+
+ private:
+  /// Waits for the queued batch, and gives the work of writing it.
+  std::function<void()> take() {
+    if (!store_) return [] {};
+    const auto host = [](const Tensor& x) { return x.to(Device::cpu()); };
+    const data::CachedSequence ready{host(queued_.tokens), host(queued_.ids),
+                                     host(queued_.logprobs), host(queued_.tail_logprob)};
+    queued_ = {};
+    return [ready, store = std::exchange(store_, nullptr)] { store(ready); };
   }
-  if (found.renormalized_rows > 0) {
-    say("axolotl has renormalised these rows, so they have no tail: train with --tail "
-        "renormalize_teacher, or with --tail renormalize_both for axolotl's kd_normalize_topk\n");
+
+  const nn::Decoder& teacher_;
+  const Settings& s_;
+  data::CachedSequence queued_;
+  Store store_;
+};
+
+void show(Progress& progress, Int done, Int total, Int first, const char* unit) {
+  progress.show(done, fmt::format("{}/{} {}, {:.0f} a second", done, total, unit,
+                                  static_cast<double>(done - first) / progress.seconds()));
+}
+
+void cache_stream(const data::TokenFile& tokens, Int total, const data::BatchOptions& batching,
+                  Pipeline& pipeline, data::CacheWriter& writer) {
+  const Int first = std::min(total, writer.size() * batching.seq_len);
+  if (first > 0) say("the cache has {} of the {} tokens already\n", first, total);
+  Int done = first;
+  Progress progress(first, total);
+  const auto store = [&](const data::CachedSequence& batch) {
+    for (Int i = 0; i < batch.tokens.size(0); ++i) {
+      const auto row = [i](const Tensor& x) { return select(x, 0, i); };
+      writer.add({row(batch.tokens), row(batch.ids), row(batch.logprobs), row(batch.tail_logprob)});
+    }
+    show(progress, done += batch.tokens.numel(), total, first, "tokens");
+  };
+  data::for_each_batch(tokens, first, total, batching,
+                       [&](const Tensor& batch) { pipeline.push(batch, {}, store); });
+  pipeline.flush();
+}
+
+/// A document of a packed batch, with its last label as one more token. The teacher says nothing
+/// where there is no label.
+data::CachedSequence document_at(const data::CachedSequence& batch, const Tensor& labels, Int first,
+                                 Int length) {
+  const auto own = [&](const Tensor& x) { return narrow(flatten(x, 0, 1), 0, first, length); };
+  const auto taught = [&](const Tensor& x, double otherwise) {
+    const Tensor counts = own(labels) >= 0, nothing = full_like(narrow(own(x), 0, 0, 1), otherwise);
+    return cat({where(x.dim() == 3 ? unsqueeze(counts, 1) : counts, own(x), nothing), nothing});
+  };
+  return {cat({own(batch.tokens), narrow(own(labels), 0, length - 1, 1)}), taught(batch.ids, -1),
+          taught(batch.logprobs, -std::numeric_limits<double>::infinity()),
+          taught(batch.tail_logprob, 0)};
+}
+
+/// The documents are stored in the order of their rows, which does not depend on --batch.
+void cache_documents(const data::Batches& batches, Pipeline& pipeline, data::CacheWriter& writer) {
+  Int stored = writer.size();
+  if (stored > 0) say("the cache has {} sequences already\n", stored);
+  std::optional<Progress> progress;
+  for (Int row = 0, first_row = 0; row < batches.rows();) {
+    const data::Batch batch = batches.in_order(row);
+    const std::vector<Int> labels = batch.labels.to_vector<Int>();
+    std::vector<std::pair<Int, Int>> wanted;
+    for (Int first = 0; const Int length : batch.documents) {
+      // A document ends in a label, and padding does not.
+      if (labels[first + length - 1] >= 0 && stored-- <= 0) wanted.emplace_back(first, length);
+      first += length;
+    }
+    if (!wanted.empty() && !progress) progress.emplace(first_row = row, batches.rows());
+    row += batch.tokens.size(0);
+    if (wanted.empty()) continue;
+    pipeline.push(batch.tokens, batch.documents,
+                  [&, wanted, row, first_row, batch](const data::CachedSequence& found) {
+                    for (const auto& [first, length] : wanted)
+                      writer.add(document_at(found, batch.labels, first, length));
+                    show(*progress, row, batches.rows(), first_row, "rows");
+                  });
   }
+  pipeline.flush();
 }
 
 }  // namespace
@@ -47,96 +130,27 @@ void make_cache(const Settings& s) {
   require_room_to_run({spec}, total, s);
   require_same_ids(tokens, tokenizer, s);
   tokens.require_below(spec.vocab_size);
+  data::BatchOptions batching = s.batching(spec.vocab_size, total);
+  batching.device = Device::cpu();  // The pipeline moves what the teacher needs.
+  std::optional<data::Batches> packed;
+  if (tokens.documents() > 0) packed.emplace(tokens, batching);
   refuse_model_in(s.out);
   const auto teacher = nn::Decoder::load(s.teacher, s.dtype, s.device);
-  data::CacheWriter writer(s.out,
-                           {spec.vocab_size, s.objective.temperature, source_of(s, tokens, total)},
-                           s.shard_rows, tokenizer.files);
+  data::CacheWriter writer(
+      s.out,
+      {spec.vocab_size, s.objective.temperature, source_of(s, tokens, total), packed.has_value()},
+      s.shard_rows, tokenizer.files);
   announce_device(s);
+  if (packed) announce_packing(s.tokens, *packed);
 
   const NoGrad no_grad;
-  const Int first = std::min(total, writer.size() * s.seq_len);
-  if (first > 0) say("{} has {} of the {} tokens already\n", s.out, first, total);
-  Int done = first;
-  Progress progress(first, total);
-  // A batch is checked and written while the device works on the next one.
-  std::vector<Tensor> queued;
-  const auto advance = [&](const Tensor& batch) {
-    std::vector<Tensor> ready;
-    for (const Tensor& x : std::exchange(queued, {})) ready.push_back(x.to(Device::cpu()));
-    if (batch.defined()) {
-      const TopK top =
-          top_k(teacher->head(batch), s.top_k, {.temperature = s.objective.temperature});
-      queued = {batch, top.ids.to(DType::i32), top.logprobs, top.tail_logprob};
-    }
-    if (ready.empty()) return;
-    for (Int i = 0; i < ready[0].size(0); ++i) {
-      const auto row = [&](int part) { return select(ready[part], 0, i); };
-      writer.add({row(0), row(1), row(2), row(3)});
-    }
-    done += ready[0].numel();
-    progress.show(done, fmt::format("{}/{} tokens, {:.0f} a second", done, total,
-                                    static_cast<double>(done - first) / progress.seconds()));
-  };
+  Pipeline pipeline(*teacher, s);
   with_memory_advice([&] {
-    data::for_each_batch(tokens, first, total, s.batching(spec.vocab_size), advance);
-    advance({});
+    packed ? cache_documents(*packed, pipeline, writer)
+           : cache_stream(tokens, total, batching, pipeline, writer);
   });
   writer.finish();
-  progress.end_line();
   fmt::print("{}: {} sequences, {} tokens\n", s.out, writer.size(), total);
-}
-
-void import_cache(const Settings& s) {
-  const Int vocab_size = s.objective.vocab_size.value_or(0);
-  const Tokenizer tokenizer = Tokenizer::named(s, vocab_size);
-  refuse_model_in(s.out);
-  // The input may change between two tries, as when a bad line is mended. So the cache is named
-  // after its first sequence alone, and those that it has already are compared with the file's.
-  const std::optional<data::CacheInfo> begun = data::cache_info(s.out);
-  // An earlier release read some lines otherwise, but named the cache after the whole file.
-  const bool older = begun && begun->source.starts_with("import of "),
-             same_file = older && begun->source == "import of " + sampled_hash(s.input);
-  std::optional<data::CacheWriter> writer;
-  const auto refuse_other_source = [&] {
-    fail("{} holds a cache of another source; choose another folder", s.out);
-  };
-
-  Int stored = 0, sequences = 0, tokens = 0, read_otherwise = 0;
-  Progress progress(0, 0);
-  const auto store = [&](const data::CachedSequence& sequence) {
-    if (!writer) {
-      const std::string first = hash_of(
-          {{"tokens", sequence.tokens}, {"ids", sequence.ids}, {"logprobs", sequence.logprobs}});
-      const std::string source = older ? begun->source : "import that starts with xxh3:" + first;
-      writer.emplace(s.out, data::CacheInfo{vocab_size, s.objective.temperature, source},
-                     s.shard_rows, tokenizer.files);
-      stored = writer->size();
-    }
-    const bool differs = sequences < stored && !writer->holds(sequences, sequence);
-    if (sequences < stored ? differs && !same_file : writer->finished()) refuse_other_source();
-    read_otherwise += differs ? 1 : 0;
-    if (sequences++ >= stored) writer->add(sequence);
-    tokens += sequence.tokens.numel();
-    if (progress.seconds() > 1) progress.show(sequences, fmt::format("{} sequences", sequences));
-  };
-  const data::ImportSummary found =
-      data::read_logprob_lines(s.input, store, {.keep_generated = s.keep_generated});
-  if (sequences < stored) refuse_other_source();
-  if (!writer || found.prompt_rows + found.generated_rows == 0)
-    fail("{}: no line has a log-probability to learn from", s.input);
-  if (writer->finished() && tokenizer.exists())
-    say("{} was finished already, and takes no other tokenizer; train takes --tokenizer too\n",
-        s.out);
-  writer->finish();
-  progress.end_line();
-  if (read_otherwise > 0) {
-    say("warning: {} sequences stay as an earlier release read them; choose another --out to read "
-        "them anew\n",
-        read_otherwise);
-  }
-  advise(found, s);
-  fmt::print("{}: {} sequences, {} tokens\n", s.out, sequences, tokens);
 }
 
 }  // namespace distill

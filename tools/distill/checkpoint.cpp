@@ -60,6 +60,8 @@ Checkpoint Checkpoint::load(const fs::path& path) {
         .files = std::move(file.files)};
     if (!member(found.recipe, "student config").is_string())
       fail("its recipe has no student config");
+    if (file.metadata.contains("best"))
+      found.best = at_place("its best", [&] { return parse_object(file.metadata["best"]); });
     const Tensor step = file.tensors["step"];
     const bool is_number = step.defined() && step.numel() == 1 && is_integer(step.dtype());
     found.step =
@@ -76,6 +78,7 @@ void Checkpoint::write(OutputFile& file) const {
                     {"began_with", std::to_string(began_with)},
                     {"recipe", recipe.dump()}}},
                   files};
+  if (!best.is_null()) content.metadata["best"] = best.dump();
   for (const auto& [name, x] : model) content.tensors["model." + name] = x;
   for (const auto& [name, x] : optimizer) content.tensors["optimizer." + name] = x;
   write_archive(file, content);

@@ -33,6 +33,8 @@ struct Checkpoint {
   int began_with = current_version;
   Int step = 0;
   Json recipe{};  // These settings decide the weights, so a run resumes only with the same.
+  /// The lowest held-out `nll` so far, with its `step` and what it was `scored_on`, or null.
+  Json best{};
   StateDict model{}, optimizer{};
   Files files{};  // The student is saved with these.
 };

@@ -23,19 +23,25 @@ struct Settings {
   LossOptions objective;
   Tail tail = Tail::bucket;
 
+  nn::GenerateOptions generation;
+  double on_policy = 0;
+
   Int layers = 0, width = 0, heads = 0;
+  std::vector<Int> keep_layers;
+  std::vector<std::string> freeze;
   Int steps = 1000, accumulate = 1, warmup = -1;
   double lr = 6e-4, weight_decay = 0.1, clip = 1;
   std::uint64_t seed = 0;
   Int save_every = 200, eval_every = 200, eval_max_tokens = 1 << 16;
   bool resume = false, overwrite = false, recompute = false, deterministic = false;
 
-  data::BatchOptions batching(Int vocab_size) const {
+  data::BatchOptions batching(Int vocab_size, Int most_tokens = INT64_MAX) const {
     return {.batch_size = batch,
             .seq_len = seq_len,
             .vocab_size = vocab_size,
             .seed = seed,
-            .device = device};
+            .device = device,
+            .max_tokens = most_tokens};
   }
 };
 
@@ -45,6 +51,7 @@ void import_cache(const Settings& settings);
 bool train(Settings settings);
 void export_model(const Settings& settings);
 void evaluate(const Settings& settings);
+void generate(const Settings& settings);
 
 /// These are means over the tokens.
 struct Scores {
@@ -52,12 +59,14 @@ struct Scores {
   Int tokens = 0;
 };
 
-/// Scores the first `most_tokens`, in consecutive windows. `teacher` may be null.
+/// Scores the first `most_tokens`, in consecutive windows or packed rows. `teacher` may be null.
 Scores score(const nn::Decoder& model, const nn::Decoder* teacher, const data::TokenFile& tokens,
              Int most_tokens, const Settings& settings);
 
 /// Each command that runs a model calls this once its inputs are accepted, so that a refusal is
 /// still the only line that it prints.
 void announce_device(const Settings& settings);
+/// Says what became of the documents of `source`, if it has any.
+void announce_packing(const std::string& source, const data::Batches& batches);
 
 }  // namespace distill

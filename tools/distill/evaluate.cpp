@@ -11,30 +11,41 @@ Scores score(const nn::Decoder& model, const nn::Decoder* teacher, const data::T
   const NoGrad no_grad;
   const Int total = std::min(tokens.size(), most_tokens);
   const LossOptions options{.vocab_size = s.objective.vocab_size, .reduction = Reduction::sum};
+  const data::BatchOptions batching =
+      s.batching(options.vocab_size.value_or(model.vocab_size()), total);
   Scores sums;
-  Int done = 0;
   Progress progress(0, total);
-  const auto add = [&](const Tensor& batch) {
-    const Int rows = batch.size(1) - 1;
-    const Tensor context = narrow(batch, 1, 0, rows), next = narrow(batch, 1, 1, rows);
-    done += batch.numel();
-    if (rows == 0) return;
-    const Head own = model.head(context);
-    sums.nll += cross_entropy(own, next, options).value.item<double>();
-    sums.tokens += next.numel();
+  const auto add = [&](const data::Batch& batch, Int done) {
+    const Head own = model.head(batch.tokens, batch.documents);
+    sums.nll += cross_entropy(own, batch.labels, options).value.item<double>();
+    sums.tokens += batch.counted;
     if (teacher != nullptr) {
-      const Head theirs = teacher->head(context);
       LossOptions against = options;
+      against.labels = batch.labels;
       against.metrics = true;
-      const Loss loss = fusel::distill(own, theirs, against);
+      const Loss loss = fusel::distill(own, teacher->head(batch.tokens, batch.documents), against);
       sums.kl += loss.value.item<double>();
       sums.agreement += loss.agreement.item<double>();
     }
     if (progress.seconds() > 2)
-      progress.show(done, fmt::format("evaluating: {}/{} tokens", done, total));
+      progress.show(done, fmt::format("evaluating: {}%", 100 * done / total));
   };
-  data::for_each_batch(tokens, 0, total,
-                       s.batching(options.vocab_size.value_or(model.vocab_size())), add);
+  if (tokens.documents() > 0) {
+    const data::Batches batches(tokens, batching);
+    for (Int row = 0; row < batches.rows(); row += s.batch)
+      add(batches.in_order(row), total * std::min(row + s.batch, batches.rows()) / batches.rows());
+  } else {
+    data::for_each_batch(tokens, 0, total, batching,
+                         [&, done = Int{0}](const Tensor& windows) mutable {
+                           const Int time = windows.size(1) - 1;
+                           done += windows.numel();
+                           if (time == 0) return;
+                           add({.tokens = narrow(windows, 1, 0, time),
+                                .labels = narrow(windows, 1, 1, time),
+                                .counted = windows.size(0) * time},
+                               done);
+                         });
+  }
   if (sums.tokens == 0) fail("there is nothing to score: at least 2 tokens are needed");
   for (double* sum : {&sums.nll, &sums.kl, &sums.agreement})
     *sum /= static_cast<double>(sums.tokens);
@@ -53,10 +64,13 @@ void evaluate(const Settings& s) {
   require_same_ids(theirs, own, s);
   require_same_ids(tokens, own.exists() ? own : theirs, s);
   tokens.require_below(specs[0].vocab_size);
+  std::optional<data::Batches> packed;
+  if (tokens.documents() > 0) packed.emplace(tokens, s.batching(specs[0].vocab_size, most_tokens));
   const auto model = nn::Decoder::load(s.student, s.dtype, s.device);
   const auto teacher =
       s.teacher.empty() ? nullptr : nn::Decoder::load(s.teacher, s.dtype, s.device);
   announce_device(s);
+  if (packed) announce_packing(s.tokens, *packed);
 
   Scores scores;
   with_memory_advice([&] { scores = score(*model, teacher.get(), tokens, most_tokens, s); });

@@ -18,7 +18,7 @@ void export_model(const Settings& s) {
     files = files_for_student(student, kept, named);
   }
 
-  OutputFolder folder(s);
+  OutputFolder folder(s.out, s);
   if (folder.has(checkpoint_name) || folder.has("log.jsonl"))
     fail("{}: this folder holds a run; choose another --out", s.out);
   if (!fs::is_empty(folder.path()) && !s.overwrite)
@@ -29,6 +29,7 @@ void export_model(const Settings& s) {
                                         checkpoint.model.begin()->second.dtype());
   });
   folder.save_model(*model, files);
+  folder.warn_if_it_has_no_tokenizer();
   fmt::print("{}: the student after {} steps\n", s.out, checkpoint.step);
 }
 

@@ -1,29 +1,9 @@
 #include "inputs.h"
 
+#include "student.h"
+
 namespace distill {
 namespace {
-
-/// A model of the Llama family, with the vocabulary of whatever teaches it.
-nn::ModelSpec new_student(const Settings& s, Int vocab_size) {
-  if (vocab_size == 0) fail("a new student with no teacher needs --vocab-size");
-  const Int width = s.width > 0 ? s.width : 512,
-            heads = s.heads > 0 ? s.heads : std::max<Int>(1, width / 64);
-  if (width % (2 * heads) != 0)
-    fail("--width {} must be a multiple of twice --heads {}", width, heads);
-  // The special tokens are added when the model is saved.
-  return nn::read_spec(Json{
-      {"model_type", "llama"},
-      {"vocab_size", vocab_size},
-      {"num_hidden_layers", s.layers > 0 ? s.layers : 6},
-      {"hidden_size", width},
-      {"intermediate_size", (width * 8 / 3 + 63) / 64 * 64},
-      {"num_attention_heads", heads},
-      {"max_position_embeddings", std::max<Int>(s.seq_len, 2048)},
-      {"tie_word_embeddings", true},
-      {"bos_token_id", nullptr},
-      {"eos_token_id",
-       nullptr}}.dump());
-}
 
 /// Whether a folder holds the model that a cache names, by either kind of hash.
 bool taught(const fs::path& folder, const data::TeacherCache& cache) {
@@ -42,10 +22,9 @@ Inputs::Inputs(const Settings& s, const Checkpoint* resumed) {
   if (!s.tokens.empty()) tokens.emplace(s.tokens, s.token_bits);
   if (!s.eval_tokens.empty()) held_out.emplace(s.eval_tokens, s.token_bits);
   if (!s.teacher.empty()) teacher = read_config(s.teacher);
-  student = !s.student.empty() ? read_config(s.student)
-                               : new_student(s, teacher ? teacher->vocab_size
-                                                : cache ? cache->info().vocab_size
-                                                        : s.objective.vocab_size.value_or(0));
+  student = student_spec(s, teacher ? teacher->vocab_size
+                            : cache ? cache->info().vocab_size
+                                    : s.objective.vocab_size.value_or(0));
   if (resumed == nullptr && !student.unportable.empty())
     fail("{}: transformers would refuse the result: {}", s.student, student.unportable);
   if (s.seq_len > student.max_positions)
@@ -60,8 +39,7 @@ Inputs::Inputs(const Settings& s, const Checkpoint* resumed) {
       fail("{}: this model is the teacher of {}; choose another --out", s.out, s.cache);
   }
   if (!held_out) return;
-  held_out->require_below(vocab_size(s));
-  if (held_out->size() < 2) fail("{}: at least 2 tokens are needed", s.eval_tokens);
+  held_out_rows.emplace(*held_out, s.batching(vocab_size(s), s.eval_max_tokens));
 }
 
 void Inputs::choose_tokenizer(const Settings& s, const Checkpoint* resumed) {
@@ -84,12 +62,10 @@ void Inputs::choose_tokenizer(const Settings& s, const Checkpoint* resumed) {
   student_files =
       kept.exists() && !named.exists() ? kept.files : files_for_student(student, own, source);
   source_files = source.files;
-}
-
-data::Batches Inputs::batches(const Settings& s) const {
-  if (cache) return {*cache, s.batching(vocab_size(s))};
-  if (!tokens) fail("train needs --cache or --tokens");
-  return {*tokens, s.batching(vocab_size(s))};
+  if (s.on_policy == 0) return;
+  // A student that starts from a base model does not yet know the token that ends a turn.
+  for (const Tokenizer* either : {&theirs, &own})
+    std::ranges::copy(either->stop_ids(), std::back_inserter(stop_ids));
 }
 
 Json Inputs::recipe(const Settings& s, int version) const {
@@ -102,37 +78,52 @@ Json Inputs::recipe(const Settings& s, int version) const {
       : tokens     ? fmt::format("{} in {}", tokens->size(), tokens->checksum())
                    : "";
   const LossOptions& o = s.objective;
-  return {{"student config", student.given.dump()},
-          {"--student", hash_of_model(s.student)},
-          {"--teacher", hash_of_model(s.teacher)},
-          {"--tokens or --cache", data},
-          {"--dtype", to_string(s.dtype)},
-          {"--seed", s.seed},
-          {"--steps", s.steps},
-          {"--batch", s.batch},
-          {"--accumulate", s.accumulate},
-          {"--seq-len", s.seq_len},
-          {"--lr", s.lr},
-          {"--warmup", s.warmup},
-          {"--weight-decay", s.weight_decay},
-          {"--clip", s.clip},
-          {"--divergence", to_string(o.divergence)},
-          {"--beta", o.beta},
-          {"--temperature", o.temperature},
-          {"--soft-weight", o.soft_weight},
-          {"--hard-weight", o.hard_weight},
-          {"--tail", to_string(s.tail)},
-          {"--label-smoothing", o.label_smoothing},
-          {"--z-loss", o.z_loss},
-          {"--vocab-size", o.vocab_size.value_or(0)}};
+  Json recipe{{"student config", student.given.dump()},
+              {"--student", hash_of_model(s.student)},
+              {"--teacher", hash_of_model(s.teacher)},
+              {"--tokens or --cache", data},
+              {"--dtype", to_string(s.dtype)},
+              {"--seed", s.seed},
+              {"--steps", s.steps},
+              {"--batch", s.batch},
+              {"--accumulate", s.accumulate},
+              {"--seq-len", s.seq_len},
+              {"--lr", s.lr},
+              {"--warmup", s.warmup},
+              {"--weight-decay", s.weight_decay},
+              {"--clip", s.clip},
+              {"--divergence", to_string(o.divergence)},
+              {"--beta", o.beta},
+              {"--temperature", o.temperature},
+              {"--soft-weight", o.soft_weight},
+              {"--hard-weight", o.hard_weight},
+              {"--tail", to_string(s.tail)},
+              {"--label-smoothing", o.label_smoothing},
+              {"--z-loss", o.z_loss},
+              {"--vocab-size", o.vocab_size.value_or(0)}};
+  // These are left out unless they are used, as an older run has none of them.
+  if (const std::vector<Int> layers = kept_layers(s); !layers.empty())
+    recipe["--keep-layers"] = layers;
+  if (!s.freeze.empty()) recipe["--freeze"] = s.freeze;
+  if (s.on_policy > 0) {
+    recipe.update({{"--on-policy", s.on_policy},
+                   {"--max-new-tokens", s.generation.max_new_tokens},
+                   {"--sample-temperature", s.generation.temperature},
+                   {"--top-p", s.generation.top_p},
+                   {"stop ids", stop_ids}});
+  }
+  return recipe;
 }
 
 void require_room_to_train(const Inputs& inputs, Int time, const Settings& s) {
   const double element = size_of(s.dtype), parameters = inputs.student.parameter_count();
   // Each weight has two moments in f32, and an f32 value that is the master of a 16-bit one.
-  const double state = parameters * (s.dtype == DType::f32 ? 12 : 12 + element) +
+  // A frozen one has neither, and how many there are is not known yet.
+  const double state = parameters * (!s.freeze.empty()       ? element
+                                     : s.dtype == DType::f32 ? 12
+                                                             : 12 + element) +
                        (inputs.teacher ? inputs.teacher->parameter_count() * element : 0);
-  require_memory(s.device, state + parameters * element,
+  require_memory(s.device, state + (s.freeze.empty() ? parameters * element : 0),
                  fmt::format("training a student of {:.3g} parameters", parameters));
   const auto rows = static_cast<double>(s.batch * time);
   const double logits =

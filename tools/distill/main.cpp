@@ -10,6 +10,7 @@ namespace {
 
 using distill::Int, distill::Settings;
 using namespace flags;
+namespace nn = fusel::nn;
 
 template <class T>
 CLI::Option* add_size(CLI::App& app, const char* flag, T& value, const char* help, Int least = 1,
@@ -25,13 +26,24 @@ CLI::Option* add_path(CLI::App& app, const char* flag, std::string& value, const
 /// For the commands that run a model.
 void add_running(CLI::App& app, Settings& s) {
   add_device(app, s.device_name);
-  app.add_option("--token-bits", s.token_bits,
-                 "The width of the ids in a token file that has no header (default 16)")
-      ->check(CLI::IsMember({16, 32, 64}));
   add_choice(app, "--dtype", s.dtype, {fusel::DType::f32, fusel::DType::bf16},
              "The dtype of the models' weights");
-  add_size(app, "--seq-len", s.seq_len, "The tokens in each window", 2)->capture_default_str();
-  add_size(app, "--batch", s.batch, "The windows in each batch")->capture_default_str();
+  add_size(app, "--batch", s.batch, "The rows in each batch")->capture_default_str();
+}
+
+/// For the commands that generate.
+std::vector<CLI::Option*> add_sampling(CLI::App& app, nn::GenerateOptions& o,
+                                       const char* temperature_flag) {
+  return {add_size(app, "--max-new-tokens", o.max_new_tokens, "The most tokens in a generated turn")
+              ->capture_default_str(),
+          app.add_option(temperature_flag, o.temperature,
+                         "The temperature of sampling; 0 takes the likeliest token")
+              ->check(CLI::Range(0.0, 1e30))
+              ->capture_default_str(),
+          app.add_option("--top-p", o.top_p,
+                         "Sample among the fewest likeliest tokens that have this much mass")
+              ->check(CLI::Range(1e-30, 1.0))
+              ->capture_default_str()};
 }
 
 /// For the commands that write a cache.
@@ -60,9 +72,20 @@ void add_training(CLI::App& app, Settings& s) {
 
   CLI::Option* student = add_path(app, "--student", s.student, "PATH",
                                   "A model's folder, or a config.json to start from scratch");
-  add_size(app, "--layers", s.layers, "The layers of a new Llama student (default 6)", 1, 1024)
-      ->excludes(student);
-  add_size(app, "--width", s.width, "Its hidden size (default 512)")->excludes(student);
+  CLI::Option* layers = add_size(app, "--layers", s.layers,
+                                 "Keep this many of --student's layers, evenly spaced; without "
+                                 "that, the layers of a new Llama (default 6)",
+                                 1, 1024);
+  app.add_option("--keep-layers", s.keep_layers,
+                 "Keep these of --student's layers, as in 0,1,28,29")
+      ->delimiter(',')
+      ->needs(student)
+      ->excludes(layers);
+  app.add_option("--freeze", s.freeze,
+                 "Do not train the parameters that have this in their name, as in embed_tokens or "
+                 "'layers.[0-3]'")
+      ->type_name("PATTERN");
+  add_size(app, "--width", s.width, "A new Llama's hidden size (default 512)")->excludes(student);
   add_size(app, "--heads", s.heads, "Its attention heads (default: --width / 64)")
       ->excludes(student);
 
@@ -74,6 +97,14 @@ void add_training(CLI::App& app, Settings& s) {
              "How the loss is computed");
   add_size(app, "--chunk-rows", s.objective.chunk_rows,
            "The rows of logits that the loss holds at once (default: chosen for the device)");
+
+  CLI::Option* on_policy = app.add_option("--on-policy", s.on_policy,
+                                          "The share of the steps in which the student writes the "
+                                          "last turn, and the teacher scores it")
+                               ->check(CLI::Range(0.0, 1.0))
+                               ->needs(teacher);
+  for (CLI::Option* option : add_sampling(app, s.generation, "--sample-temperature"))
+    option->needs(on_policy);
 
   app.add_flag("--recompute", s.recompute,
                "Keep only each layer's input, and run the layer again in backward, to save memory");
@@ -93,10 +124,11 @@ void add_training(CLI::App& app, Settings& s) {
   app.add_option("--clip", s.clip, "The gradient's largest norm")
       ->check(CLI::Range(1e-9, 1e30))
       ->capture_default_str();
-  app.add_option("--seed", s.seed, "The seed of new weights and of the windows' order")
+  app.add_option("--seed", s.seed, "The seed of new weights, of the rows' order and of sampling")
       ->capture_default_str();
   add_size(app, "--save-every", s.save_every, "Steps between checkpoints")->capture_default_str();
-  add_path(app, "--eval-tokens", s.eval_tokens, "FILE", "Held-out tokens");
+  add_path(app, "--eval-tokens", s.eval_tokens, "FILE",
+           "Held-out tokens, by which the model in --out/best is chosen");
   add_size(app, "--eval-every", s.eval_every, "Steps between evaluations")->capture_default_str();
   add_size(app, "--eval-max-tokens", s.eval_max_tokens,
            "The most held-out tokens that an evaluation reads", 2, INT64_MAX)
@@ -114,6 +146,14 @@ void refuse_unknown_command(const CLI::App& app, const std::string& word) {
 }
 
 }  // namespace
+
+void distill::announce_packing(const std::string& source, const data::Batches& batches) {
+  const std::optional<data::Packing>& found = batches.packing();
+  if (!found) return;
+  say("{}: {} documents in {} rows, {:.1f}% padding; {} were cut to fit --seq-len, and {} had "
+      "nothing to count\n",
+      source, found->documents, batches.rows(), 100 * found->padding, found->cut, found->uncounted);
+}
 
 void distill::announce_device(const Settings& settings) {
   say("device: {}\n", describe(settings.device, settings.device_name));
@@ -133,6 +173,8 @@ int main(int argc, char** argv) try {
   CLI::App& train = *app.add_subcommand("train", "Distil from a teacher or a cache");
   CLI::App& exporting = *app.add_subcommand("export", "Save the model in a run's last checkpoint");
   CLI::App& eval = *app.add_subcommand("eval", "Score a model on tokens");
+  CLI::App& generate =
+      *app.add_subcommand("generate", "Let a model write each document's last turn");
 
   add_path(cache, "--teacher", s.teacher, "DIR", "A Hugging Face model")->required();
   add_size(cache, "--top-k", s.top_k, "The ids to keep for each position", 1, fusel::max_top_k)
@@ -153,12 +195,27 @@ int main(int argc, char** argv) try {
     add_path(*command, "--tokenizer", s.tokenizer, "DIR",
              "A model's folder, whose tokenizer the student gets");
   }
-  add_path(eval, "--model", s.student, "DIR", "A Hugging Face model")->required();
+  for (CLI::App* command : {&eval, &generate})
+    add_path(*command, "--model", s.student, "DIR", "A Hugging Face model")->required();
+  add_path(generate, "--tokens", s.tokens, "FILE", "Documents from fusel-prepare --data")
+      ->required();
+  add_path(generate, "--out", s.out, "FILE",
+           "Gets a JSON line of prompt and completion ids for each")
+      ->required();
+  add_sampling(generate, s.generation, "--temperature");
+  generate.add_option("--seed", s.seed, "The seed of sampling")->capture_default_str();
   add_path(eval, "--teacher", s.teacher, "DIR",
            "Also report KL from this model, and top-1 agreement");
   add_path(eval, "--json", s.json, "FILE", "Also write the scores here");
   for (CLI::App* command : {&cache, &importing}) add_writing(*command, s);
-  for (CLI::App* command : {&cache, &train, &eval}) add_running(*command, s);
+  for (CLI::App* command : {&cache, &train, &eval, &generate}) add_running(*command, s);
+  for (CLI::App* command : {&cache, &train, &eval}) {
+    add_size(*command, "--seq-len", s.seq_len, "The tokens in each row", 2)->capture_default_str();
+    command
+        ->add_option("--token-bits", s.token_bits,
+                     "The width of the ids in a token file that has no header (default 16)")
+        ->check(CLI::IsMember({16, 32, 64}));
+  }
   for (CLI::App* command : {&train, &eval}) {
     add_size(*command, "--vocab-size", s.objective.vocab_size,
              "The columns that count, if the two models are padded differently");
@@ -178,11 +235,12 @@ int main(int argc, char** argv) try {
   if (argc > 1) refuse_unknown_command(app, argv[1]);
   CLI11_PARSE(app, argc, argv);
 
-  if (cache || train || eval) s.device = device_named(s.device_name);
+  if (cache || train || eval || generate) s.device = device_named(s.device_name);
   if (cache) distill::make_cache(s);
   if (importing) distill::import_cache(s);
   if (exporting) distill::export_model(s);
   if (eval) distill::evaluate(s);
+  if (generate) distill::generate(s);
   if (train && !distill::train(s)) return 130;
   flush_output();
   return 0;

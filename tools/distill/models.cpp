@@ -8,7 +8,12 @@ namespace distill {
 nn::ModelSpec read_config(const fs::path& path) {
   const fs::path file = fs::is_directory(path) ? path / "config.json" : path;
   const Json config = read_object(file);
-  return at_place(file, [&] { return nn::read_spec(config.dump()); });
+  try {
+    return nn::read_spec(config.dump());
+  } catch (const Error& error) {
+    fail("{}: {}. Any model can still teach through a cache: see fusel-distill import",
+         file.native(), error.what());
+  }
 }
 
 std::string model_hash(const fs::path& folder) {
@@ -63,11 +68,11 @@ void require_room_to_run(const std::vector<nn::ModelSpec>& models, Int tokens, c
                              s.batch, s.seq_len));
 }
 
-void with_memory_advice(const std::function<void()>& work, const char* more) {
+void with_memory_advice(const std::function<void()>& work, const char* advice) {
   try {
     work();
   } catch (const OutOfMemory& error) {
-    fail<OutOfMemory>("{}; a smaller --batch or --seq-len takes less{}", error.what(), more);
+    fail<OutOfMemory>("{}; {}", error.what(), advice);
   }
 }
 

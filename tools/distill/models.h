@@ -22,6 +22,7 @@ void require_room_to_run(const std::vector<nn::ModelSpec>& models, Int tokens,
                          const Settings& settings);
 
 /// Runs `work`, and adds the flags that help to an OutOfMemory.
-void with_memory_advice(const std::function<void()>& work, const char* more = "");
+void with_memory_advice(const std::function<void()>& work,
+                        const char* advice = "a smaller --batch or --seq-len takes less");
 
 }  // namespace distill

@@ -13,15 +13,15 @@ std::string file_hash(const fs::path& path) {
   return fs::is_regular_file(path) ? hash_of(MappedFile(path).text()) : "";
 }
 
-fs::path checked_output(const Settings& s) {
+fs::path checked_output(const fs::path& path, const Settings& s) {
   std::error_code absent;
   for (const std::string& input : {s.teacher, s.student, s.tokenizer, s.cache, s.run}) {
-    for (const fs::path& output : {fs::path(s.out), fs::path(s.out) / "config.json"}) {
+    for (const fs::path& output : {path, path / "config.json"}) {
       if (fs::equivalent(input, output, absent))
         fail("{}: this output is also an input", output.native());
     }
   }
-  return s.out;
+  return path;
 }
 
 [[noreturn]] void refuse_foreign(const fs::path& file) {
@@ -40,8 +40,8 @@ void refuse_model_in(const fs::path& folder) {
   }
 }
 
-OutputFolder::OutputFolder(const Settings& settings)
-    : path_(checked_output(settings)), lock_(path_) {
+OutputFolder::OutputFolder(const fs::path& path, const Settings& settings)
+    : path_(checked_output(path, settings)), lock_(path_) {
   {
     const OutputFile trial(path_ / "config.json");
   }  // A read-only folder should show at once.
@@ -141,6 +141,9 @@ void OutputFolder::save_model(const nn::Decoder& model, const Files& files) {
   }
   hashes_ = staged;
   write_manifest();
+}
+
+void OutputFolder::warn_if_it_has_no_tokenizer() const {
   if (!Tokenizer::read(path_).exists())
     say("warning: the model has no tokenizer; fusel-distill export --tokenizer DIR adds one\n");
 }

@@ -13,7 +13,7 @@ namespace distill {
 class OutputFolder {
  public:
   /// Locks the folder, which must be none of the command's inputs.
-  explicit OutputFolder(const Settings& settings);
+  OutputFolder(const fs::path& path, const Settings& settings);
 
   const fs::path& path() const { return path_; }
   bool has(const std::string& name) const;
@@ -27,6 +27,7 @@ class OutputFolder {
 
   /// `files` is a result of files_for_student().
   void save_model(const nn::Decoder& model, const Files& files);
+  void warn_if_it_has_no_tokenizer() const;
   void remove_model();
 
  private:

@@ -30,7 +30,8 @@ std::uintmax_t length_through(const fs::path& log, Int step) {
 }  // namespace
 
 RunFolder::RunFolder(const Settings& s)
-    : folder_(s),
+    : folder_(s.out, s),
+      evaluates_(!s.eval_tokens.empty()),
       checkpoint_(folder_.path() / checkpoint_name),
       log_path_(folder_.path() / "log.jsonl") {
   const bool has_checkpoint = folder_.has(checkpoint_name), has_log = folder_.has("log.jsonl");
@@ -56,6 +57,8 @@ RunFolder::RunFolder(const Settings& s)
   if (has_model && !has_run_)
     fail("{}: this folder holds another model, and no run; choose another --out", s.out);
   if (has_checkpoint && has_model && !folder_.has_manifest()) claim_unlisted_model();
+  if (evaluates_ || (s.overwrite && fs::is_directory(folder_.path() / "best")))
+    best_.emplace(folder_.path() / "best", s);
 }
 
 /// A run from before there were manifests has none. Its model is ours if it is the checkpoint's.
@@ -82,6 +85,7 @@ void RunFolder::require_room_for(const Files& files, const Files& originals) {
       folder_.claim(name);
   }
   folder_.require_room_for(files, has_run_);
+  if (best_ && evaluates_) best_->require_room_for(files, false);
 }
 
 void RunFolder::start(Int step) {
@@ -109,10 +113,20 @@ void RunFolder::save(const Checkpoint& checkpoint) {
   log.sync();
   file.sync();
   folder_.remove_model();
+  if (best_) best_->remove_model();
   file.commit();
   log.commit();
   keeps_earlier_run_ = false;
   start(checkpoint.step);
+}
+
+void RunFolder::save_best(const nn::Decoder& model, const Files& files) {
+  if (best_) best_->save_model(model, files);
+}
+
+void RunFolder::finish(const nn::Decoder& model, const Files& files) {
+  folder_.save_model(model, files);
+  folder_.warn_if_it_has_no_tokenizer();
 }
 
 const char* RunFolder::what_stands() const {

@@ -7,7 +7,8 @@
 
 namespace distill {
 
-/// A training run's folder: its checkpoint, its log, and in the end the model.
+/// A training run's folder: its checkpoint, its log, the best model in `best`, and in the end the
+/// last.
 class RunFolder {
  public:
   /// Refuses a folder that holds anything, unless told to resume or to overwrite.
@@ -25,7 +26,10 @@ class RunFolder {
   void log(const nlohmann::ordered_json& record);
   /// With --overwrite, this is when the earlier run goes.
   void save(const Checkpoint& checkpoint);
-  void finish(const nn::Decoder& model, const Files& files) { folder_.save_model(model, files); }
+  bool keeps_earlier_run() const { return keeps_earlier_run_; }
+  /// The earlier run must be gone.
+  void save_best(const nn::Decoder& model, const Files& files);
+  void finish(const nn::Decoder& model, const Files& files);
 
   /// Says what the user still has, for a run that must stop.
   const char* what_stands() const;
@@ -34,6 +38,8 @@ class RunFolder {
   void claim_unlisted_model();
 
   OutputFolder folder_;
+  std::optional<OutputFolder> best_;
+  bool evaluates_;
   fs::path checkpoint_, log_path_;
   bool has_run_, resumes_;
   bool keeps_earlier_run_;  // Until the first checkpoint, the log then waits in held_log_.

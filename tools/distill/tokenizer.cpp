@@ -137,6 +137,15 @@ bool Tokenizer::exists() const {
                              [](const auto& file) { return is_vocabulary_file(file.first); });
 }
 
+std::vector<Int> Tokenizer::stop_ids() const {
+  Json ids = member(parse(*this, generation_file), "eos_token_id");
+  if (ids.is_null()) ids = member(config_and_class_of(*this).first, "eos_token_id");
+  std::vector<Int> found;
+  for (const Json& id : ids)
+    found.push_back(integer_in(id, origin + ": eos_token_id", -1, INT32_MAX));
+  return found;
+}
+
 void require_same_ids(const Tokenizer& a, const Tokenizer& b, const Settings& settings) {
   if (settings.allow_tokenizer_mismatch || !a.exists() || !b.exists() || a.files == b.files) return;
   const std::map<Int, Token> first = vocabulary_of(a), second = vocabulary_of(b);

@@ -23,6 +23,9 @@ struct Tokenizer {
   /// Whether there is a vocabulary, and not just settings.
   bool exists() const;
 
+  /// The ids that end a generation: generation_config.json's, or else the model config's.
+  std::vector<Int> stop_ids() const;
+
   std::string origin{};  // Messages name this.
   Files files{};         // The model's config.json is among them, for its special tokens.
 };

@@ -1,14 +1,12 @@
+#include "feed.h"
 #include "flags.h"
-#include "inputs.h"
 #include "progress.h"
 #include "run_folder.h"
+#include "student.h"
 #include "trainer.h"
-
-#include <omp.h>
 
 #include <cmath>
 #include <csignal>
-#include <future>
 
 namespace distill {
 namespace {
@@ -33,6 +31,14 @@ void check_flags(const Settings& s) {
         "--cache");
   }
   flags::require_a_term(o);
+  if (s.on_policy == 0) return;
+  if (!(s.on_policy > 0)) fail("--on-policy cannot be {}", s.on_policy);
+  if (o.soft_weight == 0)
+    fail("--on-policy learns from the soft term alone, but --soft-weight is 0");
+  if (s.generation.max_new_tokens >= s.seq_len) {
+    fail("--max-new-tokens {} leaves no room for a prompt in --seq-len {}",
+         s.generation.max_new_tokens, s.seq_len);
+  }
 }
 
 /// It goes by the checkpoint's keys, so that a setting added later does not shut out an older run.
@@ -42,18 +48,16 @@ void require_same_recipe(const Json& begun, const Json& now, const fs::path& pat
     fail("{}: the run began with another {}: {:.200}", path.native(), item.key(),
          item.value().dump());
   }
+  for (const char* flag : {"--keep-layers", "--freeze", "--on-policy"}) {
+    if (!begun.is_null() && !begun.contains(flag) && now.contains(flag))
+      fail("{}: the run began without {}", path.native(), flag);
+  }
 }
 
-std::unique_ptr<nn::Decoder> make_student(const Settings& s, const Inputs& inputs,
-                                          const Checkpoint* resumed) {
-  if (resumed == nullptr) {
-    manual_seed(s.seed);
-    if (fs::is_directory(s.student)) return nn::Decoder::load(s.student, s.dtype, s.device);
-    return std::make_unique<nn::Decoder>(inputs.student.given.dump(), s.dtype, s.device);
-  }
-  Json config = inputs.student.given;
-  if (resumed->began_with == 1) config.erase("pad_token_id");
-  return nn::Decoder::from_state_dict(config.dump(), resumed->model, s.dtype, s.device);
+std::unique_ptr<nn::Decoder> resumed_student(const Settings& s, Json config,
+                                             const Checkpoint& resumed) {
+  if (resumed.began_with == 1) config.erase("pad_token_id");
+  return nn::Decoder::from_state_dict(config.dump(), resumed.model, s.dtype, s.device);
 }
 
 /// A run from its first check to its saved model.
@@ -65,19 +69,19 @@ class Run {
   bool go();
 
  private:
-  std::future<std::vector<data::Batch>> read_batches();
   nlohmann::ordered_json step(Progress& progress);
+  void require_finite_weights() const;
+  void keep_if_best(double nll);
   void save();
 
   const Settings& s_;
   RunFolder folder_;
   Checkpoint state_;
   Inputs inputs_;
-  data::Batches batches_;
+  Feed feed_;
   std::unique_ptr<nn::Decoder> teacher_, student_;
   std::unique_ptr<Trainer> trainer_;
   Int saved_step_;
-  Stream copies_{s_.device};
   std::future<std::vector<data::Batch>> next_batches_;
 };
 
@@ -86,9 +90,9 @@ Run::Run(const Settings& settings)
       folder_(s_),
       state_(folder_.resumes() ? Checkpoint::load(folder_.checkpoint_path()) : Checkpoint{}),
       inputs_(s_, folder_.resumes() ? &state_ : nullptr),
-      batches_(inputs_.batches(s_)),
+      feed_(s_, inputs_),
       saved_step_(state_.step) {
-  require_room_to_train(inputs_, batches_.max_time(), s_);
+  require_room_to_train(inputs_, feed_.max_time(), s_);
   const Json recipe = inputs_.recipe(s_, Checkpoint::current_version);
   require_same_recipe(state_.recipe, state_.version == 1 ? inputs_.recipe(s_, 1) : recipe,
                       folder_.checkpoint_path());
@@ -105,7 +109,9 @@ Run::Run(const Settings& settings)
 
   if (inputs_.teacher) teacher_ = nn::Decoder::load(s_.teacher, s_.dtype, s_.device);
   const auto build = [&] {
-    student_ = make_student(s_, inputs_, folder_.resumes() ? &state_ : nullptr);
+    student_ = folder_.resumes() ? resumed_student(s_, inputs_.student.given, state_)
+                                 : start_student(s_, inputs_.student);
+    freeze(*student_, s_.freeze);
     trainer_ = std::make_unique<Trainer>(s_, *student_, teacher_.get(), state_.began_with);
     if (folder_.resumes()) trainer_->restore(state_);
   };
@@ -114,29 +120,7 @@ Run::Run(const Settings& settings)
 
   // A mistake in the objective should show before anything is written.
   const NoGrad no_grad;
-  with_memory_advice([&] { trainer_->loss_of(batches_[0], s_.objective); });
-}
-
-/// Starts on the batches of the coming step. For a GPU they are read and copied by a thread and a
-/// stream of their own, during the step before. An error waits in the future for its own step.
-std::future<std::vector<data::Batch>> Run::read_batches() {
-  const bool ahead = s_.device.is_cuda();
-  const auto read = [this, ahead, first = state_.step * s_.accumulate,
-                     compute = current_stream(s_.device)] {
-    if (ahead) omp_set_num_threads(1);  // A new pool of threads would cost more than it saves.
-    const StreamGuard guard(copies_);
-    std::vector<data::Batch> parts;
-    for (Int i = 0; i < s_.accumulate; ++i) {
-      const data::Batch& batch = parts.emplace_back(batches_[first + i]);
-      for (const Tensor& x :
-           {batch.tokens, batch.labels, batch.ids, batch.logprobs, batch.tail_logprob}) {
-        if (x.defined()) x.record_stream(compute);
-      }
-    }
-    copies_.synchronize();
-    return parts;
-  };
-  return std::async(ahead ? std::launch::async : std::launch::deferred, read);
+  with_memory_advice([&] { trainer_->loss_of(feed_.sample(), s_.objective); });
 }
 
 nlohmann::ordered_json Run::step(Progress& progress) {
@@ -145,11 +129,14 @@ nlohmann::ordered_json Run::step(Progress& progress) {
   const std::vector<data::Batch> parts = next_batches_.get();
   Int counted = 0;
   for (const data::Batch& part : parts) counted += part.counted;
+  const bool on_policy = feed_.is_on_policy(state_.step);
+  LossOptions objective = s_.objective;
+  if (on_policy) objective.hard_weight = 0;  // The labels are the student's own draws.
   const double lr = nn::WarmupCosine{s_.lr, s_.warmup, s_.steps, s_.lr / 10}(state_.step++);
-  if (state_.step < s_.steps) next_batches_ = read_batches();
+  if (state_.step < s_.steps) next_batches_ = feed_.start(state_.step, *student_);
 
   // This is the step's only wait for the device. Weights that went bad in it are never saved.
-  const std::vector<double> found = trainer_->step(parts, lr).to_vector<double>();
+  const std::vector<double> found = trainer_->step(parts, objective, lr).to_vector<double>();
   const double loss = found[0], hard = found[1], soft = found[2], grad_norm = found[3];
   if (!std::isfinite(loss + grad_norm)) {
     fail("step {}: the loss is {} and the gradient's norm {}; {}", state_.step, loss, grad_norm,
@@ -159,24 +146,44 @@ nlohmann::ordered_json Run::step(Progress& progress) {
   const std::size_t peak = memory_stats(s_.device).peak_allocated_bytes;
   progress.show(state_.step, fmt::format("step {}/{}, loss {:.4f}, {:.0f} tokens a second, {} MiB",
                                          state_.step, s_.steps, loss, rate, peak >> 20));
-  return {{"step", state_.step},
-          {"loss", loss},
-          {"hard", hard},
-          {"soft", soft},
-          {"lr", lr},
-          {"grad_norm", grad_norm},
-          {"tokens", counted},
-          {"tokens_per_second", rate},
-          {"peak_bytes", peak},
-          {"seconds", ended}};
+  nlohmann::ordered_json record{{"step", state_.step},
+                                {"loss", loss},
+                                {"hard", hard},
+                                {"soft", soft},
+                                {"lr", lr},
+                                {"grad_norm", grad_norm},
+                                {"tokens", counted},
+                                {"tokens_per_second", rate},
+                                {"peak_bytes", peak},
+                                {"seconds", ended}};
+  if (s_.on_policy > 0) record["on_policy"] = on_policy;
+  return record;
 }
 
-void Run::save() {
-  if (state_.step == saved_step_) return;
+void Run::require_finite_weights() const {
   for (const Tensor& p : student_->parameters()) {
     if (!std::isfinite(sum(p.detach() * 0).item<double>()))
       fail("step {}: a weight is not finite; {}", state_.step, folder_.what_stands());
   }
+}
+
+void Run::keep_if_best(double nll) {
+  if (!std::isfinite(nll) || !inputs_.held_out) return;
+  // A resumed run may evaluate on other tokens, against which the earlier scores say nothing.
+  const std::string scored_on =
+      fmt::format("{} tokens of {}", s_.eval_max_tokens, inputs_.held_out->checksum());
+  if (member(state_.best, "scored_on") == scored_on && member(state_.best, "nll") <= nll) return;
+  require_finite_weights();
+  if (folder_.keeps_earlier_run()) save();
+  folder_.save_best(*student_, state_.files);
+  // Only now may a checkpoint say so.
+  state_.best = {{"nll", nll}, {"step", state_.step}, {"scored_on", scored_on}};
+  saved_step_ = -1;
+}
+
+void Run::save() {
+  if (state_.step == saved_step_) return;
+  require_finite_weights();
   trainer_->store(state_);
   folder_.save(state_);
   saved_step_ = state_.step;
@@ -186,13 +193,17 @@ bool Run::go() {
   for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, finish_this_step);
   folder_.start(state_.step);
   announce_device(s_);
+  feed_.announce();
+  if (inputs_.held_out_rows) announce_packing(s_.eval_tokens, *inputs_.held_out_rows);
   if (state_.step > 0) say("resuming after step {}\n", state_.step);
   Progress progress(state_.step, s_.steps);
-  next_batches_ = read_batches();
+  next_batches_ = feed_.start(state_.step, *student_);
   while (state_.step < s_.steps && interrupted == 0) {
     nlohmann::ordered_json record;
     with_memory_advice([&] { record = step(progress); },
-                       s_.recompute ? "" : ", and so does --recompute");
+                       s_.recompute
+                           ? "a smaller --batch or --seq-len takes less"
+                           : "a smaller --batch or --seq-len takes less, and so does --recompute");
     if (inputs_.held_out && (state_.step % s_.eval_every == 0 || state_.step == s_.steps)) {
       progress.end_line();
       const double nll = score(*student_, nullptr, *inputs_.held_out, s_.eval_max_tokens, s_).nll;
@@ -200,6 +211,7 @@ bool Run::go() {
       say("step {}: held-out perplexity {:.2f}\n", state_.step, std::exp(nll));
     }
     folder_.log(record);
+    if (record.contains("eval_nll")) keep_if_best(record["eval_nll"]);
     if (state_.step % s_.save_every == 0) save();
   }
   save();
@@ -210,6 +222,10 @@ bool Run::go() {
   }
   folder_.finish(*student_, state_.files);
   fmt::print("{}: the student after {} steps\n", s_.out, state_.step);
+  if (!state_.best.is_null()) {
+    say("{}: the best on the held-out tokens, after {} steps\n",
+        (fs::path(s_.out) / "best").native(), member(state_.best, "step").dump());
+  }
   return true;
 }
 

@@ -9,6 +9,8 @@ Trainer::Trainer(const Settings& s, nn::Decoder& student, nn::Decoder* teacher, 
       parameters_(student.parameters()),
       optimized_(student.named_parameters()),
       is_version_1_(began_with == 1) {
+  std::erase_if(parameters_, [](const Tensor& p) { return !p.requires_grad(); });
+  std::erase_if(optimized_, [](const auto& named) { return !named.second.requires_grad(); });
   student.set_options({.recompute = s.recompute, .fused = !is_version_1_});
   if (teacher != nullptr) teacher->set_options({.fused = !is_version_1_});
   const auto decays = [&](const auto& named) { return is_version_1_ || named.second.dim() > 1; };
@@ -24,9 +26,9 @@ Loss Trainer::loss_of(const data::Batch& batch, LossOptions options) const {
   // The teacher goes first, so that its activations are gone before the student's pile up.
   const Head theirs = [&] {
     const NoGrad no_grad;
-    return teacher_ != nullptr ? teacher_->head(batch.tokens) : Head{};
+    return teacher_ != nullptr ? teacher_->head(batch.tokens, batch.documents) : Head{};
   }();
-  const Head head = student_.head(batch.tokens);
+  const Head head = student_.head(batch.tokens, batch.documents);
   options.counted_rows = batch.counted;
   if (!batch.ids.defined() && teacher_ == nullptr)
     return cross_entropy(head, batch.labels, options);
@@ -37,8 +39,7 @@ Loss Trainer::loss_of(const data::Batch& batch, LossOptions options) const {
   return fusel::distill(head, theirs, options);
 }
 
-Tensor Trainer::step(const std::vector<data::Batch>& batches, double lr) {
-  LossOptions options = settings_.objective;
+Tensor Trainer::step(const std::vector<data::Batch>& batches, LossOptions options, double lr) {
   double counted = 0;
   for (const data::Batch& batch : batches) counted += static_cast<double>(batch.counted);
   options.divisor = counted;

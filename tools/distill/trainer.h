@@ -14,7 +14,7 @@ class Trainer {
 
   /// Queues one step on the mean loss over the counted rows of all these batches, without waiting
   /// for the device. The result holds the loss, its hard and soft terms, and the gradient's norm.
-  Tensor step(const std::vector<data::Batch>& batches, double lr);
+  Tensor step(const std::vector<data::Batch>& batches, LossOptions options, double lr);
 
   Loss loss_of(const data::Batch& batch, LossOptions options) const;
 

@@ -1,0 +1,78 @@
+#include <fusel/data/detail/collate.h>
+#include <fusel/tensor/detail/fail.h>
+#include <fusel/tensor/detail/impl.h>
+#include <fusel/tensor/factories.h>
+
+#include <algorithm>
+
+namespace fusel::data {
+
+using Int = std::int64_t;
+
+BatchOptions checked(const BatchOptions& options) {
+  if (options.batch_size >= 1 && options.seq_len >= 1) return options;
+  fail("Batches: batch_size is {} and seq_len {}, but both must be at least 1", options.batch_size,
+       options.seq_len);
+}
+
+Tensor moved(const Tensor& x, Device device) {
+  return x.defined() && x.device() != device ? copy_of(x, x.dtype(), device) : x;
+}
+
+Piece piece_of(const Document& document, Window window) {
+  const auto tokens = document.tokens.begin() + window.first;
+  const auto counted = document.counted.begin() + window.first + 1;
+  return {{from_vector(std::vector(tokens, tokens + window.length + 1))},
+          {counted, counted + window.length}};
+}
+
+Batch collate(const std::vector<std::vector<Piece>>& rows, bool packed, Device device) {
+  constexpr Int no_label = -100;
+  const Int size = std::ssize(rows);
+  Int time = 0, k = 0;
+  for (const std::vector<Piece>& row : rows) {
+    Int length = 0;
+    for (const auto& [content, labelled] : row) {
+      length += std::ssize(labelled);
+      if (content.ids.defined()) k = std::max(k, content.ids.size(1));
+    }
+    time = std::max(time, length);
+  }
+
+  std::vector<Int> labels, documents;
+  std::vector<std::pair<const CachedSequence*, Int>> places;
+  for (Int end = time; const std::vector<Piece>& row : rows) {
+    for (const auto& [content, labelled] : row) {
+      places.emplace_back(&content, std::ssize(labels));
+      documents.push_back(std::ssize(labelled));
+      const std::vector<Int> tokens = content.tokens.to_vector<Int>();
+      for (std::size_t t = 0; t < labelled.size(); ++t)
+        labels.push_back(labelled[t] ? tokens[t + 1] : no_label);
+    }
+    if (std::ssize(labels) < end) documents.push_back(end - std::ssize(labels));
+    labels.resize(end, no_label);
+    end += time;
+  }
+  const auto padded = [&](Tensor CachedSequence::* part, double padding, DType dtype) {
+    const Tensor& sample = places[0].first->*part;
+    if (!sample.defined()) return Tensor{};
+    const Tensor all =
+        full(sample.dim() == 2 ? Shape{size, time, k} : Shape{size, time}, padding, dtype);
+    for (const auto& [content, first] : places) {
+      const Tensor& own = content->*part;
+      const Shape shape = own.shape().with(0, own.size(0) - 1);
+      alias(all, shape, all.strides().without(0), first * all.stride(1))
+          .copy_(alias(own, shape, own.strides()));
+    }
+    return moved(all, device);
+  };
+  return {.tokens = padded(&CachedSequence::tokens, 0, DType::i64),
+          .labels = moved(from_vector(labels, {size, time}), device),
+          .ids = padded(&CachedSequence::ids, -1, DType::i32),
+          .logprobs = padded(&CachedSequence::logprobs, 0, DType::f32),
+          .tail_logprob = padded(&CachedSequence::tail_logprob, 0, DType::f32),
+          .counted = size * time - std::ranges::count(labels, no_label),
+          .documents = packed ? documents : std::vector<Int>{}};
+}
+
+}  // namespace fusel::data

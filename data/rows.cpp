@@ -1,0 +1,63 @@
+#include <fusel/data/rows.h>
+#include <fusel/tensor/detail/fail.h>
+
+#include <algorithm>
+#include <functional>
+#include <map>
+#include <numeric>
+#include <random>
+
+namespace fusel::data {
+
+using Int = std::int64_t;
+
+Rows::Rows(std::vector<Window> windows) : windows_(std::move(windows)), ends_(windows_.size()) {
+  std::iota(ends_.begin(), ends_.end(), 1);
+}
+
+Rows::Rows(const std::vector<Window>& windows, Int capacity) {
+  std::multimap<Int, Window, std::greater<>> left;
+  for (const Window& window : windows) {
+    if (window.length > capacity)
+      fail("Rows: a window of {} does not fit a row of {}", window.length, capacity);
+    left.emplace(window.length, window);
+  }
+  while (!left.empty()) {
+    for (Int room = capacity; !left.empty() && room >= left.rbegin()->first;) {
+      const Int shortest = left.rbegin()->first;
+      auto next = left.lower_bound(room);
+      // Where lengths are alike, the longest would often leave a hole that no window fits.
+      const Int hole = room - next->first;
+      if (room < capacity && hole > 0 && hole < shortest && room >= 2 * shortest)
+        next = left.lower_bound(room - shortest);
+      room -= next->first;
+      windows_.push_back(next->second);
+      left.erase(next);
+    }
+    ends_.push_back(std::ssize(windows_));
+  }
+}
+
+std::span<const Window> Rows::operator[](Int row) const {
+  return {windows_.begin() + (row > 0 ? ends_.at(row - 1) : 0), windows_.begin() + ends_.at(row)};
+}
+
+std::span<const Window> Rows::shuffled(Int number, std::uint64_t seed) {
+  if (const Int pass = number / size(); pass_and_seed_ != std::pair{pass, seed}) {
+    pass_and_seed_ = {pass, seed};
+    order_.resize(size());
+    std::iota(order_.begin(), order_.end(), 0);
+    // The order of std::shuffle differs between standard libraries, and a resumed run's must not.
+    std::mt19937_64 random(seed * 1000003 + pass);
+    for (Int i = size() - 1; i > 0; --i) std::swap(order_[i], order_[random() % (i + 1)]);
+  }
+  return (*this)[order_[number % size()]];
+}
+
+Int Rows::length(Int row) const {
+  Int total = 0;
+  for (const Window& window : (*this)[row]) total += window.length;
+  return total;
+}
+
+}  // namespace fusel::data

@@ -1,0 +1,49 @@
+"""Where the assistant's turns are in a conversation, whatever its chat template."""
+
+from collections.abc import Callable
+from os.path import commonprefix
+from typing import Any
+
+from .records import BadRecord
+
+Message = dict[str, Any]
+Render = Callable[[list[Message], bool], str]
+PROBE = "fusel-7f3a9c-probe"
+
+
+def clean(messages: Any) -> list[Message]:
+    """Parquet gives each message the keys of all, as None, and a content may be a list of parts."""
+    if not isinstance(messages, list) or not messages:
+        raise BadRecord("a conversation must be a list of at least one message")
+    cleaned = []
+    for number, given in enumerate(messages, 1):
+        if not isinstance(given, dict) or not isinstance(given.get("role"), str):
+            raise BadRecord(f'message {number} has no "role"')
+        message = {key: value for key, value in given.items() if value is not None}
+        content = message.get("content", "" if message.get("tool_calls") else None)
+        if isinstance(content, list):
+            texts = [part.get("text") if isinstance(part, dict) else None for part in content]
+            content = "".join(map(str, texts)) if all(isinstance(x, str) for x in texts) else None
+        if not isinstance(content, str):
+            raise BadRecord(f'message {number} has no "content" of text')
+        cleaned.append(message | {"content": content})
+    return cleaned
+
+
+def turn_span(render: Render, messages: list[Message], number: int, text: str) -> tuple[int, int]:
+    """Where an assistant's message starts in `text`, and where its end-of-turn token should be.
+
+    The renderings of a conversation's beginnings need not be prefixes of the whole: Qwen3 drops the
+    reasoning of earlier turns, and Phi-3 adds a token at the very end. So the message is found as
+    what changes when it is replaced.
+    """
+    probed = [*messages[:number], {"role": "assistant", "content": PROBE}, *messages[number + 1 :]]
+    before, found, after = render(probed, False).partition(PROBE)
+    if not found:
+        raise BadRecord(f"the chat template leaves out message {number + 1}, the assistant's")
+    start = len(commonprefix([before, text]))
+    end = len(text) - len(commonprefix([after[::-1], text[start:][::-1]]))
+    # What the template puts between the generation prompt and the content is the model's to write.
+    if number > 0 and text.startswith(prompt := render(messages[:number], True)):
+        start = len(prompt)
+    return start, end
