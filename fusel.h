@@ -11,10 +11,13 @@
 #include <fusel/data/import.h>
 #include <fusel/data/tokens.h>
 #include <fusel/io/safetensors.h>
+#include <fusel/losses/distances.h>
 #include <fusel/losses/log_probs.h>
 #include <fusel/losses/losses.h>
+#include <fusel/losses/map_logits.h>
 #include <fusel/losses/top_k.h>
 #include <fusel/nn/decoder.h>
+#include <fusel/nn/gradcheck.h>
 #include <fusel/nn/layers.h>
 #include <fusel/nn/module.h>
 #include <fusel/nn/optimizers.h>
@@ -27,6 +30,7 @@
 #include <fusel/ops/norm.h>
 #include <fusel/ops/products.h>
 #include <fusel/ops/reduce.h>
+#include <fusel/ops/sampling.h>
 #include <fusel/ops/softmax.h>
 #include <fusel/ops/unary.h>
 #include <fusel/ops/views.h>

@@ -23,7 +23,9 @@ void Segment::watch(const std::vector<Tensor>& tensors) {
 Tensor Segment::call() {
   const std::shared_ptr<void> restore(
       nullptr, [outer = std::exchange(running, this)](void*) { running = outer; });
-  return function_(inputs_);
+  Tensor result;
+  draws_.run([&] { result = function_(inputs_); });
+  return result;
 }
 
 Tensor Segment::run() {

@@ -10,7 +10,7 @@ namespace fusel {
 /// that. Tensors that f captures, such as a module's parameters, get their gradients as usual.
 ///
 /// f must do the same again: what it refers to must live until then, and be neither written to nor
-/// frozen or thawed. It draws no random numbers, and runs no backward pass of its own.
+/// frozen or thawed. It runs no backward pass of its own. Its random numbers are the same again.
 Tensor checkpoint(std::function<Tensor(const std::vector<Tensor>&)> f,
                   const std::vector<Tensor>& inputs);
 

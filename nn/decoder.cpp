@@ -120,11 +120,22 @@ void Decoder::save(const std::filesystem::path& folder) const {
 void Decoder::set_options(const DecoderOptions& options) { network_->options = options; }
 std::string Decoder::config_json() const { return network_->spec.given.dump(); }
 Int Decoder::vocab_size() const { return network_->spec.vocab_size; }
+Int Decoder::hidden_size() const { return network_->spec.hidden_size; }
+Int Decoder::num_layers() const { return std::ssize(network_->blocks); }
 Int Decoder::max_positions() const { return network_->spec.max_positions; }
 
 Head Decoder::head(const Tensor& tokens) const { return head(tokens, {}); }
 
 Head Decoder::head(const Tensor& tokens, const std::vector<Int>& documents) const {
+  return forward(tokens, {documents}).head;
+}
+
+DecoderOutput Decoder::forward(const Tensor& tokens, const ForwardOptions& options) const {
+  const auto& [documents, layers] = options;
+  for (const Int layer : layers) {
+    if (layer < 0 || layer >= num_layers())
+      fail("Decoder: there is no layer {} among {}", layer, num_layers());
+  }
   require_integer("Decoder", tokens, "tokens");
   if (tokens.dim() != 2) fail("Decoder: tokens must be [batch, time], not {}", tokens.shape());
   require_documents("Decoder", documents, tokens.size(0), tokens.size(1));
@@ -136,7 +147,7 @@ Head Decoder::head(const Tensor& tokens, const std::vector<Int>& documents) cons
   std::vector<Segment> segments;
   segments.reserve(documents.size());
   for (const Int length : documents) segments.push_back({0, length});
-  return (*network_)(tokens, segments);
+  return (*network_)(tokens, segments, {}, layers);
 }
 
 Tensor Decoder::logits(const Tensor& tokens) const { return logits_of(head(tokens)); }

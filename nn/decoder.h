@@ -15,6 +15,17 @@ struct DecoderOptions {
   bool fused = true;
 };
 
+struct ForwardOptions {
+  std::vector<std::int64_t> documents{};  ///< as in Decoder::head()
+  std::vector<std::int64_t> layers{};     ///< whose outputs are wanted, numbered from 0
+};
+
+struct DecoderOutput {
+  Head head{};
+  /// [batch, time, hidden_size] for each of `layers`. The last layer's is before the final norm.
+  std::vector<Tensor> hidden_states{};
+};
+
 struct GenerateOptions {
   std::int64_t max_new_tokens = 128;
   double temperature = 1;  ///< 0 takes the likeliest token
@@ -54,6 +65,8 @@ class Decoder : public Module {
   void set_options(const DecoderOptions& options);
 
   std::int64_t vocab_size() const;
+  std::int64_t hidden_size() const;
+  std::int64_t num_layers() const;
   /// The longest sequence that it takes.
   std::int64_t max_positions() const;
 
@@ -66,6 +79,9 @@ class Decoder : public Module {
   /// row. Each has its own positions and sees no other, so it scores as it does alone.
   Head head(const Tensor& tokens, const std::vector<std::int64_t>& documents) const;
   Tensor logits(const Tensor& tokens, const std::vector<std::int64_t>& documents) const;
+
+  /// head(), and the hidden states of chosen layers.
+  DecoderOutput forward(const Tensor& tokens, const ForwardOptions& options = {}) const;
 
   /// Continues each prompt with a KV cache, and returns the new tokens. They end with a stop id, at
   /// max_new_tokens, or where the model has no more positions.

@@ -113,9 +113,9 @@ Sequences Decoder::generate(const Sequences& prompts, const GenerateOptions& opt
           spec.layers.size(),
           KvCache(expand(from_vector(starts, {batch, 1}).to(device), slots).contiguous()));
     }
-    const std::vector<Int> drawn =
-        sample(network(from_vector(input.ids, {batch, time}).to(device), input.segments, caches),
-               options, step);
+    const std::vector<Int> drawn = sample(
+        network(from_vector(input.ids, {batch, time}).to(device), input.segments, caches).head,
+        options, step);
 
     for (Int i = 0; i < batch; ++i) {
       if (!running[i]) continue;

@@ -2,6 +2,7 @@
 #include <fusel/ops/indexing.h>
 #include <fusel/ops/norm.h>
 #include <fusel/ops/products.h>
+#include <fusel/ops/sampling.h>
 #include <fusel/ops/views.h>
 #include <fusel/tensor/factories.h>
 #include <fusel/tensor/random.h>
@@ -60,5 +61,7 @@ RMSNorm::RMSNorm(Tensor given_weight, double eps) : weight(std::move(given_weigh
 }
 
 Tensor RMSNorm::operator()(const Tensor& x) const { return rms_norm(x, weight, eps); }
+
+Tensor Dropout::operator()(const Tensor& x) const { return dropout(x, p, is_training()); }
 
 }  // namespace fusel::nn

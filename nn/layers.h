@@ -65,4 +65,14 @@ class RMSNorm : public Module {
   double eps;
 };
 
+/// dropout() while the module is training.
+class Dropout : public Module {
+ public:
+  explicit Dropout(double p = 0.5) : p(p) {}
+
+  Tensor operator()(const Tensor& x) const;
+
+  double p;
+};
+
 }  // namespace fusel::nn

@@ -1,4 +1,3 @@
-#include <fusel/autograd/grad_mode.h>
 #include <fusel/nn/detail/state.h>
 #include <fusel/nn/module.h>
 #include <fusel/tensor/detail/check.h>
@@ -11,18 +10,19 @@ namespace {
 
 /// All are converted before any is replaced, so running out of memory changes nothing.
 template <class Target>
-void convert_all(const std::vector<Tensor>& parameters, Target target) {
-  const NoGrad no_grad;
+void convert_all(const std::vector<Tensor>& tensors, Target target) {
   std::vector<Tensor> converted;
-  converted.reserve(parameters.size());
-  for (const Tensor& parameter : parameters) converted.push_back(parameter.to(target).detach());
-  for (std::size_t i = 0; i < parameters.size(); ++i) {
-    TensorImpl& own = impl(parameters[i]);
-    const TensorImpl& other = impl(converted[i]);
-    std::tie(own.storage, own.strides, own.offset, own.dtype) =
-        std::tie(other.storage, other.strides, other.offset, other.dtype);
-    parameters[i].set_grad({});
+  converted.reserve(tensors.size());
+  for (const Tensor& x : tensors) converted.push_back(x.detach().to(target).detach());
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    swap_elements(tensors[i], converted[i]);
+    tensors[i].set_grad({});
   }
+}
+
+void drop_repeats(NamedTensors& all) {
+  std::unordered_set<const TensorImpl*> seen;
+  std::erase_if(all, [&](const auto& entry) { return !seen.insert(&impl(entry.second)).second; });
 }
 
 void link(const Tensor& parameter, const std::string& name, const Tensor* member) {
@@ -79,9 +79,23 @@ NamedTensors Module::named_parameters() const {
       all.emplace_back(fmt::format("{}.{}", prefix, name), parameter);
     }
   }
-  std::unordered_set<const TensorImpl*> seen;
-  std::erase_if(all, [&](const auto& entry) { return !seen.insert(&impl(entry.second)).second; });
+  drop_repeats(all);
   return all;
+}
+
+NamedTensors Module::named_buffers() const {
+  NamedTensors all = buffers_;
+  for (const auto& [prefix, child] : children_) {
+    for (const auto& [name, buffer] : child->named_buffers())
+      all.emplace_back(fmt::format("{}.{}", prefix, name), buffer);
+  }
+  drop_repeats(all);
+  return all;
+}
+
+void Module::train(bool training) {
+  training_ = training;
+  for (const auto& [name, child] : children_) child->train(training);
 }
 
 std::vector<Tensor> Module::parameters() const {
@@ -97,21 +111,44 @@ void Module::zero_grad() const {
 StateDict Module::state_dict() const {
   StateDict state;
   for (const auto& [name, parameter] : named_parameters()) state[name] = parameter.detach();
+  for (const auto& [name, buffer] : named_buffers()) state[name] = buffer.detach();
   return state;
 }
 
 void Module::load_state_dict(const StateDict& state) const { copy_state(state_dict(), state); }
 
-void Module::to(DType dtype) {
-  if (!is_floating(dtype)) fail("Module::to: parameters must be floating, not {}", dtype);
-  convert_all(parameters(), dtype);
+IncompatibleKeys Module::load_state_dict(const StateDict& state, bool strict) const {
+  StateDict own = state_dict(), given = state;
+  IncompatibleKeys skipped;
+  const auto skip = [](StateDict& from, const StateDict& other, std::vector<std::string>& names) {
+    std::erase_if(from, [&](const auto& entry) {
+      if (!other.contains(entry.first)) names.push_back(entry.first);
+      return !other.contains(entry.first);
+    });
+  };
+  if (!strict) {
+    skip(own, given, skipped.missing_keys);
+    skip(given, own, skipped.unexpected_keys);
+  }
+  copy_state(own, given);
+  return skipped;
 }
 
-void Module::to(Device device) { convert_all(parameters(), device); }
+void Module::to(DType dtype) {
+  if (!is_floating(dtype)) fail("Module::to: parameters must be floating, not {}", dtype);
+  convert_all(floating_state(*this), dtype);
+}
+
+void Module::to(Device device) {
+  std::vector<Tensor> all = parameters();
+  for (const auto& [name, buffer] : named_buffers()) all.push_back(buffer);
+  convert_all(all, device);
+}
 
 void Module::require_new(const std::string& name) const {
   if (name.empty()) fail("Module: a parameter or child needs a name");
   if (std::ranges::count(parameters_, name, &Parameter::name) > 0 ||
+      std::ranges::count(buffers_, name, &NamedTensors::value_type::first) > 0 ||
       std::ranges::any_of(children_, [&](const auto& child) { return child.first == name; })) {
     fail("Module: the name \"{}\" is already registered", name);
   }
@@ -136,6 +173,12 @@ void Module::register_parameter(const std::string& name, Tensor* member) {
     parameters_.push_back({name, {}, nullptr});
   }
   parameters_.back().member = member;
+}
+
+Tensor Module::register_buffer(const std::string& name, const Tensor& value) {
+  require_defined("register_buffer", value, name.c_str());
+  require_new(name);
+  return buffers_.emplace_back(name, packed(value.requires_grad() ? value.detach() : value)).second;
 }
 
 void Module::register_module(const std::string& name, Module& child) {

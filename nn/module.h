@@ -2,12 +2,18 @@
 
 #include <fusel/io/safetensors.h>
 
+#include <deque>
 #include <string>
 #include <utility>
 
 namespace fusel::nn {
 
 using NamedTensors = std::vector<std::pair<std::string, Tensor>>;
+
+/// What load_state_dict() left out, when it was not strict.
+struct IncompatibleKeys {
+  std::vector<std::string> missing_keys{}, unexpected_keys{};
+};
 
 /// The base of a model. Keep parameters and child modules as members, and register them in the
 /// constructor. A module refers to its children, so it can be neither copied nor moved.
@@ -23,14 +29,25 @@ class Module {
   std::vector<Tensor> parameters() const;
   void zero_grad() const;
 
-  /// The parameters by name, without history. They share their elements with the module.
+  /// The same for the state that is not trained.
+  NamedTensors named_buffers() const;
+
+  /// Sets is_training() here and in every child. A module starts in training.
+  void train(bool training = true);
+  void eval() { train(false); }
+  bool is_training() const { return training_; }
+
+  /// The parameters and the buffers by name, without history. They share their elements with the
+  /// module.
   StateDict state_dict() const;
   /// Copies values in, from any dtype and device. Unless names and shapes all match, it throws and
   /// changes nothing.
   void load_state_dict(const StateDict& state) const;
+  /// Unless `strict`, the names that only one side has are skipped and returned.
+  IncompatibleKeys load_state_dict(const StateDict& state, bool strict) const;
 
-  /// Converts the parameters in place, so that every handle to one sees the change, and drops their
-  /// gradients.
+  /// Converts the parameters and the buffers in place, so that every handle to one sees the change,
+  /// and drops their gradients. A buffer that is not floating keeps its dtype.
   void to(DType dtype);
   void to(Device device);
 
@@ -41,6 +58,8 @@ class Module {
   /// Makes a member a parameter, and follows it: a leaf that is assigned to the member later takes
   /// its place, as in `out.weight = embed.weight`. The member may be undefined for now.
   void register_parameter(const std::string& name, Tensor* member);
+  /// Returns a tensor that is saved and moved with the module, but not trained. Change it in place.
+  Tensor register_buffer(const std::string& name, const Tensor& value);
   /// `child` must live as long as this module.
   void register_module(const std::string& name, Module& child);
 
@@ -56,6 +75,38 @@ class Module {
 
   mutable std::vector<Parameter> parameters_;
   std::vector<std::pair<std::string, Module*>> children_;
+  NamedTensors buffers_;
+  bool training_ = true;
+};
+
+/// Owns modules of one type, as the children "0", "1" and so on.
+template <class M>
+class ModuleList : public Module {
+ public:
+  ModuleList() = default;
+  /// `count` modules, each made from `args`.
+  template <class... Args>
+  explicit ModuleList(std::size_t count, const Args&... args) {
+    while (size() < count) emplace_back(args...);
+  }
+
+  template <class... Args>
+  M& emplace_back(Args&&... args) {
+    M& made = modules_.emplace_back(std::forward<Args>(args)...);
+    register_module(std::to_string(size() - 1), made);
+    return made;
+  }
+
+  std::size_t size() const { return modules_.size(); }
+  M& operator[](std::size_t i) { return modules_.at(i); }
+  const M& operator[](std::size_t i) const { return modules_.at(i); }
+  auto begin() { return modules_.begin(); }
+  auto end() { return modules_.end(); }
+  auto begin() const { return modules_.begin(); }
+  auto end() const { return modules_.end(); }
+
+ private:
+  std::deque<M> modules_;  // A deque never moves its elements.
 };
 
 }  // namespace fusel::nn

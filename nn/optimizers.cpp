@@ -109,6 +109,9 @@ Optimizer::Optimizer(const char* name, const std::vector<Tensor>& parameters, do
 
 void Optimizer::add_param_group(const ParamGroup& group) {
   require_within(name_, "weight_decay", group.weight_decay.value_or(0));
+  require_within(name_, "lr", group.lr.value_or(0));
+  if (group.lr && lr_ == 0)
+    fail("{}: a group's lr follows the optimizer's, which cannot be 0 now", name_);
   std::unordered_set<const TensorImpl*> seen;
   for (const Slot& slot : slots_) seen.insert(&impl(slot.parameter));
   for (const Tensor& parameter : group.params) {
@@ -124,7 +127,8 @@ void Optimizer::add_param_group(const ParamGroup& group) {
   for (const Tensor& parameter : group.params) {
     slots_.push_back({.parameter = parameter,
                       .moments = std::vector<Tensor>(moments_),
-                      .weight_decay = group.weight_decay});
+                      .weight_decay = group.weight_decay,
+                      .lr_factor = group.lr ? *group.lr / lr_ : 1});
   }
 }
 
@@ -240,7 +244,7 @@ void SGD::update(const Slot& slot) {
       slot.parameter,
       kernels::SgdUpdate{.weights = weights(slot.parameter, slot.master),
                          .velocity = span(slot.moments.empty() ? Tensor{} : slot.moments[0]),
-                         .lr = lr(),
+                         .lr = lr() * slot.lr_factor,
                          .momentum = options_.momentum,
                          .weight_decay = slot.weight_decay.value_or(options_.weight_decay)});
 }
@@ -262,16 +266,17 @@ void AdamW::update_all(const std::vector<const Slot*>& slots, const Tensor& fact
   const auto kernel_of = [&](std::size_t i) {
     const Slot& slot = *slots[i];
     const auto warmed = [&](double beta) { return 1 - std::pow(beta, slot.steps); };
-    return kernels::AdamWUpdate{.weights = weights(slot.parameter, slot.master),
-                                .first = span(slot.moments[0]),
-                                .second = span(slot.moments[1]),
-                                .grad_factor = span(factors[i]).data,
-                                .rate1 = 1 - options_.beta1,
-                                .rate2 = 1 - options_.beta2,
-                                .eps = options_.eps,
-                                .decay = lr() * slot.weight_decay.value_or(options_.weight_decay),
-                                .step_size = lr() / warmed(options_.beta1),
-                                .second_scale = 1 / warmed(options_.beta2)};
+    return kernels::AdamWUpdate{
+        .weights = weights(slot.parameter, slot.master),
+        .first = span(slot.moments[0]),
+        .second = span(slot.moments[1]),
+        .grad_factor = span(factors[i]).data,
+        .rate1 = 1 - options_.beta1,
+        .rate2 = 1 - options_.beta2,
+        .eps = options_.eps,
+        .decay = lr() * slot.lr_factor * slot.weight_decay.value_or(options_.weight_decay),
+        .step_size = lr() * slot.lr_factor / warmed(options_.beta1),
+        .second_scale = 1 / warmed(options_.beta2)};
   };
   in_lists(parameters, kernel_of, [](const auto& list, kernels::Grid grid, Device device) {
     launch(device, grid, kernels::ForEach<kernels::AdamWUpdate>{list});

@@ -10,6 +10,8 @@ namespace fusel::nn {
 struct ParamGroup {
   std::vector<Tensor> params{};
   std::optional<double> weight_decay{};
+  /// It keeps its ratio to the optimizer's own when set_lr() changes that.
+  std::optional<double> lr{};
 };
 
 /// Updates each parameter that has a gradient. A 16-bit parameter gets an f32
@@ -46,6 +48,7 @@ class Optimizer {
     std::vector<Tensor> moments{};
     std::int64_t steps = 0;  // The step in progress is included.
     std::optional<double> weight_decay{};
+    double lr_factor = 1;
     std::weak_ptr<const void> derived{};  // See require_in_use().
   };
 

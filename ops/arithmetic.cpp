@@ -1,7 +1,11 @@
 #include <fusel/autograd/record.h>
 #include <fusel/ops/arithmetic.h>
 #include <fusel/ops/detail/raw.h>
+#include <fusel/ops/reduce.h>
+#include <fusel/ops/unary.h>
 #include <fusel/tensor/factories.h>
+
+#include <utility>
 
 namespace fusel {
 namespace {
@@ -90,6 +94,29 @@ Tensor compare(const char* op, Fn fn, const Operand& a, const Operand& b) {
   return map(op, DType::boolean, fn, {alike(a), alike(b)});
 }
 
+/// `result` as a replacement for x, whose shape it must have, in x's dtype.
+Tensor in_place_of(const char* op, const Tensor& x, const Tensor& result) {
+  if (result.shape() != x.shape())
+    fail("{}: the result would have shape {}, not {}", op, result.shape(), x.shape());
+  if (category(result.dtype()) > category(x.dtype()))
+    fail("{}: a result of {} cannot be stored in a tensor of {}", op, result.dtype(), x.dtype());
+  return result.to(x.dtype());
+}
+
+bool has_history(const Tensor& a, const Operand& b) {
+  return needs_grad(a) || needs_grad(b.tensor());
+}
+
+/// A write in place has no history. So a result that needs one can only replace the handle, which
+/// would not reach a parameter's other handles, or the tensor that a view is a part of.
+Tensor& rebind(const char* op, Tensor& a, const Tensor& result) {
+  if (needs_grad(a) && a.is_leaf())
+    fail("{}: a leaf that requires a gradient can only change under NoGrad", op);
+  if (a.is_leaf() && a.dim() > 0 && !spans_storage(a))
+    fail("{}: autograd does not follow a write to part of a tensor; use cat() or scatter()", op);
+  return a = in_place_of(op, a, result);
+}
+
 }  // namespace
 
 Tensor operator+(const Operand& a, const Operand& b) { return add("add", a, b, 1); }
@@ -110,6 +137,49 @@ Tensor operator/(const Operand& a, const Operand& b) {
                        [](int side, const Tensor& g, const Operand& a, const Operand& b) {
                          return side == 0 ? g / b : map("div", g.dtype(), Fn::div_grad, {g, a, b});
                        });
+}
+
+Tensor pow(const Operand& base, const Operand& exponent) {
+  const DType dtype = result_dtype("pow", base, exponent);
+  if (!is_floating(dtype)) fail("pow: the base or the exponent must be floating");
+  const Tensor y = map("pow", dtype, Fn::pow, {base, exponent});
+  return record_binary("pow", y, base, exponent, keep(base.tensor(), exponent.tensor()),
+                       [](int side, const Tensor& g, const Operand& a, const Operand& b) {
+                         return map("pow", g.dtype(),
+                                    side == 0 ? Fn::pow_base_grad : Fn::pow_exponent_grad,
+                                    {g, a, b});
+                       });
+}
+
+Tensor operator+=(const Tensor& a, const Operand& b) { return a.add_(b); }
+Tensor operator-=(const Tensor& a, const Operand& b) { return a.add_(b, -1); }
+Tensor operator*=(const Tensor& a, const Operand& b) { return a.mul_(b); }
+Tensor operator/=(const Tensor& a, const Operand& b) {
+  return a.copy_(in_place_of("/=", a, a / b));
+}
+
+Tensor& operator+=(Tensor& a, const Operand& b) {
+  if (has_history(a, b)) return rebind("+=", a, a + b);
+  std::as_const(a) += b;
+  return a;
+}
+
+Tensor& operator-=(Tensor& a, const Operand& b) {
+  if (has_history(a, b)) return rebind("-=", a, a - b);
+  std::as_const(a) -= b;
+  return a;
+}
+
+Tensor& operator*=(Tensor& a, const Operand& b) {
+  if (has_history(a, b)) return rebind("*=", a, a * b);
+  std::as_const(a) *= b;
+  return a;
+}
+
+Tensor& operator/=(Tensor& a, const Operand& b) {
+  if (has_history(a, b)) return rebind("/=", a, a / b);
+  std::as_const(a) /= b;
+  return a;
 }
 
 Tensor maximum(const Operand& a, const Operand& b) {
@@ -141,6 +211,22 @@ Tensor where(const Tensor& condition, const Operand& a, const Operand& b) {
                        [](int side, const Tensor& g, const Operand& kept, auto&) {
                          return side == 0 ? where(kept.tensor(), g, 0) : where(kept.tensor(), 0, g);
                        });
+}
+
+Tensor masked_fill(const Tensor& x, const Tensor& mask, const Operand& value) {
+  require_defined("masked_fill", x);
+  return in_place_of("masked_fill", x, where(mask, value, x));
+}
+
+bool allclose(const Tensor& a, const Tensor& b, double rtol, double atol, bool equal_nan) {
+  require_same_device("allclose", a, "a", b, "b");
+  if (!(rtol >= 0 && atol >= 0)) fail("allclose: rtol and atol cannot be {} and {}", rtol, atol);
+  const Tensor x = a.detach().to(DType::f64), y = b.detach().to(DType::f64), gap = abs(x - y);
+  // An infinity is close to itself alone, however large the tolerance.
+  Tensor close = logical_or(
+      x == y, logical_and(gap <= atol + rtol * abs(y), gap < kernels::infinity<double>()));
+  if (equal_nan) close = logical_or(close, logical_and(x != x, y != y));
+  return sum(close).item<std::int64_t>() == close.numel();
 }
 
 Tensor operator==(const Operand& a, const Operand& b) { return compare("eq", Fn::equal, a, b); }

@@ -89,6 +89,17 @@ Tensor gather(const Tensor& x, int dim, const Tensor& index) {
   return take("gather", x, dim, index);
 }
 
+Tensor index_select(const Tensor& x, int dim, const Tensor& index) {
+  const char* op = "index_select";
+  dim = wrap_dim(op, dim, x);
+  require_integer(op, index, "index");
+  require_same_device(op, x, "input", index, "index");
+  if (index.dim() > 1) fail("{}: index must be a vector, but has shape {}", op, index.shape());
+  Tensor along = flatten(index);
+  for (int d = dim + 1; d < x.dim(); ++d) along = unsqueeze(along, -1);
+  return take(op, x, dim, expand(along, x.shape().with(dim, index.numel())));
+}
+
 Tensor scatter(const Tensor& x, int dim, const Tensor& index, const Operand& source) {
   return place("scatter", Move::put, x, dim, index, source);
 }

@@ -14,6 +14,8 @@ namespace fusel {
 /// out[i][j] = x[i][index[i][j]] for dim 1, and likewise for any rank. `index` has x's rank, and is
 /// no larger in the other dimensions.
 Tensor gather(const Tensor& x, int dim, const Tensor& index);
+/// The entries of `dim` that the vector `index` lists.
+Tensor index_select(const Tensor& x, int dim, const Tensor& index);
 
 /// A copy of x with out[i][index[i][j]] = source[i][j]. Of repeated indices, any one may win.
 Tensor scatter(const Tensor& x, int dim, const Tensor& index, const Operand& source);

@@ -5,6 +5,7 @@
 #include <fusel/ops/kernels/reduce.h>
 #include <fusel/ops/kernels/topk.h>
 #include <fusel/ops/reduce.h>
+#include <fusel/ops/unary.h>
 #include <fusel/ops/views.h>
 #include <fusel/tensor/backend/launch.h>
 #include <fusel/tensor/factories.h>
@@ -16,6 +17,9 @@ using kernels::ceil_div;
 using kernels::SumLanes;
 using kernels::SumSlabs;
 
+/// A longer lane is reduced in parts, so that a few of them can fill the device.
+constexpr std::int64_t longest_part = 1 << 16;
+
 struct Sum {
   DType dtype;
   double divisor = 1;
@@ -24,7 +28,6 @@ struct Sum {
 
 /// Keeps `dim`, with size 1.
 Tensor sum_along(const Tensor& input, int dim, Sum how) {
-  constexpr std::int64_t longest_part = 1 << 16;
   const Tensor x = packed(input);
   const kernels::Lanes in = lanes(x, dim);
   const auto [count, length, compute] = lane_grid(x, dim);
@@ -68,6 +71,53 @@ Tensor flat(const char* op, const Tensor& x) {
   return flatten(x);
 }
 
+Tensor scan(const Tensor& input, int dim, bool reversed, DType dtype) {
+  const Tensor x = packed(input);
+  Tensor y = empty(x.shape(), dtype, x.device()), totals;
+  if (x.numel() == 0) return y;
+  const kernels::Lanes in = lanes(x, dim);
+  const std::int64_t slabs = ceil_div(in.length, SumSlabs::depth);
+  const kernels::Grid grid{extent(x, 0, dim) * slabs, in.inner, compute_dtype(x.dtype())};
+  if (slabs > 1) {
+    totals = empty(x.shape().with(dim, slabs), grid.compute, x.device());
+    launch(x.device(), grid, SumSlabs{in, span(totals)});
+    totals = scan(totals, dim, reversed, grid.compute);
+  }
+  launch(x.device(), grid, kernels::ScanSlabs{in, span(totals), span(y), reversed});
+  return y;
+}
+
+/// The first index of the maximum or the minimum. Keeps `dim`, with size 1.
+Tensor best_index(const char* op, const Tensor& input, int dim, bool smallest) {
+  dim = wrap_dim(op, dim, input);
+  if (input.size(dim) == 0) fail("{}: dimension {} of {} is empty", op, dim, input.shape());
+  const Tensor x = packed(input).detach();
+  const auto [count, length, compute] = lane_grid(x, dim);
+  const std::int64_t parts = lanes(x, dim).inner == 1 ? ceil_div(length, longest_part) : 1;
+  Tensor found = empty(x.shape().with(dim, parts), DType::i64, x.device());
+  launch(x.device(), {count * parts, parts > 1 ? longest_part : length, compute},
+         kernels::Argmax{lanes(x, dim), static_cast<std::int64_t*>(found.data_ptr()), parts,
+                         smallest});
+  if (parts == 1) return found;
+  return gather(found, dim, best_index(op, gather(x, dim, found), dim, smallest));
+}
+
+ValuesIndices best_along(const char* op, const Tensor& x, int dim, bool keepdim, bool smallest) {
+  const Tensor indices = best_index(op, x, dim, smallest), values = gather(x, dim, indices);
+  if (keepdim) return {values, indices};
+  return {squeeze(values, dim), squeeze(indices, dim)};
+}
+
+Tensor best_of_all(const char* op, const Tensor& x, bool smallest) {
+  require_defined(op, x);
+  const Tensor y = best_along(op, flatten(x.detach()), 0, false, smallest).values;
+  return record(op, y, {.inputs = {x}, .saved = {x, y}}, [](const Backward& pass) {
+    const Tensor& x = pass.saved(0);
+    const Tensor chosen = logical_or(x == pass.saved(1), x != x);
+    return Grads{where(chosen, pass.grad() / sum(chosen), 0)};
+  });
+}
+
 }  // namespace
 
 Tensor sum_to(const Tensor& x, const Shape& shape) {
@@ -92,33 +142,51 @@ Tensor sum(const Tensor& x, int dim, bool keepdim) { return total("sum", x, dim,
 Tensor mean(const Tensor& x) { return mean(flat("mean", x), 0); }
 Tensor mean(const Tensor& x, int dim, bool keepdim) { return total("mean", x, dim, keepdim, true); }
 
+Tensor cumsum(const Tensor& x, int dim) {
+  dim = wrap_dim("cumsum", dim, x);
+  const Tensor y = scan(x, dim, false, is_floating(x.dtype()) ? x.dtype() : DType::i64);
+  return record("cumsum", y, {.inputs = {x}}, [dim](const Backward& pass) {
+    return Grads{scan(pass.grad(), dim, true, pass.grad().dtype())};
+  });
+}
+
+Tensor norm(const Tensor& x, double p) { return norm(flat("norm", x), p, 0); }
+
+Tensor norm(const Tensor& x, double p, int dim, bool keepdim) {
+  require_floating("norm", x);
+  dim = wrap_dim("norm", dim, x);
+  if (!(p >= 1)) fail("norm: p must be at least 1, but is {}", p);
+  if (std::isinf(p)) return max(abs(x), dim, keepdim).values;
+  const DType compute = compute_dtype(x.dtype());
+  const Tensor y = p == 2 ? sqrt(sum_along(x.detach(), dim, {compute, 1, true}))
+                          : pow(sum(pow(abs(x.detach().to(compute)), p), dim, true), 1 / p);
+  const Tensor result =
+      record("norm", y.to(x.dtype()), {.inputs = {x}, .saved = {x, y}}, [p](const Backward& pass) {
+        // The slope is sign(x) · (|x| / y)^(p - 1).
+        const Tensor &x = pass.saved(0), y = where(pass.saved(1) == 0, 1, pass.saved(1));
+        if (p == 2) return Grads{x * (pass.grad() / y)};
+        return Grads{
+            map("norm", x.dtype(), Fn::abs_grad, {pass.grad() * pow(abs(x) / y, p - 1), x})};
+      });
+  return keepdim ? result : squeeze(result, dim);
+}
+
 Tensor argmax(const Tensor& x) { return argmax(flat("argmax", x), 0); }
 
-Tensor argmax(const Tensor& input, int dim, bool keepdim) {
-  dim = wrap_dim("argmax", dim, input);
-  if (input.size(dim) == 0) fail("argmax: dimension {} of {} is empty", dim, input.shape());
-  const Tensor x = packed(input), y = empty(x.shape().with(dim, 1), DType::i64, x.device());
-  launch(x.device(), lane_grid(x, dim),
-         kernels::Argmax{lanes(x, dim), static_cast<std::int64_t*>(y.data_ptr())});
+Tensor argmax(const Tensor& x, int dim, bool keepdim) {
+  const Tensor y = best_index("argmax", x, dim, false);
   return keepdim ? y : squeeze(y, dim);
 }
 
+Tensor max(const Tensor& x) { return best_of_all("max", x, false); }
+Tensor min(const Tensor& x) { return best_of_all("min", x, true); }
+
 ValuesIndices max(const Tensor& x, int dim, bool keepdim) {
-  if (x.size(wrap_dim("max", dim, x)) == 0)
-    fail("max: dimension {} of {} is empty", dim, x.shape());
-  const Tensor indices = argmax(x, dim, true), values = gather(x, dim, indices);
-  if (keepdim) return {values, indices};
-  return {squeeze(values, dim), squeeze(indices, dim)};
+  return best_along("max", x, dim, keepdim, false);
 }
 
-Tensor max(const Tensor& x) {
-  require_defined("max", x);
-  const Tensor y = max(flatten(x.detach()), 0).values;
-  return record("max", y, {.inputs = {x}, .saved = {x, y}}, [](const Backward& pass) {
-    const Tensor& x = pass.saved(0);
-    const Tensor chosen = logical_or(x == pass.saved(1), x != x);
-    return Grads{where(chosen, pass.grad() / sum(chosen), 0)};
-  });
+ValuesIndices min(const Tensor& x, int dim, bool keepdim) {
+  return best_along("min", x, dim, keepdim, true);
 }
 
 ValuesIndices topk(const Tensor& input, std::int64_t k, int dim, bool largest) {

@@ -36,6 +36,13 @@ Tensor sqrt(const Tensor& x) { return apply({"sqrt", Fn::sqrt, Fn::sqrt_grad, Un
 Tensor tanh(const Tensor& x) { return apply({"tanh", Fn::tanh, Fn::tanh_grad, Unary::output}, x); }
 Tensor log(const Tensor& x) { return apply({"log", Fn::log, Fn::div, Unary::input}, x); }
 Tensor silu(const Tensor& x) { return apply({"silu", Fn::silu, Fn::silu_grad, Unary::input}, x); }
+Tensor sin(const Tensor& x) { return apply({"sin", Fn::sin, Fn::sin_grad, Unary::input}, x); }
+Tensor cos(const Tensor& x) { return apply({"cos", Fn::cos, Fn::cos_grad, Unary::input}, x); }
+
+Tensor sigmoid(const Tensor& x) {
+  return apply({"sigmoid", Fn::sigmoid, Fn::sigmoid_grad, Unary::output}, x);
+}
+
 Tensor abs(const Tensor& x) {
   return apply_to_any({"abs", Fn::abs, Fn::abs_grad, Unary::input}, x);
 }

@@ -11,10 +11,13 @@ namespace fusel {
 Tensor exp(const Tensor& x);
 Tensor sqrt(const Tensor& x);
 Tensor tanh(const Tensor& x);
+Tensor sigmoid(const Tensor& x);
 Tensor relu(const Tensor& x);
 
 // These save their input.
 Tensor log(const Tensor& x);
+Tensor sin(const Tensor& x);
+Tensor cos(const Tensor& x);
 Tensor abs(const Tensor& x);
 /// The gradient passes where min <= x <= max. An integer input needs whole bounds.
 Tensor clamp(const Tensor& x, std::optional<double> min, std::optional<double> max = {});

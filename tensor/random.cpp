@@ -1,10 +1,12 @@
 #include <fusel/tensor/backend/launch.h>
 #include <fusel/tensor/detail/check.h>
+#include <fusel/tensor/detail/draws.h>
 #include <fusel/tensor/factories.h>
 #include <fusel/tensor/kernels/generate.h>
 #include <fusel/tensor/random.h>
 
 #include <atomic>
+#include <utility>
 
 namespace fusel {
 namespace {
@@ -12,11 +14,12 @@ namespace {
 using kernels::Random;
 
 std::atomic<std::uint64_t> position = kernels::scramble(0);
+thread_local Draws* noting = nullptr;
 
 Tensor draw(const Shape& shape, DType dtype, Device device, Random kernel) {
   Tensor result = empty(shape, dtype, device);
   kernel.out = {result.data_ptr(), dtype};
-  kernel.position = position.fetch_add(result.numel());
+  kernel.position = Draws::take(result.numel());
   const DType compute = kernel.law == Random::Law::integer ? DType::i64 : compute_dtype(dtype);
   launch(device, {1, result.numel(), compute}, kernel);
   return result;
@@ -34,7 +37,29 @@ int significant_bits(const char* op, DType dtype) {
 
 }  // namespace
 
+void Draws::run(const std::function<void()>& work) {
+  const std::shared_ptr<void> restore(
+      nullptr, [outer = std::exchange(noting, this)](void*) { noting = outer; });
+  next_ = 0;
+  work();
+}
+
+std::uint64_t Draws::take(std::uint64_t count) {
+  if (noting == nullptr) return position.fetch_add(count);
+  if (noting->next_ == noting->positions_.size())
+    noting->positions_.push_back(position.fetch_add(count));
+  return noting->positions_[noting->next_++];
+}
+
 void manual_seed(std::uint64_t seed) { position = kernels::scramble(seed); }
+
+Tensor get_rng_state() { return from_vector(std::vector{static_cast<std::int64_t>(position)}, {}); }
+
+void set_rng_state(const Tensor& state) {
+  if (!state.defined() || state.dtype() != DType::i64 || state.numel() != 1)
+    fail("set_rng_state: the state must be one i64, from get_rng_state()");
+  position = state.item<std::int64_t>();
+}
 
 Tensor rand(const Shape& shape, DType dtype, Device device) {
   // More bits than the dtype holds could round up to 1.

@@ -8,6 +8,9 @@ namespace fusel {
 
 /// Restarts the generator. A program that never calls this starts from seed 0.
 void manual_seed(std::uint64_t seed);
+/// The generator's state, as one i64 on the CPU, which can be saved beside a model.
+Tensor get_rng_state();
+void set_rng_state(const Tensor& state);
 
 /// Uniform in [0, 1).
 Tensor rand(const Shape& shape, DType dtype = DType::f32, Device device = {});

@@ -89,7 +89,7 @@ class Tensor {
   Tensor requires_grad_(bool required = true) const;
   /// Whether no recorded op made this tensor. Only leaves keep gradients.
   bool is_leaf() const;
-  /// Undefined until a backward pass reaches this leaf.
+  /// Undefined until a backward pass reaches this leaf. Asked of any other tensor, it warns once.
   Tensor grad() const;
   /// An undefined tensor drops the gradient. A 16-bit leaf may be given one in f32, into which
   /// later passes then add.

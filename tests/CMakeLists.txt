@@ -18,6 +18,11 @@ gtest_discover_tests(fusel-tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO
 if(TARGET fusel-compare)
   add_test(NAME Minimal.Learns
            COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/minimal_test.sh $<TARGET_FILE:fusel-minimal>)
+  add_test(NAME OwnStudent.LearnsAndResumes
+           COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/own_student_test.sh $<TARGET_FILE:fusel-own-student>)
+  add_program(fusel-own-divergence ../examples/own_divergence.cpp)
+  target_link_libraries(fusel-own-divergence PRIVATE GTest::gtest_main)
+  add_test(NAME OwnDivergence.PassesItsTests COMMAND fusel-own-divergence)
   add_test(NAME Tour.Runs COMMAND fusel-tour)
   add_test(NAME Compare.CommandLine
            COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/compare_test.sh $<TARGET_FILE:fusel-compare>)

@@ -25,7 +25,9 @@ TEST(Autograd, LeavesAccumulateOverPathsAndPasses) {
   (2 * x).backward();
   x.backward();
   EXPECT_EQ(x.grad().item<double>(), 117);
+  testing::internal::CaptureStderr();
   EXPECT_FALSE(y.grad().defined());
+  EXPECT_NE(testing::internal::GetCapturedStderr().find("no leaf"), std::string::npos);
 }
 
 TEST(Autograd, ReplaysEachOpOnceInReverse) {

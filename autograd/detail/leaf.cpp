@@ -102,6 +102,14 @@ std::function<void()> Tensor::register_post_accumulate_grad_hook(
 }
 
 Tensor Tensor::grad() const {
+  if (static std::once_flag once; !is_leaf()) {
+    std::call_once(once, [] {
+      std::fputs(
+          "fusel: grad() of a tensor that is no leaf is undefined, as only leaves keep their "
+          "gradients; call requires_grad_() after any .to(), or use grad(loss, {tensor})\n",
+          stderr);
+    });
+  }
   const auto locked = lock(impl(*this));
   return impl_->grad;
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <fusel/autograd/detail/node.h>
+#include <fusel/tensor/detail/draws.h>
 
 namespace fusel {
 
@@ -28,6 +29,7 @@ class Segment : public std::enable_shared_from_this<Segment> {
 
   Function function_;
   std::vector<Tensor> inputs_;
+  Draws draws_;
   /// All memory that the ops read, with its version at the end of the first run.
   std::vector<std::pair<std::weak_ptr<const Storage>, std::uint64_t>> watched_;
   std::vector<std::weak_ptr<Node>> nodes_;

@@ -1,9 +1,28 @@
 #pragma once
 
-#include <fusel/io/safetensors.h>
+#include <fusel/nn/module.h>
 #include <fusel/tensor/detail/check.h>
+#include <fusel/tensor/detail/impl.h>
 
 namespace fusel::nn {
+
+/// Every handle to either of two tensors of one shape then sees the other's elements.
+inline void swap_elements(const Tensor& a, const Tensor& b) {
+  TensorImpl &x = impl(a), &y = impl(b);
+  std::swap(x.storage, y.storage);
+  std::swap(x.strides, y.strides);
+  std::swap(x.offset, y.offset);
+  std::swap(x.dtype, y.dtype);
+}
+
+/// The parameters, and the buffers that are floating.
+inline std::vector<Tensor> floating_state(const Module& module) {
+  std::vector<Tensor> all = module.parameters();
+  for (const auto& [name, buffer] : module.named_buffers()) {
+    if (is_floating(buffer.dtype())) all.push_back(buffer);
+  }
+  return all;
+}
 
 /// Copies every tensor of `from` into its namesake, once all are known to have one of their shape.
 inline void copy_state(const StateDict& to, const StateDict& from) {

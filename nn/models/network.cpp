@@ -38,8 +38,9 @@ Decoder::Network::Network(Decoder& owner, ModelSpec given, const MakeParameter& 
   if (!spec.tied) output = table(head_name, spec.vocab_size);
 }
 
-Head Decoder::Network::operator()(const Tensor& ids, const std::vector<Segment>& segments,
-                                  std::span<KvCache> caches) const {
+DecoderOutput Decoder::Network::operator()(const Tensor& ids, const std::vector<Segment>& segments,
+                                           std::span<KvCache> caches,
+                                           const std::vector<Int>& layers) const {
   Tensor x = (*tokens)(ids);
   if (spec.embedding_scale != 1) x = x * spec.embedding_scale;
   if (positions) {
@@ -54,17 +55,22 @@ Head Decoder::Network::operator()(const Tensor& ids, const std::vector<Segment>&
         rope != nullptr && !pass->rope.contains(rope))
       pass->rope[rope] = rope->tables(ids, segments);
   }
-  for (std::size_t i = 0; i < blocks.size(); ++i) {
+  std::vector<Tensor> states(layers.size());
+  for (Int i = 0; i < std::ssize(blocks); ++i) {
     KvCache* cache = caches.empty() ? nullptr : &caches[i];
     const auto run = [block = blocks[i], pass, cache](const std::vector<Tensor>& in) {
       return (*block)(in[0], *pass, cache);
     };
     x = options.recompute && cache == nullptr ? checkpoint(run, {x}) : run({x});
+    for (std::size_t j = 0; j < layers.size(); ++j) {
+      if (layers[j] == i) states[j] = x;
+    }
   }
-  return {.hidden = (*final_norm)(x),
-          .weight = (output ? output : tokens)->weight,
-          .scale = spec.logit_scale,
-          .softcap = spec.softcap};
+  const Head head{.hidden = (*final_norm)(x),
+                  .weight = (output ? output : tokens)->weight,
+                  .scale = spec.logit_scale,
+                  .softcap = spec.softcap};
+  return {head, states};
 }
 
 Tensor logits_of(const Head& head) {

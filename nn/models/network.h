@@ -15,8 +15,9 @@ struct Decoder::Network {
 
   /// `segments` fill the rows of `ids`. Without any, each row is one sequence from its start. There
   /// is a cache for each layer, or none at all.
-  Head operator()(const Tensor& ids, const std::vector<Segment>& segments,
-                  std::span<KvCache> caches = {}) const;
+  DecoderOutput operator()(const Tensor& ids, const std::vector<Segment>& segments,
+                           std::span<KvCache> caches,
+                           const std::vector<std::int64_t>& layers = {}) const;
 
   ModelSpec spec;
   DecoderOptions options;

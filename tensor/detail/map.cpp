@@ -68,7 +68,9 @@ void map_into(const Tensor& out, Fn fn, std::initializer_list<Operand> inputs,
   if (fractional && !is_floating(widest)) widest = DType::f64;
   const kernels::Elementwise kernel{fn,    parameters, count, make_layout(shape, strides),
                                     spans, constants};
-  launch(out.device(), kernel.layout.grid(compute_dtype(widest)), kernel);
+  const kernels::Grid grid = kernel.layout.grid(compute_dtype(widest));
+  if (kernels::is_costly(fn)) return launch(out.device(), grid, kernels::CostlyElementwise{kernel});
+  launch(out.device(), grid, kernel);
 }
 
 Tensor map(const char* op, DType dtype, Fn fn, std::initializer_list<Operand> inputs,

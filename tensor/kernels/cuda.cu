@@ -5,6 +5,7 @@
 namespace fusel::kernels {
 
 template void launch_on_gpu(Stream, Grid, const Elementwise&);
+template void launch_on_gpu(Stream, Grid, const CostlyElementwise&);
 template void launch_on_gpu(Stream, Grid, const Arange&);
 template void launch_on_gpu(Stream, Grid, const Random&);
 

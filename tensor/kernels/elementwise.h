@@ -19,6 +19,11 @@ struct Elementwise {
 
   template <class T, int Width>
   FUSEL_HD void tile(Tile<T, Width> tile) const {
+    run(tile, [&](auto apply) { with_function<T>(fn, parameters, apply); });
+  }
+
+  template <class T, int Width, class Choose>
+  FUSEL_HD void run(Tile<T, Width> tile, Choose choose) const {
     const auto spans = layout.row(tile.row, bases);
     const auto input = [&](auto& pack, int i) {
       if (i >= operands) return;
@@ -30,7 +35,7 @@ struct Elementwise {
     input(x, 1);
     input(y, 2);
     input(z, 3);
-    with_function<T>(fn, parameters, [&]<class F>(F f) {
+    choose([&]<class F>(F f) {
       tile.each([&](int k) {
         if constexpr (std::is_invocable_v<F, T>) {
           x[k] = f(x[k]);
@@ -42,6 +47,17 @@ struct Elementwise {
       });
     });
     tile.store(spans[0], x);
+  }
+};
+
+/// The functions whose long code would take registers from all the others.
+struct CostlyElementwise : Elementwise {
+  static constexpr bool integers = false;
+
+  template <class T, int Width>
+  FUSEL_HD void tile(Tile<T, Width> tile) const {
+    if constexpr (std::is_floating_point_v<T>)
+      run(tile, [&](auto apply) { with_costly_function<T>(fn, apply); });
   }
 };
 

@@ -13,7 +13,9 @@ enum class Fn : std::uint8_t {
   equal, not_equal, less, less_equal, logical_and, logical_or,
   // For floats only.
   div, div_grad, exp, log, sqrt, sqrt_grad, logaddexp, logaddexp_grad, tanh, tanh_grad,
-  gelu, gelu_grad, gelu_tanh, gelu_tanh_grad, silu, silu_grad,
+  gelu, gelu_grad, gelu_tanh, gelu_tanh_grad, silu, silu_grad, sigmoid, sigmoid_grad,
+  // For floats only, and costly.
+  sin, sin_grad, cos, cos_grad, pow, pow_base_grad, pow_exponent_grad,
 };
 // clang-format on
 
@@ -75,6 +77,28 @@ FUSEL_HD void with_float_function(Fn fn, Apply apply) {
     case Fn::silu: return apply([](T x) { return x * sigmoid(x); });
     case Fn::silu_grad:
       return apply([](T g, T x) { return g * sigmoid(x) * (1 + x * (1 - sigmoid(x))); });
+    case Fn::sigmoid: return apply([](T x) { return sigmoid(x); });
+    case Fn::sigmoid_grad: return apply([](T g, T y) { return g * y * (1 - y); });
+    default: return;
+  }
+}
+
+constexpr bool is_costly(Fn fn) { return fn >= Fn::sin; }
+
+template <class T, class Apply>
+FUSEL_HD void with_costly_function(Fn fn, Apply apply) {
+  const auto pow = [](T a, T b) { return b == 2 ? a * a : b == 1 ? a : std::pow(a, b); };
+  switch (fn) {
+    case Fn::sin: return apply([](T x) { return std::sin(x); });
+    case Fn::sin_grad: return apply([](T g, T x) { return g * std::cos(x); });
+    case Fn::cos: return apply([](T x) { return std::cos(x); });
+    case Fn::cos_grad: return apply([](T g, T x) { return -g * std::sin(x); });
+    case Fn::pow: return apply(pow);
+    case Fn::pow_base_grad:
+      return apply([pow](T g, T a, T b) { return b == 0 ? 0 : g * b * pow(a, b - 1); });
+    case Fn::pow_exponent_grad:
+      return apply(
+          [pow](T g, T a, T b) { return a == 0 && b >= 0 ? 0 : g * pow(a, b) * std::log(a); });
     default: return;
   }
 }

@@ -209,11 +209,15 @@ def test_an_on_policy_step_scores_the_students_own_turn():
 
 
 def test_an_on_policy_run_resumes_to_the_same_weights():
-    Path("config.json").write_text(json.dumps(LLAMA | {"model_type": "llama", "vocab_size": 320}))
+    """Its student is narrower than the teacher, so it also learns a projection."""
+    narrow = {"model_type": "llama", "vocab_size": 320, "hidden_size": 16}
+    Path("config.json").write_text(json.dumps(LLAMA | narrow))
     common = f"{LIVE} --student config.json --steps 100 --eval-tokens held --eval-every 7"
+    common += " --hidden-weight 1"
     command = f"{common} --accumulate 2 --on-policy 0.29 --max-new-tokens 6 --top-p 0.9 --out"
     distill(command, "whole")
     assert sum(log("whole", "on_policy")) == 29
+    assert log("whole", "hidden")[-1] < 0.9 * log("whole", "hidden")[0]
     process = start(f"{command} parts")
     wait_until(process, lambda: lines("parts") >= 10)
     process.send_signal(signal.SIGINT)
@@ -233,3 +237,22 @@ def test_what_cannot_be_done_is_refused(token_file):
     Path("teacher/config.json").write_text('{"model_type": "qwen3_moe"}')
     message = refused(f"{LIVE} --out run")
     assert "model_type" in message and "teach through a cache" in message
+
+
+def test_the_hidden_term_matches_layers_at_the_same_depth():
+    save_model("teacher", "llama", num_hidden_layers=5)
+    save_model("student", "llama")
+    one_row = "--teacher teacher --tokens held --student student --batch 1 --steps 1"
+    distill(f"train {one_row} --hidden-weight 3 --out run")
+    teacher, student = load("teacher"), load("student")
+    teacher.model.norm = student.model.norm = torch.nn.Identity()
+    gaps = []
+    for ids, counted in read_documents("held"):
+        own, theirs = (
+            m(ids[None], output_hidden_states=True).hidden_states for m in (student, teacher)
+        )
+        for a, b in ((own[1], theirs[3]), (own[2], theirs[5])):
+            gaps.append(1 - torch.cosine_similarity(a, b, -1)[0, :-1][counted[1:]])
+    hidden = torch.cat(gaps).mean().item()
+    assert log("run", "hidden") == pytest.approx([hidden], rel=1e-4)
+    assert log("run", "loss") == pytest.approx([log("run", "soft")[0] + 3 * hidden], rel=1e-4)

@@ -57,6 +57,7 @@ Checkpoint Checkpoint::load(const fs::path& path) {
         .recipe = at_place("its recipe", [&] { return parse_object(file.metadata["recipe"]); }),
         .model = under("model.", file.tensors),
         .optimizer = under("optimizer.", file.tensors),
+        .loss = under("loss.", file.tensors),
         .files = std::move(file.files)};
     if (!member(found.recipe, "student config").is_string())
       fail("its recipe has no student config");
@@ -81,6 +82,7 @@ void Checkpoint::write(OutputFile& file) const {
   if (!best.is_null()) content.metadata["best"] = best.dump();
   for (const auto& [name, x] : model) content.tensors["model." + name] = x;
   for (const auto& [name, x] : optimizer) content.tensors["optimizer." + name] = x;
+  for (const auto& [name, x] : loss) content.tensors["loss." + name] = x;
   write_archive(file, content);
 }
 

@@ -36,7 +36,8 @@ struct Checkpoint {
   /// The lowest held-out `nll` so far, with its `step` and what it was `scored_on`, or null.
   Json best{};
   StateDict model{}, optimizer{};
-  Files files{};  // The student is saved with these.
+  StateDict loss{};  // These parameters are trained, but are no part of the student.
+  Files files{};     // The student is saved with these.
 };
 
 }  // namespace distill

@@ -24,7 +24,7 @@ struct Settings {
   Tail tail = Tail::bucket;
 
   nn::GenerateOptions generation;
-  double on_policy = 0;
+  double on_policy = 0, hidden_weight = 0;
 
   Int layers = 0, width = 0, heads = 0;
   std::vector<Int> keep_layers;

@@ -105,6 +105,7 @@ Json Inputs::recipe(const Settings& s, int version) const {
   if (const std::vector<Int> layers = kept_layers(s); !layers.empty())
     recipe["--keep-layers"] = layers;
   if (!s.freeze.empty()) recipe["--freeze"] = s.freeze;
+  if (s.hidden_weight > 0) recipe["--hidden-weight"] = s.hidden_weight;
   if (s.on_policy > 0) {
     recipe.update({{"--on-policy", s.on_policy},
                    {"--max-new-tokens", s.generation.max_new_tokens},

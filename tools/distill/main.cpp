@@ -90,6 +90,10 @@ void add_training(CLI::App& app, Settings& s) {
       ->excludes(student);
 
   add_objective(app, s.objective, s.tail);
+  app.add_option("--hidden-weight", s.hidden_weight,
+                 "The weight of a cosine term between the two models' hidden states")
+      ->check(CLI::Range(0.0, 1e30))
+      ->needs(teacher);
   app.add_option("--label-smoothing", s.objective.label_smoothing,
                  "The label smoothing of the hard term");
   app.add_option("--z-loss", s.objective.z_loss, "The factor of logsumexp² in the hard term");

@@ -31,6 +31,7 @@ void check_flags(const Settings& s) {
         "--cache");
   }
   flags::require_a_term(o);
+  if (std::isnan(s.hidden_weight)) fail("--hidden-weight is not a number");
   if (s.on_policy == 0) return;
   if (!(s.on_policy > 0)) fail("--on-policy cannot be {}", s.on_policy);
   if (o.soft_weight == 0)
@@ -48,7 +49,7 @@ void require_same_recipe(const Json& begun, const Json& now, const fs::path& pat
     fail("{}: the run began with another {}: {:.200}", path.native(), item.key(),
          item.value().dump());
   }
-  for (const char* flag : {"--keep-layers", "--freeze", "--on-policy"}) {
+  for (const char* flag : {"--keep-layers", "--freeze", "--hidden-weight", "--on-policy"}) {
     if (!begun.is_null() && !begun.contains(flag) && now.contains(flag))
       fail("{}: the run began without {}", path.native(), flag);
   }
@@ -116,7 +117,7 @@ Run::Run(const Settings& settings)
     if (folder_.resumes()) trainer_->restore(state_);
   };
   folder_.resumes() ? at_place(folder_.checkpoint_path(), build) : build();
-  state_.model = state_.optimizer = {};  // This unmaps the file.
+  state_.model = state_.optimizer = state_.loss = {};  // This unmaps the file.
 
   // A mistake in the objective should show before anything is written.
   const NoGrad no_grad;
@@ -137,7 +138,7 @@ nlohmann::ordered_json Run::step(Progress& progress) {
 
   // This is the step's only wait for the device. Weights that went bad in it are never saved.
   const std::vector<double> found = trainer_->step(parts, objective, lr).to_vector<double>();
-  const double loss = found[0], hard = found[1], soft = found[2], grad_norm = found[3];
+  const double loss = found[0], hard = found[1], soft = found[2], grad_norm = found[4];
   if (!std::isfinite(loss + grad_norm)) {
     fail("step {}: the loss is {} and the gradient's norm {}; {}", state_.step, loss, grad_norm,
          folder_.what_stands());
@@ -156,6 +157,7 @@ nlohmann::ordered_json Run::step(Progress& progress) {
                                 {"tokens_per_second", rate},
                                 {"peak_bytes", peak},
                                 {"seconds", ended}};
+  if (s_.hidden_weight > 0) record["hidden"] = found[3];
   if (s_.on_policy > 0) record["on_policy"] = on_policy;
   return record;
 }

@@ -9,6 +9,12 @@ Trainer::Trainer(const Settings& s, nn::Decoder& student, nn::Decoder* teacher, 
       parameters_(student.parameters()),
       optimized_(student.named_parameters()),
       is_version_1_(began_with == 1) {
+  if (s.hidden_weight > 0 && teacher != nullptr) {
+    for (const auto& named : hidden_.emplace(student, *teacher, s).named_parameters()) {
+      parameters_.push_back(named.second);
+      optimized_.push_back(named);
+    }
+  }
   std::erase_if(parameters_, [](const Tensor& p) { return !p.requires_grad(); });
   std::erase_if(optimized_, [](const auto& named) { return !named.second.requires_grad(); });
   student.set_options({.recompute = s.recompute, .fused = !is_version_1_});
@@ -22,21 +28,31 @@ Trainer::Trainer(const Settings& s, nn::Decoder& student, nn::Decoder* teacher, 
   optimizer_->add_param_group({.params = others, .weight_decay = 0});
 }
 
-Loss Trainer::loss_of(const data::Batch& batch, LossOptions options) const {
+Trainer::Terms Trainer::loss_of(const data::Batch& batch, LossOptions options) const {
+  const auto run = [&](const nn::Decoder& model, std::vector<Int> HiddenTerm::* layers) {
+    return model.forward(batch.tokens,
+                         {batch.documents, hidden_ ? *hidden_.*layers : std::vector<Int>{}});
+  };
   // The teacher goes first, so that its activations are gone before the student's pile up.
-  const Head theirs = [&] {
-    const NoGrad no_grad;
-    return teacher_ != nullptr ? teacher_->head(batch.tokens, batch.documents) : Head{};
-  }();
-  const Head head = student_.head(batch.tokens, batch.documents);
+  nn::DecoderOutput theirs;
+  if (const NoGrad no_grad; teacher_ != nullptr)
+    theirs = run(*teacher_, &HiddenTerm::teacher_layers);
+  const nn::DecoderOutput own = run(student_, &HiddenTerm::student_layers);
   options.counted_rows = batch.counted;
   if (!batch.ids.defined() && teacher_ == nullptr)
-    return cross_entropy(head, batch.labels, options);
+    return {cross_entropy(own.head, batch.labels, options), {}};
   options.labels = batch.labels;
-  if (teacher_ == nullptr)
-    return fusel::distill(head, TopK{batch.ids, batch.logprobs, settings_.tail, batch.tail_logprob},
-                          options);
-  return fusel::distill(head, theirs, options);
+  if (teacher_ == nullptr) {
+    const TopK top{batch.ids, batch.logprobs, settings_.tail, batch.tail_logprob};
+    return {fusel::distill(own.head, top, options), {}};
+  }
+  Terms terms{fusel::distill(own.head, theirs.head, options), {}};
+  if (hidden_) {
+    terms.hidden = (*hidden_)(own.hidden_states, theirs.hidden_states, batch.labels) /
+                   options.divisor.value_or(batch.counted);
+    terms.value = terms.value + settings_.hidden_weight * terms.hidden;
+  }
+  return terms;
 }
 
 Tensor Trainer::step(const std::vector<data::Batch>& batches, LossOptions options, double lr) {
@@ -48,11 +64,12 @@ Tensor Trainer::step(const std::vector<data::Batch>& batches, LossOptions option
   if (batches.size() > 1 && settings_.dtype != DType::f32 && !is_version_1_) {
     for (const Tensor& p : parameters_) p.set_grad(zeros(p.shape(), DType::f32, p.device()));
   }
-  const Tensor terms = zeros({3}, DType::f32, settings_.device);
+  const Tensor terms = zeros({4}, DType::f32, settings_.device);
   for (const data::Batch& batch : batches) {
-    const Loss loss = loss_of(batch, options);
+    const Terms loss = loss_of(batch, options);
     loss.value.backward();
-    terms.add_(stack({loss.value.detach(), loss.hard, loss.soft}));
+    narrow(terms, 0, 0, 3) += stack({loss.value.detach(), loss.hard, loss.soft});
+    if (hidden_) select(terms, 0, 3) += loss.hidden.detach();
   }
   optimizer_->set_lr(lr);
   const Tensor norm = is_version_1_ ? nn::clip_grad_norm_(parameters_, settings_.clip)
@@ -64,10 +81,12 @@ Tensor Trainer::step(const std::vector<data::Batch>& batches, LossOptions option
 
 void Trainer::store(Checkpoint& checkpoint) const {
   checkpoint.model = student_.state_dict();
+  if (hidden_) checkpoint.loss = hidden_->state_dict();
   checkpoint.take_state(*optimizer_, optimized_);
 }
 
 void Trainer::restore(const Checkpoint& checkpoint) {
+  if (hidden_) hidden_->load_state_dict(checkpoint.loss);
   checkpoint.give_state(*optimizer_, optimized_, student_);
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "checkpoint.h"
+#include "hidden_term.h"
 
 namespace distill {
 
@@ -13,10 +14,15 @@ class Trainer {
   Trainer(const Settings& settings, nn::Decoder& student, nn::Decoder* teacher, int began_with);
 
   /// Queues one step on the mean loss over the counted rows of all these batches, without waiting
-  /// for the device. The result holds the loss, its hard and soft terms, and the gradient's norm.
+  /// for the device. The result holds the loss, its hard, soft and hidden terms, and the gradient's
+  /// norm.
   Tensor step(const std::vector<data::Batch>& batches, LossOptions options, double lr);
 
-  Loss loss_of(const data::Batch& batch, LossOptions options) const;
+  /// `value` has all three terms.
+  struct Terms : Loss {
+    Tensor hidden;
+  };
+  Terms loss_of(const data::Batch& batch, LossOptions options) const;
 
   void store(Checkpoint& checkpoint) const;
   void restore(const Checkpoint& checkpoint);
@@ -25,6 +31,7 @@ class Trainer {
   const Settings& settings_;
   const nn::Decoder& student_;
   const nn::Decoder* teacher_;
+  std::optional<HiddenTerm> hidden_;
   std::vector<Tensor> parameters_;
   nn::NamedTensors optimized_;  // These are the same parameters in the optimizer's order.
   std::unique_ptr<nn::AdamW> optimizer_;

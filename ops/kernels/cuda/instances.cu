@@ -16,6 +16,7 @@ template void launch_on_gpu(Stream, Grid, const LookUp&);
 template void launch_on_gpu(Stream, Grid, const Norm&);
 template void launch_on_gpu(Stream, Grid, const NormBackward&);
 template void launch_on_gpu(Stream, Grid, const Rotate&);
+template void launch_on_gpu(Stream, Grid, const ScanSlabs&);
 template void launch_on_gpu(Stream, Grid, const Softmax&);
 template void launch_on_gpu(Stream, Grid, const SoftmaxBackward&);
 template void launch_on_gpu(Stream, Grid, const SumLanes&);
