@@ -44,7 +44,8 @@ std::vector<Window> windows_of_documents(const TokenFile& file, const BatchOptio
 }
 
 Piece read_piece(const TokenFile& file, Window window, Int vocab_size) {
-  if (file.documents() > 0) return piece_of(file.document(window.sequence, vocab_size), window);
+  if (file.documents() > 0)
+    return piece_of(file.document(window.sequence, vocab_size, window.first, window.length + 1));
   return {{from_vector(file.read(window.first, window.length + 1, vocab_size))},
           std::vector(window.length, true)};
 }

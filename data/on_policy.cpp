@@ -31,9 +31,9 @@ std::vector<std::vector<Int>> Prompts::operator[](Int number) {
   std::vector<std::vector<Int>> prompts;
   for (Int i = 0; i < options_.batch_size; ++i) {
     for (const Window& window : rows_.shuffled(number * options_.batch_size + i, options_.seed)) {
-      const Document document = file_.document(window.sequence, options_.vocab_size);
-      const auto first = document.tokens.begin() + window.first;
-      prompts.emplace_back(first, first + window.length - max_new_tokens_ + 1);
+      const Int length = window.length - max_new_tokens_ + 1;
+      prompts.push_back(
+          file_.document(window.sequence, options_.vocab_size, window.first, length).tokens);
     }
   }
   return prompts;
@@ -54,7 +54,7 @@ Batch pack(const std::vector<Document>& documents, const BatchOptions& options) 
   std::vector<std::vector<Piece>> pieces(rows.size());
   for (Int row = 0; row < rows.size(); ++row) {
     for (const Window& window : rows[row])
-      pieces[row].push_back(piece_of(documents[window.sequence], window));
+      pieces[row].push_back(piece_of(documents[window.sequence]));
   }
   return collate(pieces, true, options.device);
 }

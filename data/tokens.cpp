@@ -117,13 +117,17 @@ std::int64_t TokenFile::documents_for(std::int64_t tokens) const {
   return std::ranges::lower_bound(starts, tokens) - starts.begin();
 }
 
-Document TokenFile::document(std::int64_t number, std::int64_t vocab_size) const {
+Document TokenFile::document(std::int64_t number, std::int64_t vocab_size, std::int64_t first,
+                             std::int64_t count) const {
   if (number < 0 || number >= documents())
     fail("{}: no document {} among {}", name_, number, documents());
-  const std::int64_t first = elements(offsets_)[number], end = elements(offsets_)[number + 1];
-  const auto* flags = static_cast<const char*>(counted_.data_ptr());
-  Document found{read(first, end - first, vocab_size),
-                 std::vector<bool>(flags + first, flags + end)};
+  const std::int64_t start = elements(offsets_)[number],
+                     length = elements(offsets_)[number + 1] - start;
+  if (first < 0 || first >= length || count < 1)
+    fail("{}: cannot read {} tokens from {} of a document of {}", name_, count, first, length);
+  count = std::min(count, length - first);
+  const auto* flags = static_cast<const char*>(counted_.data_ptr()) + start + first;
+  Document found{read(start + first, count, vocab_size), std::vector<bool>(flags, flags + count)};
   found.counted[0] = false;
   return found;
 }

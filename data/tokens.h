@@ -45,8 +45,9 @@ class TokenFile {
   std::int64_t documents() const { return offsets_.defined() ? offsets_.numel() - 1 : 0; }
   /// How many of the first documents it takes to reach this many tokens, or else all.
   std::int64_t documents_for(std::int64_t tokens) const;
-  /// Its tokens are checked as by read().
-  Document document(std::int64_t number, std::int64_t vocab_size) const;
+  /// A document, or up to `count` of its tokens from `first` on. They are checked as by read().
+  Document document(std::int64_t number, std::int64_t vocab_size, std::int64_t first = 0,
+                    std::int64_t count = INT64_MAX) const;
 
   /// Throws, naming the position, at a token that is not in [0, vocab_size).
   std::vector<std::int64_t> read(std::int64_t first, std::int64_t count,

@@ -19,11 +19,8 @@ Tensor moved(const Tensor& x, Device device) {
   return x.defined() && x.device() != device ? copy_of(x, x.dtype(), device) : x;
 }
 
-Piece piece_of(const Document& document, Window window) {
-  const auto tokens = document.tokens.begin() + window.first;
-  const auto counted = document.counted.begin() + window.first + 1;
-  return {{from_vector(std::vector(tokens, tokens + window.length + 1))},
-          {counted, counted + window.length}};
+Piece piece_of(const Document& document) {
+  return {{from_vector(document.tokens)}, {document.counted.begin() + 1, document.counted.end()}};
 }
 
 Batch collate(const std::vector<std::vector<Piece>>& rows, bool packed, Device device) {

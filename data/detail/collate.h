@@ -10,8 +10,7 @@ struct Piece {
   std::vector<bool> labelled;  // This has an entry for each position.
 };
 
-/// The window of a document.
-Piece piece_of(const Document& document, Window window);
+Piece piece_of(const Document& document);
 
 /// Lays each row's pieces end to end, pads the rows, and moves them to the device.
 Batch collate(const std::vector<std::vector<Piece>>& rows, bool packed, Device device);

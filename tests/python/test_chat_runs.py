@@ -10,7 +10,7 @@ import torch
 import transformers as hf
 from conftest import distill, lines, log, prepare_here, read_json, refused, start, wait_until
 from families import CONFIGS, LLAMA, load, save_tiny
-from models import TEXT, chat, read_documents, save_chat_tokenizer, write_lines
+from models import CHATML, TEXT, chat, read_documents, save_chat_tokenizer, write_lines
 from safetensors.torch import load_file
 
 LIVE = "train --teacher teacher --tokens docs --seq-len 128 --batch 2"
@@ -129,7 +129,8 @@ def test_generate_replaces_only_its_own_result():
     assert Path("a").read_text() == Path("b").read_text()
     distill(command, "b", "--seed", 1)
     assert Path("a").read_text() != Path("b").read_text()
-    for name in ("data.jsonl", "docs", "teacher/config.json"):
+    Path("b").write_text(Path("a").read_text() + '{"text": "mine"}\n')
+    for name in ("b", "data.jsonl", "docs", "teacher/config.json"):
         assert "did not write" in refused(command, name)
 
 
@@ -172,6 +173,16 @@ def test_frozen_parameters_stay(more):
     assert "without --freeze" in refused(command + "3", "--resume", "--freeze", "norm")
     assert "matches no parameter" in refused(command + "2", "--freeze", "embed")
     assert "no parameter to train" in refused(command + "2", "--freeze", "*")
+
+
+def test_a_base_model_learns_to_chat_and_stop_as_its_teacher():
+    save_model("base", "llama", eos_token_id=0)
+    Path("base/chat_template.jinja").unlink()
+    distill("cache --teacher teacher --tokens docs --seq-len 128 --out cache")
+    for out, source in {"live": LIVE, "cached": "train --cache cache"}.items():
+        distill(f"{source} --student base --steps 1 --out {out}")
+        assert load(out).generation_config.eos_token_id == [0, STOP]
+        assert hf.AutoTokenizer.from_pretrained(out).chat_template == CHATML
 
 
 def test_the_best_model_is_kept_beside_the_last():
@@ -234,6 +245,13 @@ def test_what_cannot_be_done_is_refused(token_file):
         "train --teacher teacher --tokens tokens --on-policy 1 --out run"
     )
     assert "one stream" in refused("generate --model teacher --tokens tokens --out out")
+    save_model("short", max_position_embeddings=64)
+    assert "teacher has 64" in refused(
+        "train --teacher short --tokens docs --seq-len 128 --out run"
+    )
+    prepare_here("--model teacher --data data.jsonl --out all --count-all")
+    command = "generate --model teacher --tokens all --max-new-tokens 1 --out out"
+    assert "20 documents are continued from their first" in distill(command, stderr=True)
     Path("teacher/config.json").write_text('{"model_type": "qwen3_moe"}')
     message = refused(f"{LIVE} --out run")
     assert "model_type" in message and "teach through a cache" in message

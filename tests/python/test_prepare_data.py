@@ -5,9 +5,12 @@ import json
 from pathlib import Path
 
 import datasets
+import pyarrow
 import pytest
 from conftest import distill, prepare, prepare_here, refused, snapshot
 from models import CHATML, END, chat, read_documents, save_chat_tokenizer, write_lines
+from pyarrow import parquet
+from tokenizers import AddedToken
 
 DATA = "--model m --data data.jsonl --out docs"
 TALK = chat("Line 3?", "7 of the page.", "Line 3?", "<think>\nLine\n</think>\n\nLine 3?")
@@ -71,14 +74,43 @@ def test_a_call_of_a_tool_counts_and_its_result_does_not():
         {"role": "tool", "content": "noon"},
         {"role": "assistant", "content": [{"type": "text", "text": "At noon."}]},
     ]
+    other = {"role": "assistant", "tool_calls": [{"function": {"arguments": {"n": 2}}}]}
     write_lines("data.jsonl", [{"messages": messages, "tools": [{"name": "f"}]}])
     prepare_here(DATA)
     (document,) = read_documents("docs")
+
+    # Neither Parquet's one schema nor OpenAI's arguments in a string change it.
+    messages[3]["content"] = "At noon."
+    records = [{"messages": m, "tools": [{"name": "f"}]} for m in (messages, [other])]
+    table = pyarrow.Table.from_pylist(records)
+    unused = pyarrow.array([[], []], pyarrow.map_(pyarrow.string(), pyarrow.int8()))
+    parquet.write_table(table.append_column("unused", unused), "rows")
+    messages[1] |= {"tool_calls": [{"function": function | {"arguments": '{"day": "2024-01-01"}'}}]}
+    write_lines("data.jsonl", records)
+    for name in ("rows", "data.jsonl"):
+        prepare_here(f"--model m --data {name} --out again")
+        assert counted_runs(tokenizer, read_documents("again")[0]) == counted_runs(
+            tokenizer, document
+        )
     assert tokenizer.decode(document[0]).startswith("1<|im_start|>")
     assert counted_runs(tokenizer, document) == [
         f"{json.dumps(function)}<|im_end|>",
         "At noon.<|im_end|>",
     ]
+
+
+def test_a_generation_prompt_that_takes_in_a_space_does_not_count():
+    tokenizer = save_chat_tokenizer(
+        "m",
+        CHATML.replace("<|im_start|>{{ m.role }}\n", "<{{ m.role }}>").replace(
+            "<|im_start|>assistant\n", "<assistant>"
+        ),
+    )
+    tokenizer.add_tokens([AddedToken("<assistant>", rstrip=True)], special_tokens=True)
+    tokenizer.save_pretrained("m")
+    write_lines("data.jsonl", [{"messages": chat("q", " x")}])
+    prepare_here(DATA)
+    assert counted_runs(tokenizer, read_documents("docs")[0]) == ["x<|im_end|>"]
 
 
 def test_each_kind_of_record(capsys):
@@ -144,6 +176,8 @@ def test_files_as_people_save_them():
         (b'{"messages": [{"content": "a"}]}', 'message 1 has no "role"'),
         (b'{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', '"content"'),
         (b'{"messages": [{"role": "robot", "content": "a"}]}', "refuses it: no robots"),
+        (b'{"messages": [{"role": "gpt", "content": "a"}]}', "role 'gpt'"),
+        (b'{"prompt": [{"role": "user", "content": "a"}], "completion": "b"}', '"completion" must'),
         (b'{"prompt": [1, -2]}', "-2 is no token id"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -10,19 +10,26 @@ std::string line_of(const Json& prompt, const Json& completion) {
   return nlohmann::ordered_json{{"prompt", prompt}, {"completion", completion}}.dump() + '\n';
 }
 
+bool is_our_line(std::string_view line) {
+  const Json record = Json::parse(line, nullptr, false);
+  const auto has_ids = [&](const char* key) {
+    return member(record, key).is_array() && std::ranges::all_of(record[key], &Json::is_number);
+  };
+  return has_ids("prompt") && has_ids("completion") &&
+         line == line_of(record["prompt"], record["completion"]);
+}
+
 /// The file that --out names, which may only replace an earlier result. A link stays a link.
 fs::path checked_output(const fs::path& path) {
   if (std::error_code absent; !fs::exists(path, absent)) return path;
   if (!fs::is_regular_file(path)) fail("{}: --out must be a file", path.native());
   const MappedFile old(path);
-  const std::string_view line = old.text().substr(0, old.text().find('\n') + 1);
-  const Json first = Json::parse(line, nullptr, false);
-  const auto has_ids = [&](const char* key) {
-    return member(first, key).is_array() && std::ranges::all_of(first[key], &Json::is_number);
-  };
-  if (old.size > 0 && !(has_ids("prompt") && has_ids("completion") &&
-                        line == line_of(first["prompt"], first["completion"])))
-    fail("{}: --out would overwrite a file that this command did not write", path.native());
+  for (std::string_view rest = old.text(); !rest.empty();) {
+    const std::string_view line = rest.substr(0, rest.find('\n') + 1);
+    if (!is_our_line(line))
+      fail("{}: --out would overwrite a file that this command did not write", path.native());
+    rest.remove_prefix(line.size());
+  }
   return fs::canonical(path);
 }
 
@@ -38,6 +45,16 @@ std::vector<Int> prompt_of(const data::TokenFile& file, Int number, const nn::Mo
 
 }  // namespace
 
+void warn_of_missing_prompts(const data::TokenFile& documents) {
+  Int count = 0;
+  for (Int number = 0; number < documents.documents(); ++number)
+    count += documents.document(number, INT64_MAX).last_turn() == 1 ? 1 : 0;
+  if (count == 0) return;
+  say("warning: {} documents are continued from their first token alone, as all the rest counts; "
+      "a text has no prompt, and --count-all hides a conversation's\n",
+      count);
+}
+
 void generate(const Settings& s) {
   const data::TokenFile file(s.tokens);
   const Int total = file.documents();
@@ -51,9 +68,11 @@ void generate(const Settings& s) {
   nn::GenerateOptions options = s.generation;
   options.stop_ids = tokenizer.stop_ids();
   options.seed = s.seed;
+  options.vocab_size = s.objective.vocab_size;
   OutputFile out(checked_output(s.out));
   const auto model = nn::Decoder::load(s.student, s.dtype, s.device);
   announce_device(s);
+  warn_of_missing_prompts(file);
 
   Progress progress(0, total);
   Int tokens = 0, stopped = 0;

@@ -48,13 +48,17 @@ void Inputs::choose_tokenizer(const Settings& s, const Checkpoint* resumed) {
                                  : Tokenizer::read(s.teacher);
   const Tokenizer named = Tokenizer::named(s, student.vocab_size);
   const Tokenizer kept{"the run so far", resumed != nullptr ? resumed->files : Files{}};
-  const Tokenizer& source = named.exists()                         ? named
-                            : own.exists() || theirs.files.empty() ? own
-                                                                   : theirs;
+  // A student that starts from a base model learns the teacher's way to chat from documents.
+  const bool documents = cache ? cache->info().documents : tokens && tokens->documents() > 0;
+  const bool own_serves =
+      own.exists() && !(documents && theirs.has_chat_template() && !own.has_chat_template());
+  const Tokenizer& source = named.exists()                       ? named
+                            : own_serves || theirs.files.empty() ? own
+                                                                 : theirs;
   if (resumed == nullptr || named.exists()) {
     require_same_ids(kept, named, s);
     require_same_ids(theirs, source, s);
-    require_same_ids(own, named, s);
+    require_same_ids(own, source, s);
     if (tokens) require_same_ids(*tokens, theirs.exists() ? theirs : source, s);
     if (held_out) require_same_ids(*held_out, theirs.exists() ? theirs : source, s);
   }
@@ -62,10 +66,15 @@ void Inputs::choose_tokenizer(const Settings& s, const Checkpoint* resumed) {
   student_files =
       kept.exists() && !named.exists() ? kept.files : files_for_student(student, own, source);
   source_files = source.files;
-  if (s.on_policy == 0) return;
-  // A student that starts from a base model does not yet know the token that ends a turn.
-  for (const Tokenizer* either : {&theirs, &own})
-    std::ranges::copy(either->stop_ids(), std::back_inserter(stop_ids));
+  if (!documents) return;
+  // It must stop at the token that ends the teacher's turns, too.
+  for (const Tokenizer* any : {&kept, &own, &source, &theirs}) {
+    for (const Int id : any->stop_ids()) {
+      if (id >= 0 && id < student.vocab_size && std::ranges::count(stop_ids, id) == 0)
+        stop_ids.push_back(id);
+    }
+  }
+  set_stop_ids(student_files, stop_ids);
 }
 
 Json Inputs::recipe(const Settings& s, int version) const {
@@ -110,13 +119,15 @@ Json Inputs::recipe(const Settings& s, int version) const {
     recipe.update({{"--on-policy", s.on_policy},
                    {"--max-new-tokens", s.generation.max_new_tokens},
                    {"--sample-temperature", s.generation.temperature},
-                   {"--top-p", s.generation.top_p},
-                   {"stop ids", stop_ids}});
+                   {"--top-p", s.generation.top_p}});
   }
   return recipe;
 }
 
 void require_room_to_train(const Inputs& inputs, Int time, const Settings& s) {
+  if (inputs.teacher && time > inputs.teacher->max_positions)
+    fail("--seq-len is {}, but the teacher has {} positions", s.seq_len,
+         inputs.teacher->max_positions);
   const double element = size_of(s.dtype), parameters = inputs.student.parameter_count();
   // Each weight has two moments in f32, and an f32 value that is the master of a 16-bit one.
   // A frozen one has neither, and how many there are is not known yet.

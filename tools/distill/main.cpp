@@ -206,6 +206,7 @@ int main(int argc, char** argv) try {
   add_path(generate, "--out", s.out, "FILE",
            "Gets a JSON line of prompt and completion ids for each")
       ->required();
+  add_size(generate, "--vocab-size", s.objective.vocab_size, "Draw only among this many ids");
   add_sampling(generate, s.generation, "--temperature");
   generate.add_option("--seed", s.seed, "The seed of sampling")->capture_default_str();
   add_path(eval, "--teacher", s.teacher, "DIR",

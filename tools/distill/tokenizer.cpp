@@ -137,6 +137,11 @@ bool Tokenizer::exists() const {
                              [](const auto& file) { return is_vocabulary_file(file.first); });
 }
 
+bool Tokenizer::has_chat_template() const {
+  return files.contains("chat_template.jinja") || files.contains("chat_template.json") ||
+         !member(parse(*this, "tokenizer_config.json"), "chat_template").is_null();
+}
+
 std::vector<Int> Tokenizer::stop_ids() const {
   Json ids = member(parse(*this, generation_file), "eos_token_id");
   if (ids.is_null()) ids = member(config_and_class_of(*this).first, "eos_token_id");
@@ -227,6 +232,14 @@ Files files_for_student(const nn::ModelSpec& student, const Tokenizer& own,
   }
   files["config.json"] = added.dump();
   return files;
+}
+
+void set_stop_ids(Files& files, const std::vector<Int>& ids) {
+  Json settings = parse({"the student", files}, generation_file);
+  const Json& had = member(settings, "eos_token_id");
+  if (ids.empty() || std::ranges::equal(had, ids, {}, {}, [](Int id) { return Json(id); })) return;
+  settings["eos_token_id"] = ids;
+  files[generation_file] = settings.dump(2) + '\n';
 }
 
 }  // namespace distill

@@ -23,6 +23,7 @@ struct Tokenizer {
   /// Whether there is a vocabulary, and not just settings.
   bool exists() const;
 
+  bool has_chat_template() const;
   /// The ids that end a generation: generation_config.json's, or else the model config's.
   std::vector<Int> stop_ids() const;
 
@@ -41,5 +42,8 @@ void require_same_ids(const data::TokenFile& tokens, const Tokenizer& tokenizer,
 /// generation_config.json wins. Under "config.json" are the fields to add to the student's config.
 Files files_for_student(const nn::ModelSpec& student, const Tokenizer& own,
                         const Tokenizer& source);
+
+/// Makes a student that is saved with `files` stop at these ids.
+void set_stop_ids(Files& files, const std::vector<Int>& ids);
 
 }  // namespace distill

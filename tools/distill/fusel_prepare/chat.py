@@ -1,6 +1,8 @@
 """Where the assistant's turns are in a conversation, whatever its chat template."""
 
+import json
 from collections.abc import Callable
+from contextlib import suppress
 from os.path import commonprefix
 from typing import Any
 
@@ -11,10 +13,10 @@ Render = Callable[[list[Message], bool], str]
 PROBE = "fusel-7f3a9c-probe"
 
 
-def clean(messages: Any) -> list[Message]:
-    """Parquet gives each message the keys of all, as None, and a content may be a list of parts."""
+def clean(messages: Any, field: str) -> list[Message]:
+    """OpenAI's format may have a content in parts, and a call's arguments as JSON in a string."""
     if not isinstance(messages, list) or not messages:
-        raise BadRecord("a conversation must be a list of at least one message")
+        raise BadRecord(f'"{field}" must be a list of at least one message')
     cleaned = []
     for number, given in enumerate(messages, 1):
         if not isinstance(given, dict) or not isinstance(given.get("role"), str):
@@ -26,8 +28,23 @@ def clean(messages: Any) -> list[Message]:
             content = "".join(map(str, texts)) if all(isinstance(x, str) for x in texts) else None
         if not isinstance(content, str):
             raise BadRecord(f'message {number} has no "content" of text')
+        with suppress(TypeError, KeyError, ValueError):  # Other forms are the template's to judge.
+            for call in message["tool_calls"]:
+                call["function"]["arguments"] = json.loads(call["function"]["arguments"])
         cleaned.append(message | {"content": content})
     return cleaned
+
+
+def require_known_roles(messages: list[Message], text: str) -> None:
+    """A model may have roles of its own, but a misspelt one would silently lose its messages."""
+    answered = any(message["role"] == "assistant" for message in messages)
+    for number, message in enumerate(messages, 1):
+        usual = message["role"] in ("system", "developer", "user", "assistant", "tool")
+        if not usual and not (answered and message["content"].strip() in text):
+            raise BadRecord(
+                f"message {number} has the role {message['role']!r:.50}; "
+                'the usual ones are "system", "user", "assistant" and "tool"'
+            )
 
 
 def turn_span(render: Render, messages: list[Message], number: int, text: str) -> tuple[int, int]:

@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .chat import Message, clean, turn_span
+from .chat import Message, clean, require_known_roles, turn_span
 from .records import BadRecord
 
 
@@ -40,9 +40,11 @@ class Encoder:
         record = {key: value for key, value in record.items() if value is not None}
         prompt, completion = record.get("prompt"), record.get("completion")
         if "messages" in record:
-            return self.conversation(clean(record["messages"]), 0, record)
+            return self.conversation(clean(record["messages"], "messages"), 0, record)
         if isinstance(prompt, list) and all(isinstance(x, dict) for x in prompt):
-            turns = clean(prompt) + (clean(completion) if completion else [])
+            turns = clean(prompt, "prompt") + (
+                clean(completion, "completion") if completion else []
+            )
             return self.conversation(turns, len(prompt), record)
         if isinstance(prompt, list):
             return self.given_ids(prompt, [] if completion is None else completion)
@@ -107,12 +109,17 @@ class Encoder:
 
         turns = [i for i, m in enumerate(messages) if i >= first and m["role"] == "assistant"]
         text = render(messages, not turns)
+        require_known_roles(messages, text)
         ids, places = self.tokenize(text, special=False)
         ends = [end for _, end in places]
         counted = [False] * len(ids)
         for turn in turns:
             start, end = turn_span(render, messages, turn, text)
             low, high = bisect.bisect_right(ends, start), bisect.bisect_right(ends, end)
+            # The generation prompt's last token may take in the white space that follows it.
+            if low < len(ids) and ids[low] in self.added and text[places[low][0] : start].strip():
+                low += 1
+                high = max(low, high)
             # The turn ends with the next added token, if only white space comes before that.
             closer = next((i for i in range(high, len(ids)) if ids[i] in self.added), None)
             if closer is not None and not text[end : places[closer][0]].strip():
