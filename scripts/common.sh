@@ -78,7 +78,8 @@ build() {
 
 # Builds the wheel, and installs it beside PyTorch in the environment that $python_tools then names.
 install_wheel() {
-  local flags=(-C build-dir="$build_dir/wheel")
+  # An isolated build has its tools at a new path each time, and so would start afresh.
+  local flags=(--no-build-isolation --check-build-dependencies -C build-dir="$build_dir/wheel")
   [[ -n ${FUSEL_PRESET:-} ]] || flags+=(-C cmake.define.FUSEL_CUDA_ARCHITECTURES=native)
   [[ $preset != strict ]] ||
     flags+=(-C cmake.define.FUSEL_WERROR=ON -C cmake.define.FUSEL_CUDA_ARCHITECTURES=90a-real)

@@ -5,6 +5,7 @@
 #include <fusel/tensor/kernels/generate.h>
 
 #include <cstring>
+#include <utility>
 
 namespace fusel {
 
@@ -55,7 +56,7 @@ Tensor from_blob(void* data, const Shape& shape, DType dtype, const BlobOptions&
 }
 
 Tensor from_array(const void* values, std::size_t count, const Shape& shape, DType dtype) {
-  if (count != static_cast<std::size_t>(shape.numel())) {
+  if (std::cmp_not_equal(count, shape.numel())) {
     fail("from_vector: {} values, but shape {} has {} elements", count, shape, shape.numel());
   }
   Tensor result = empty(shape, dtype);

@@ -15,8 +15,8 @@ TEST_P(LossOnTape, GradcheckOfEveryPairing) {
   for (const Tail tail : tails) teachers.emplace_back(top_k_of(z, 2, tail));
 
   for (const auto& teacher : teachers) {
+    const auto* top = teacher ? std::get_if<TopK>(&*teacher) : nullptr;
     for (const Divergence divergence : divergences) {
-      const auto* top = teacher ? std::get_if<TopK>(&*teacher) : nullptr;
       if (top != nullptr ? !allows(divergence, top->tail)
                          : !teacher && divergence != Divergence::forward_kl)
         continue;

@@ -16,15 +16,15 @@ void require_count(const char* name, std::size_t entries, std::size_t tokens) {
 }
 
 /// A field of a choice, which a chat response and the offline API keep once for all choices.
-const Json& holder_of(const char* key, const Json& choice, const Json& body) {
-  return has(choice, key) ? choice : body;
+const Json* holder_of(const char* key, const Json& choice, const Json& body) {
+  return has(choice, key) ? &choice : &body;
 }
 
 std::vector<std::int32_t> prompt_ids(const Json& choice, const Json& body) {
   const char* key = has(choice, "prompt_token_ids") || has(body, "prompt_token_ids")
                         ? "prompt_token_ids"
                         : "input_ids";
-  return ids_in(holder_of(key, choice, body), key);
+  return ids_in(*holder_of(key, choice, body), key);
 }
 
 Scored vllm_generated(const Json& choice, std::size_t prompt_size) {
@@ -46,8 +46,9 @@ Scored vllm_generated(const Json& choice, std::size_t prompt_size) {
 }
 
 Sample read_vllm(const Json& choice, const Json& body, bool keep_generated) {
-  Sample sample{.prompt{prompt_ids(choice, body),
-                        entries_in(holder_of("prompt_logprobs", choice, body), "prompt_logprobs")}};
+  Sample sample{
+      .prompt{prompt_ids(choice, body),
+              entries_in(*holder_of("prompt_logprobs", choice, body), "prompt_logprobs")}};
   const auto& [tokens, entries] = sample.prompt;
   if (tokens.empty()) {
     fail(

@@ -229,7 +229,7 @@ Loss reference_loss(Problem problem, const LossOptions& options) try {
   advise_on_memory(problem, error);
 }
 
-LogProbs reference_log_probs(Problem problem, bool with_entropy) try {
+LogProbs reference_log_probs(const Problem& problem, bool with_entropy) try {
   return Definition(problem).log_probs(with_entropy);
 } catch (const OutOfMemory& error) {
   advise_on_memory(problem, error);

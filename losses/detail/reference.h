@@ -12,6 +12,6 @@ Loss reference_loss(Problem problem, const LossOptions& options);
 Tensor reference_logits(const Side& head, const Tensor& hidden, Index vocab, DType dtype);
 
 /// `problem` is from log_probs_problem().
-LogProbs reference_log_probs(Problem problem, bool with_entropy);
+LogProbs reference_log_probs(const Problem& problem, bool with_entropy);
 
 }  // namespace fusel::losses
