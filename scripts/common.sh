@@ -73,7 +73,8 @@ build() {
   [[ -n ${FUSEL_PRESET:-} ]] || flags=(-DFUSEL_CUDA_ARCHITECTURES=native)
   [[ -e $build_dir/build.ninja ]] || cmake -S "$root" --preset "$preset" "${flags[@]}" >&2
   fetch_cudnn
-  cmake --build "$build_dir" --parallel "$(nproc)" --target "${@:-all}" >&2
+  # nproc obeys OMP_NUM_THREADS, which is meant for the programs and not for their build.
+  cmake --build "$build_dir" --parallel "$(env -u OMP_NUM_THREADS nproc)" --target "${@:-all}" >&2
 }
 
 # Builds the wheel, and installs it beside PyTorch in the environment that $python_tools then names.
