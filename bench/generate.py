@@ -7,23 +7,19 @@ import argparse
 import json
 import subprocess
 import tempfile
-import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
+from step_peers import milliseconds
 from step_workloads import QWEN, random_model
 
 
 def tokens_per_second(run: Callable[[int], object], args: argparse.Namespace) -> float:
-    def seconds(new_tokens: int) -> float:
-        start = time.perf_counter()
-        run(new_tokens)
-        return time.perf_counter() - start
-
-    short, long = (min(seconds(8 + more) for _ in range(3)) for more in (0, args.new_tokens))
-    return float(args.batch * args.new_tokens / (long - short))
+    short, long = (milliseconds(partial(run, 8 + more), 1, 3) for more in (0, args.new_tokens))
+    return float(1000 * args.batch * args.new_tokens / (long - short))
 
 
 def main() -> None:

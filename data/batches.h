@@ -82,10 +82,12 @@ class Prompts {
   Prompts(TokenFile documents, std::int64_t max_new_tokens, const BatchOptions& options);
 
   std::vector<std::vector<std::int64_t>> operator[](std::int64_t number);
+  /// How many documents have only their first token before their last turn.
+  std::int64_t missing() const { return missing_; }
 
  private:
   TokenFile file_;
-  std::int64_t max_new_tokens_;
+  std::int64_t max_new_tokens_, missing_ = 0;
   BatchOptions options_;
   Rows rows_;
 };

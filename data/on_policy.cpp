@@ -19,7 +19,9 @@ Prompts::Prompts(TokenFile documents, Int max_new_tokens, const BatchOptions& op
   // A window has the prompt and all new tokens but the last, which is only a label.
   std::vector<Window> windows;
   for (Int number = 0; number < file_.documents(); ++number) {
-    const Int end = file_.document(number, options.vocab_size).last_turn() + max_new_tokens - 1;
+    const Int length = file_.document(number, options.vocab_size).last_turn();
+    if (length == 1) ++missing_;
+    const Int end = length + max_new_tokens - 1;
     const Int first = std::max<Int>(0, end - options.seq_len);
     windows.push_back({number, first, end - first});
   }

@@ -252,6 +252,9 @@ def test_what_cannot_be_done_is_refused(token_file):
     prepare_here("--model teacher --data data.jsonl --out all --count-all")
     command = "generate --model teacher --tokens all --max-new-tokens 1 --out out"
     assert "20 documents are continued from their first" in distill(command, stderr=True)
+    command = "train --teacher teacher --tokens all --seq-len 128 --batch 1 --steps 1 --on-policy 1"
+    warned = distill(f"{command} --max-new-tokens 1 --out warned", stderr=True)
+    assert "20 documents are continued from their first" in warned
     Path("teacher/config.json").write_text('{"model_type": "qwen3_moe"}')
     message = refused(f"{LIVE} --out run")
     assert "model_type" in message and "teach through a cache" in message

@@ -66,8 +66,8 @@ Scores score(const nn::Decoder& model, const nn::Decoder* teacher, const data::T
 /// Each command that runs a model calls this once its inputs are accepted, so that a refusal is
 /// still the only line that it prints.
 void announce_device(const Settings& settings);
-/// Warns of documents whose last turn has no prompt before it.
-void warn_of_missing_prompts(const data::TokenFile& documents);
+/// Warns if `count` documents have no prompt before their last turn, unless it is 0.
+void warn_of_missing_prompts(Int count);
 /// Says what became of the documents of `source`, if it has any.
 void announce_packing(const std::string& source, const data::Batches& batches);
 

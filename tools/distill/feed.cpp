@@ -18,6 +18,7 @@ Feed::Feed(const Settings& s, const Inputs& inputs)
 
 void Feed::announce() const {
   if (batches_) announce_packing(s_.cache.empty() ? s_.tokens : s_.cache, *batches_);
+  if (prompts_) warn_of_missing_prompts(prompts_->missing());
 }
 
 Int Feed::on_policy_before(Int step) const {

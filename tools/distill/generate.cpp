@@ -45,10 +45,7 @@ std::vector<Int> prompt_of(const data::TokenFile& file, Int number, const nn::Mo
 
 }  // namespace
 
-void warn_of_missing_prompts(const data::TokenFile& documents) {
-  Int count = 0;
-  for (Int number = 0; number < documents.documents(); ++number)
-    count += documents.document(number, INT64_MAX).last_turn() == 1 ? 1 : 0;
+void warn_of_missing_prompts(Int count) {
   if (count == 0) return;
   say("warning: {} documents are continued from their first token alone, as all the rest counts; "
       "a text has no prompt, and --count-all hides a conversation's\n",
@@ -64,7 +61,9 @@ void generate(const Settings& s) {
   const nn::ModelSpec spec = read_config(s.student);
   const Tokenizer tokenizer = Tokenizer::read(s.student);
   require_same_ids(file, tokenizer, s);
-  for (Int number = 0; number < total; ++number) prompt_of(file, number, spec);
+  Int missing = 0;
+  for (Int number = 0; number < total; ++number)
+    missing += prompt_of(file, number, spec).size() == 1 ? 1 : 0;
   nn::GenerateOptions options = s.generation;
   options.stop_ids = tokenizer.stop_ids();
   options.seed = s.seed;
@@ -72,7 +71,7 @@ void generate(const Settings& s) {
   OutputFile out(checked_output(s.out));
   const auto model = nn::Decoder::load(s.student, s.dtype, s.device);
   announce_device(s);
-  warn_of_missing_prompts(file);
+  warn_of_missing_prompts(missing);
 
   Progress progress(0, total);
   Int tokens = 0, stopped = 0;

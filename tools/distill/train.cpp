@@ -196,7 +196,6 @@ bool Run::go() {
   folder_.start(state_.step);
   announce_device(s_);
   feed_.announce();
-  if (s_.on_policy > 0 && inputs_.tokens) warn_of_missing_prompts(*inputs_.tokens);
   if (inputs_.held_out_rows) announce_packing(s_.eval_tokens, *inputs_.held_out_rows);
   if (state_.step > 0) say("resuming after step {}\n", state_.step);
   Progress progress(state_.step, s_.steps);
