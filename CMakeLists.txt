@@ -9,10 +9,6 @@ find_package(fmt REQUIRED)
 find_package(nlohmann_json REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_path(FUSEL_XXHASH_DIR xxhash.h REQUIRED DOC "The folder of xxhash.h, from libxxhash-dev")
-set(fusel_fmt fmt::fmt)
-if(FUSEL_PYTHON)
-  set(fusel_fmt fmt::fmt-header-only)  # a wheel cannot ask for a system package
-endif()
 
 # A module's own headers are its public interface. Those in its subfolders are private.
 set(include_dir ${PROJECT_BINARY_DIR}/include)
@@ -20,14 +16,14 @@ file(MAKE_DIRECTORY ${include_dir}/fusel)
 file(CREATE_LINK ${PROJECT_SOURCE_DIR}/fusel.h ${include_dir}/fusel/fusel.h SYMBOLIC)
 file(STRINGS cmake/modules.txt modules REGEX "^[a-z]+:")
 list(TRANSFORM modules REPLACE ":.*" "")
-if(SKBUILD)
-  list(REMOVE_ITEM modules io nn data)  # the wheel calls none of them
-endif()
 set(sources)
 foreach(module ${modules})
   file(CREATE_LINK ${PROJECT_SOURCE_DIR}/${module} ${include_dir}/fusel/${module} SYMBOLIC)
   file(GLOB_RECURSE found CONFIGURE_DEPENDS ${module}/*.cpp ${module}/*.cu)
   list(APPEND sources ${found})
+  # A file of kernels takes long enough to stand alone.
+  list(FILTER found EXCLUDE REGEX "/${module}/kernels/")
+  set_source_files_properties(${found} PROPERTIES UNITY_GROUP ${module})
 endforeach()
 
 set(cuda_sources ${sources})
@@ -49,17 +45,22 @@ target_compile_definitions(fusel PRIVATE ${fusel_definitions})
 target_compile_options(fusel PRIVATE -fno-trapping-math -fno-math-errno -ffp-contract=fast
                                      $<$<BOOL:${FUSEL_MARCH}>:-march=${FUSEL_MARCH}>
                                      $<$<CONFIG:>:-O3>)  # in a project that names no build type
-target_link_libraries(fusel PRIVATE ${fusel_fmt} OpenMP::OpenMP_CXX $<BUILD_INTERFACE:Eigen3::Eigen>
+target_link_libraries(fusel PRIVATE fmt::fmt OpenMP::OpenMP_CXX $<BUILD_INTERFACE:Eigen3::Eigen>
                                     $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 set_target_properties(fusel PROPERTIES POSITION_INDEPENDENT_CODE ON VERSION ${PROJECT_VERSION}
                                        SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
+set_target_properties(fusel PROPERTIES UNITY_BUILD ${FUSEL_UNITY} UNITY_BUILD_MODE GROUP)
 fusel_warnings(fusel)
 
 if(FUSEL_CUDA)
   include(cmake/cuda.cmake)
+else()
+  target_compile_definitions(fusel PRIVATE FUSEL_WHY_NO_CUDA="${FUSEL_WHY_NO_CUDA}")
+endif()
+if(FUSEL_EXAMPLES OR FUSEL_PYTHON)
+  add_subdirectory(tools)
 endif()
 if(FUSEL_EXAMPLES)
-  add_subdirectory(tools)
   add_subdirectory(examples)
 endif()
 if(FUSEL_BENCHMARKS)

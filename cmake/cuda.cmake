@@ -1,11 +1,5 @@
 # Adds `cuda_sources` to the library.
 
-if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
-  set(CMAKE_CUDA_ARCHITECTURES 80)  # for CMake's test of the compiler
-endif()
-enable_language(CUDA)
-find_package(CUDAToolkit REQUIRED)
-
 # A target of its own, because CMake 3.25 does not know how to ask nvcc for C++20.
 add_library(fusel_kernels OBJECT ${cuda_sources})
 target_include_directories(fusel_kernels PRIVATE ${include_dir})
@@ -24,5 +18,5 @@ if(fusel_cudnn)
   target_include_directories(fusel SYSTEM PRIVATE ${FUSEL_CUDNN_DIR} ${FUSEL_CUDNN_FRONTEND_DIR})
   # The frontend is large and only builds graphs, so optimising it would just double its build time.
   set_source_files_properties(${cudnn_source} PROPERTIES COMPILE_OPTIONS -O0
-                              COMPILE_DEFINITIONS FUSEL_CUDNN_LIBRARY="${FUSEL_CUDNN_LIBRARY}")
+                              COMPILE_DEFINITIONS FUSEL_CUDNN_LIBRARY="${cudnn_fallback}")
 endif()

@@ -12,6 +12,7 @@ option(FUSEL_EXAMPLES "Build the programs in tools/ and examples/" ${PROJECT_IS_
 option(FUSEL_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(FUSEL_BENCHMARKS "Build the benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(FUSEL_INSTALL "Install the library and the programs" ${PROJECT_IS_TOP_LEVEL})
+option(FUSEL_UNITY "Compile each module as one file, which is several times as fast" ON)
 option(FUSEL_WERROR "Treat compiler warnings as errors" OFF)
 option(FUSEL_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 
@@ -36,7 +37,9 @@ if(FUSEL_SANITIZE)
 endif()
 
 function(fusel_warnings target)
-  target_compile_options(${target} PRIVATE -Wall -Wextra $<$<BOOL:${FUSEL_WERROR}>:-Werror>)
+  # In a unity build GCC takes each source for a header, and warns of its anonymous namespace.
+  target_compile_options(${target} PRIVATE -Wall -Wextra $<$<BOOL:${FUSEL_WERROR}>:-Werror>
+                                           $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
 endfunction()
 
 function(add_program name)
@@ -46,6 +49,7 @@ function(add_program name)
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/tools)
   target_link_libraries(${name} PRIVATE fusel::fusel CLI11::CLI11 fmt::fmt
                                         nlohmann_json::nlohmann_json)
-  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin
+                                           UNITY_BUILD ${FUSEL_UNITY} UNITY_BUILD_BATCH_SIZE 10)
   fusel_warnings(${name})
 endfunction()

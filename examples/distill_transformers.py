@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from fusel.hf import head
 from fusel.torch import Head, distill
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -33,17 +34,14 @@ student = load(args.student, dtype=torch.float32).to(device).train()
 optimizer = torch.optim.AdamW(student.parameters(), lr=args.lr)
 
 
-def head(model: Any, batch: torch.Tensor) -> Head:
-    """Stops short of the logits. A model that scales or caps them needs `scale` or `softcap`."""
-    hidden = model.base_model(batch, use_cache=False).last_hidden_state
-    output = model.get_output_embeddings()
-    return Head(hidden, output.weight, output.bias)
+def logits_to_be(model: Any, batch: torch.Tensor) -> Head:
+    return head(model, model.base_model(batch, use_cache=False).last_hidden_state)
 
 
 for step in range(1, args.steps + 1):
     batch = windows[torch.randint(len(windows), (8,))]
     with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
-        own, theirs = head(student, batch), head(teacher, batch)
+        own, theirs = logits_to_be(student, batch), logits_to_be(teacher, batch)
         loss = distill(own, theirs, labels=batch, hard_weight=0.5, shift=True)
     loss.value.backward()
     optimizer.step()

@@ -10,6 +10,7 @@
 #include <fusel/tensor/backend/fault.h>
 #include <fusel/tensor/detail/impl.h>
 
+#include "cache.h"
 #include "call.h"
 
 #include <nanobind/stl/string.h>
@@ -182,6 +183,8 @@ NB_MODULE(_core, module) {
   for (const Divergence divergence : all_divergences())
     divergences.push_back(to_string(divergence));
   module.attr("divergences") = divergences;
+
+  bind_cache(module);
 
   const nb::class_<Context> context(module, "Context");
   module.def("forward", &forward, nb::arg("fields"), nb::arg("on_overwrite") = nb::none());

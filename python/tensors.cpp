@@ -5,35 +5,13 @@
 #include <fusel/tensor/factories.h>
 #include <fusel/tensor/memory.h>
 
-#include <nanobind/ndarray.h>
+#include "exchange.h"
 
 #include <array>
 #include <unordered_map>
 
 namespace fusel::python {
 namespace {
-
-namespace dl = nb::dlpack;
-
-// These two have the layouts of DLManagedTensorVersioned and DLPackExchangeAPI, which the dlpack.h
-// of Debian 12 and Ubuntu 24.04 does not have yet.
-struct ManagedTensor {
-  std::uint32_t major, minor;
-  void* context;
-  void (*release)(ManagedTensor*);
-  std::uint64_t flags;
-  dl::dltensor tensor;
-};
-
-struct ExchangeApi {
-  std::uint32_t major, minor;
-  const void* older;
-  int (*allocate)(dl::dltensor* prototype, ManagedTensor** out, void* context,
-                  void (*on_error)(void* context, const char* kind, const char* message));
-  const void *managed_from_python, *managed_to_python;
-  int (*borrow)(PyObject* tensor, dl::dltensor* out);
-  int (*current_stream)(int device_type, int index, void** out);
-};
 
 struct DTypeName {
   DType dtype;
@@ -62,7 +40,8 @@ struct Torch {
 Torch& torch = *new Torch;
 
 /// Gives fusel's allocator its workspaces. PyTorch allocates on its current stream, which is ours
-/// too. The allocator's lock guards this class, which needs no GIL.
+/// too. The allocator's lock guards this class. Nobody who holds the GIL takes that lock for
+/// a GPU, so the functions here may take the GIL.
 class TorchAllocator : public Upstream {
  public:
   explicit TorchAllocator(Device device) : device_(device) {}
@@ -99,6 +78,7 @@ Device adopt(Device device) {
   if (torch.devices.contains(device.index())) return device;
   torch.devices[device.index()] = torch.device_type(to_string(device).c_str());
   allocator(device).set_caching(false);
+  if (device.is_cpu() && torch.api == &exchange_through_python) return device;
   allocator(device).set_upstream(std::make_shared<TorchAllocator>(device));
   return device;
 }
@@ -150,8 +130,11 @@ void connect(const nb::module_& module) {
   torch.empty = module.attr("empty");
   torch.out_of_memory = module.attr("OutOfMemoryError");
   for (const DTypeName& d : dtypes) torch.dtype[static_cast<int>(d.dtype)] = module.attr(d.name);
-  torch.api = static_cast<const ExchangeApi*>(
-      nb::cast<nb::capsule>(torch.tensor_type.attr("__dlpack_c_exchange_api__")).data());
+  const nb::object published =
+      nb::getattr(torch.tensor_type, "__dlpack_c_exchange_api__", nb::none());
+  torch.api = nb::isinstance<nb::capsule>(published)
+                  ? static_cast<const ExchangeApi*>(nb::cast<nb::capsule>(published).data())
+                  : &exchange_through_python;
   if (torch.api->major != 1)
     fail("this PyTorch has DLPack {}, and fusel needs 1", torch.api->major);
 }
@@ -189,7 +172,7 @@ Tensor torch_empty(const Shape& shape, DType dtype, Device device) {
   for (const std::int64_t size : shape) sizes.append(size);
   try {
     return borrow(torch.empty(sizes, nb::arg("dtype") = torch.dtype[static_cast<int>(dtype)],
-                              nb::arg("device") = torch.devices.at(device.index())),
+                              nb::arg("device") = torch.devices.at(adopt(device).index())),
                   "empty", "the result");
   } catch (const nb::python_error& error) {
     if (!error.matches(torch.out_of_memory)) throw;

@@ -1,6 +1,5 @@
 #pragma once
-// Tensors, memory and streams between PyTorch and fusel. They pass through the C functions that
-// DLPack 1.3 has PyTorch publish, so this module is not linked against PyTorch.
+// Tensors, memory and streams between PyTorch and fusel.
 
 #include <fusel/tensor/tensor.h>
 
@@ -13,8 +12,8 @@ namespace nb = nanobind;
 /// Must be called once before anything else here.
 void connect(const nb::module_& torch);
 
-/// A view of a torch.Tensor, or an undefined tensor for None. From then on, all of fusel's memory
-/// on that device is PyTorch's. `name` is for errors.
+/// A view of a torch.Tensor, or an undefined tensor for None. From then on, fusel caches no
+/// memory on that device, and takes a GPU's from PyTorch. `name` is for errors.
 Tensor view_of(nb::handle tensor, const char* op, const char* name);
 
 Stream torch_stream(Device device);

@@ -48,19 +48,11 @@ python_environment() {
   echo "$folder"
 }
 
-# If a CUDA build has not found cuDNN or its frontend, this takes them from NVIDIA's wheels.
+# If a CUDA build has not found cuDNN or its frontend, this has CMake fetch them.
 fetch_cudnn() {
-  local cache=$build_dir/CMakeCache.txt wheels=()
-  ! grep -q FUSEL_CUDNN_FRONTEND_DIR-NOTFOUND "$cache" || wheels+=(nvidia-cudnn-frontend==1.35.0)
-  ! grep -q FUSEL_CUDNN_DIR-NOTFOUND "$cache" || wheels+=(nvidia-cudnn-cu13==9.19.0.56)
-  ((${#wheels[@]} > 0)) || return 0
-  echo "Fetching ${wheels[*]}" >&2
+  grep -q 'FUSEL_CUDNN.*_DIR-NOTFOUND' "$build_dir/CMakeCache.txt" || return 0
   python3 -m pip --version &>/dev/null || install_missing python3-pip
-  if python3 -m pip install -q --no-deps --no-compile --retries 1 --target "$root/build/cudnn" "${wheels[@]}" >&2; then
-    cmake "$build_dir" >&2
-  else
-    echo "That failed, so attention on a GPU will be slow" >&2
-  fi
+  cmake "$build_dir" -DFUSEL_FETCH_CUDNN=ON >&2
 }
 
 # Builds the given targets, or everything. Its output goes to stderr.
@@ -79,11 +71,12 @@ build() {
 
 # Builds the wheel, and installs it beside PyTorch in the environment that $python_tools then names.
 install_wheel() {
-  # An isolated build has its tools at a new path each time, and so would start afresh.
-  local flags=(--no-build-isolation --check-build-dependencies -C build-dir="$build_dir/wheel")
+  # An isolated build has its tools at a new path each time, and so would start afresh. The folder
+  # lies beside the preset's, so that ccache sees the same relative paths in both.
+  local flags=(--no-build-isolation --check-build-dependencies -C build-dir="$build_dir-wheel")
   [[ -n ${FUSEL_PRESET:-} ]] || flags+=(-C cmake.define.FUSEL_CUDA_ARCHITECTURES=native)
   [[ $preset != strict ]] ||
-    flags+=(-C cmake.define.FUSEL_WERROR=ON -C cmake.define.FUSEL_CUDA_ARCHITECTURES=90a-real)
+    flags+=(-C cmake.define.FUSEL_WERROR=ON -C cmake.define.FUSEL_CUDA_ARCHITECTURES='80;90a-real')
   install_missing python3-dev
   python_tools=$(python_environment "$root/tests/python/tests.txt")
   "$python_tools/bin/pip" install -q --no-deps --force-reinstall "${flags[@]}" "$root"

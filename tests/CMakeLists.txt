@@ -5,7 +5,8 @@ file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_executable(fusel-tests ${sources})
 target_link_libraries(fusel-tests PRIVATE fusel::fusel GTest::gtest_main fmt::fmt
                                           $<$<BOOL:${FUSEL_CUDA}>:CUDA::cudart_static>)
-set_target_properties(fusel-tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+set_target_properties(fusel-tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin
+                                             UNITY_BUILD ${FUSEL_UNITY})
 target_compile_definitions(fusel-tests PRIVATE ${fusel_definitions}
                                                FUSEL_STORED="${CMAKE_CURRENT_SOURCE_DIR}/stored")
 fusel_warnings(fusel-tests)

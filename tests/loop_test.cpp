@@ -102,14 +102,14 @@ TEST_P(Loop, AssignmentsWriteInPlaceUnlessTheyHaveAHistory) {
   EXPECT_EQ(values(parameter), (Values{1, 3}));
 }
 
-struct Net : nn::Module {
+struct NoisyNet : nn::Module {
   nn::ModuleList<nn::Linear> layers{2, 3, 3};
   nn::Dropout drop{0.3};
   Tensor shift = register_buffer("shift", randn({3})),
          calls = register_buffer("calls", zeros({}, DType::i64));
   Tensor unused = register_parameter("unused", ones({1}));
 
-  Net() {
+  NoisyNet() {
     register_module("layers", layers);
     register_module("drop", drop);
   }
@@ -117,7 +117,7 @@ struct Net : nn::Module {
 };
 
 TEST_P(Loop, ModulesHaveModesAndBuffers) {
-  Net net, other;
+  NoisyNet net, other;
   net.to(device);
   net.to(DType::f64);
   EXPECT_EQ(net.parameters().size(), 5);
@@ -140,7 +140,7 @@ TEST_P(Loop, ModulesHaveModesAndBuffers) {
 }
 
 TEST_P(Loop, GradcheckOfAModuleNamesTheParameterAndChangesNothing) {
-  Net net;
+  NoisyNet net;
   net.to(device);
   sum(net(normal({2, 3}))).backward();
   const Values weight = values(net.layers[0].weight),

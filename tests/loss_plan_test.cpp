@@ -8,7 +8,7 @@ namespace {
 using losses::Capabilities, losses::Path, losses::Plan;
 
 constexpr Capabilities cpu{}, ampere{.gpu = true}, hopper{.gpu = true, .hopper = true};
-constexpr std::int64_t rows = 8192, vocab = 151936;
+constexpr std::int64_t num_rows = 8192, vocab = 151936;
 
 /// Only shapes matter to a plan, so every tensor is one element, expanded.
 Tensor shaped(const Shape& shape, DType dtype = DType::bf16) {
@@ -16,11 +16,11 @@ Tensor shaped(const Shape& shape, DType dtype = DType::bf16) {
 }
 
 Head head(DType dtype = DType::bf16, std::int64_t width = 8, std::int64_t columns = vocab) {
-  return {shaped({rows, width}, dtype), empty({columns, width}, dtype)};
+  return {shaped({num_rows, width}, dtype), empty({columns, width}, dtype)};
 }
 
 Plan plan(const Student& student, const std::optional<Teacher>& teacher = {},
-          LossOptions options = {}, Capabilities device = hopper, std::int64_t counted = rows) {
+          LossOptions options = {}, Capabilities device = hopper, std::int64_t counted = num_rows) {
   const auto* own = std::get_if<Head>(&student);
   const Tensor labels =
       shaped({(own != nullptr ? own->hidden : std::get<Tensor>(student)).size(0)}, DType::i64);
@@ -33,7 +33,7 @@ Plan plan(const Student& student, const std::optional<Teacher>& teacher = {},
 }
 
 const TopK& top() {
-  static const TopK teacher{shaped({rows, 8}, DType::i64), shaped({rows, 8})};
+  static const TopK teacher{shaped({num_rows, 8}, DType::i64), shaped({num_rows, 8})};
   return teacher;
 }
 
@@ -41,7 +41,7 @@ TEST(LossPlan, ExpEpilogueServesLabelsAndTopK) {
   for (const LossOptions& options : {LossOptions{},
                                      {.z_loss = 1e-4},
                                      {.shift = true},
-                                     {.weights = shaped({rows})},
+                                     {.weights = shaped({num_rows})},
                                      {.vocab_size = 1001},
                                      {.reduction = Reduction::none},
                                      {.divisor = 3},
@@ -71,9 +71,9 @@ TEST(LossPlan, AnythingElseOnAHeadIsChunked) {
       plan(head(), {}, {.metrics = true}),
       plan(head(), top(), {.temperature = 2, .hard_weight = 1}),
       plan(head(), head()),
-      plan(head(), shaped({rows, vocab})),
-      plan(head(), Probs{shaped({rows, vocab})}),
-      plan(shaped({rows, vocab}), head()),
+      plan(head(), shaped({num_rows, vocab})),
+      plan(head(), Probs{shaped({num_rows, vocab})}),
+      plan(shaped({num_rows, vocab}), head()),
       plan(Head{hidden, weight, shaped({vocab})}),
       plan(Head{hidden, weight, {}, -1}),
       plan(Head{hidden, weight, {}, 1, 30}),
@@ -87,7 +87,7 @@ TEST(LossPlan, AnythingElseOnAHeadIsChunked) {
 }
 
 TEST(LossPlan, LogitsTakeOneKernel) {
-  const Tensor z = shaped({rows, vocab});
+  const Tensor z = shaped({num_rows, vocab});
   for (const Capabilities device : {cpu, ampere, hopper}) {
     for (const auto& teacher : {std::optional<Teacher>{}, {z}, {Probs{z}}, {top()}})
       EXPECT_EQ(plan(z, teacher, {}, device).path, Path::logits);
@@ -119,16 +119,16 @@ TEST(LossPlan, ChunksAreEvenAndBounded) {
   EXPECT_EQ(plan(head(), {}, {}, cpu).chunk_rows, 256);
   EXPECT_EQ(plan(head(), {}, {}, hopper, 2100).chunk_rows, 1280);
   EXPECT_EQ(plan(head(DType::bf16, 8, 1 << 20)).chunk_rows, 512);
-  EXPECT_EQ(plan(head(), {}, {.chunk_rows = 1 << 20}).chunk_rows, rows);
+  EXPECT_EQ(plan(head(), {}, {.chunk_rows = 1 << 20}).chunk_rows, num_rows);
   EXPECT_EQ(plan(head(), {}, {}, hopper, 0).chunk_rows, 0);
 }
 
 TEST(LossPlan, GradientsWidenWhereRoundingsWouldAddUp) {
   EXPECT_TRUE(plan(head(), {}, {}, hopper, 31).split_gradient);
   EXPECT_FALSE(plan(head(), {}, {}, hopper, 32).split_gradient);
-  EXPECT_FALSE(plan(head(), {}, {.chunk_rows = rows / 8}).wide_weight_gradient);
-  EXPECT_TRUE(plan(head(), {}, {.chunk_rows = rows / 8 - 1}).wide_weight_gradient);
-  EXPECT_TRUE(plan(head(), {}, {.reduction = Reduction::none, .chunk_rows = rows / 2})
+  EXPECT_FALSE(plan(head(), {}, {.chunk_rows = num_rows / 8}).wide_weight_gradient);
+  EXPECT_TRUE(plan(head(), {}, {.chunk_rows = num_rows / 8 - 1}).wide_weight_gradient);
+  EXPECT_TRUE(plan(head(), {}, {.reduction = Reduction::none, .chunk_rows = num_rows / 2})
                   .wide_weight_gradient);
 }
 

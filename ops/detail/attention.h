@@ -49,6 +49,9 @@ class FlashAttention {
                         const Tensor& upstream, const Qkv& grads) const = 0;
 };
 
+/// What dlopen() gives for cuDNN, or null. Only a build with FUSEL_CUDNN defines this.
+void* open_cudnn();
+
 /// Says once why attention takes the general path though cuDNN would serve.
 void warn_of_missing_cudnn(const std::string& cause);
 

@@ -13,7 +13,7 @@ namespace {
 
 constexpr std::int64_t tile_positions = 256;
 
-Tensor flipped(const Tensor& x) { return transpose(x, 1, 2); }
+Tensor transposed_each(const Tensor& x) { return transpose(x, 1, 2); }
 
 /// A tile of positions, in tensors with a batch entry for each key head. The queries that share
 /// that head lie together, position by position, so one GEMM serves them all.
@@ -32,7 +32,7 @@ struct QueryTile {
   Tensor scores(const Tensor& a, const Tensor& b, double factor) const {
     Tensor s = empty({a.size(0), queries(a).size(1), keys(b).size(1)}, compute_dtype(a.dtype()),
                      a.device());
-    gemm_into(s, queries(a), flipped(keys(b)), factor);
+    gemm_into(s, queries(a), transposed_each(keys(b)), factor);
     return s;
   }
 
@@ -61,13 +61,13 @@ Grads attend_backward(const Backward& pass, QueryTile tile) {
   const Tensor dq = pass.needs_grad(0) ? empty_like(q) : Tensor{}, dk = sums(1), dv = sums(2);
   for (; tile.first < k.size(1); tile.first += tile_positions) {
     const Tensor p = tile.probabilities(q, k);
-    if (dv.defined()) gemm_into(tile.keys(dv), flipped(p), tile.queries(g), 1, 1);
+    if (dv.defined()) gemm_into(tile.keys(dv), transposed_each(p), tile.queries(g), 1, 1);
     const Tensor dp = tile.scores(g, v, 1), &ds = p;  // in place
     launch(
         p.device(), lane_grid(p, 2),
         kernels::SoftmaxBackward{kernels::Form::softmax, lanes(dp, 2), lanes(p, 2), lanes(ds, 2)});
     if (dq.defined()) gemm_into(tile.queries(dq), ds, tile.keys(k), tile.scale);
-    if (dk.defined()) gemm_into(tile.keys(dk), flipped(ds), tile.queries(q), tile.scale, 1);
+    if (dk.defined()) gemm_into(tile.keys(dk), transposed_each(ds), tile.queries(q), tile.scale, 1);
   }
   return {dq, dk, dv};
 }
@@ -98,14 +98,15 @@ Tensor tiled_attention(const Tensor& q, const Tensor& k, const Tensor& v,
   const auto by_kv_head = [&](const Tensor& x) {
     const std::int64_t group = x.size(2) / p.kv_heads;
     return reshape(
-        flipped(reshape(x, {p.batch, p.time, p.kv_heads, group * p.head_dim})).contiguous(),
+        transposed_each(reshape(x, {p.batch, p.time, p.kv_heads, group * p.head_dim})).contiguous(),
         {p.batch * p.kv_heads, p.time * group, p.head_dim});
   };
   const std::int64_t group = p.heads / p.kv_heads;
   const Tensor y = attend(
       by_kv_head(q), by_kv_head(k), by_kv_head(v),
       {0, group, p.scale, p.kv_heads, p.window, document_starts(p.documents, p.time, p.device)});
-  return reshape(flipped(reshape(y, {p.batch, p.kv_heads, p.time, group * p.head_dim})), q.shape());
+  return reshape(transposed_each(reshape(y, {p.batch, p.kv_heads, p.time, group * p.head_dim})),
+                 q.shape());
 }
 
 Tensor decode_attention(const Tensor& q, const Tensor& keys, const Tensor& values,
@@ -120,7 +121,7 @@ Tensor decode_attention(const Tensor& q, const Tensor& keys, const Tensor& value
                k = filled(keys);
   const Tensor s = empty({k.size(0), group, k.size(1)}, compute_dtype(q.dtype()), q.device());
   const Tensor p = empty(s.shape(), q.dtype(), q.device()), y = empty_like(queries);
-  gemm_into(s, queries, flipped(k), scale);
+  gemm_into(s, queries, transposed_each(k), scale);
   launch(p.device(), lane_grid(p, 2),
          kernels::CausalSoftmax{.in = span(s),
                                 .out = span(p),

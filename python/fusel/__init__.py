@@ -1,1 +1,1 @@
-"""Fused losses for distilling language models. `fusel.torch` has them for PyTorch."""
+"""Fused losses for distilling language models: see `fusel.torch` and `fusel.hf`."""

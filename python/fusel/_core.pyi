@@ -1,4 +1,5 @@
 from collections.abc import Callable, Sequence
+from os import PathLike
 from typing import Any
 
 from torch import Tensor
@@ -40,3 +41,31 @@ def check_rows_call(fields: dict[str, Any], op: str) -> None:
     """Raises if a field of log_probs() or top_k() has the wrong type."""
 
 def synchronize(gpu: int) -> None: ...
+
+class CacheInfo:
+    vocab_size: int
+    temperature: float
+    source: str
+    documents: bool
+    def __init__(
+        self, vocab_size: int, temperature: float, source: str, documents: bool, /
+    ) -> None: ...
+
+def cache_info(folder: str | PathLike[str], /) -> CacheInfo | None: ...
+
+class CacheWriter:
+    def __init__(
+        self, folder: str | PathLike[str], info: CacheInfo, rows: int, files: dict[str, bytes], /
+    ) -> None: ...
+    def size(self) -> int: ...
+    def add(
+        self, tokens: Tensor, ids: Tensor, logprobs: Tensor, tail_logprob: Tensor | None
+    ) -> None: ...
+    def finish(self) -> None: ...
+
+class TeacherCache:
+    def __init__(self, folder: str | PathLike[str], /) -> None: ...
+    def info(self) -> CacheInfo: ...
+    def size(self) -> int: ...
+    def read(self, sequence: int, /) -> list[Any]:
+        """The tokens, the ids, their log-probabilities, and that of the tail or None."""

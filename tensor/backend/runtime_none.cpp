@@ -14,7 +14,10 @@ namespace {
 
 const Inventory& inventory() {
   static const Inventory none{.gpus = {},
-                              .why_none = "this build of fusel has no CUDA kernels",
+                              .why_none =
+                                  "this build of fusel has no CUDA kernels, as " FUSEL_WHY_NO_CUDA
+                                  "; build it again with nvcc 12.8 or later on the PATH, and give "
+                                  "pip --force-reinstall --no-deps --no-cache-dir",
                               .has_hidden_gpus = access("/dev/nvidiactl", F_OK) == 0};
   return none;
 }

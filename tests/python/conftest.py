@@ -13,7 +13,8 @@ import torch
 ROOT = Path(__file__).parents[2]
 BIN = Path(os.environ.get("FUSEL_BIN", ROOT / "build/release/bin"))
 
-
+# In PyTorch 2.8, gloo's reduce-scatter sums when it is asked for a mean.
+GLOO_AVERAGES = torch.__version__ >= "2.9"
 STORED = ROOT / "tests/stored"
 TRAIN = "train --tokens tokens --vocab-size 50 --layers 1 --width 16 --seq-len 16 --batch 4"
 

@@ -5,6 +5,7 @@ import os
 import pytest
 import torch
 import torch.distributed as dist
+from conftest import GLOO_AVERAGES
 from definition import draw, error
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -70,7 +71,7 @@ def follow_the_advice_for_a_dtensor(rank):
     sharded.requires_grad_()
     with pytest.raises(Error, match=r'DTensor.*grad_placements.*Partial\("avg"\).*Replicate'):
         cross_entropy(Head(head.hidden, sharded), labels)
-    for rows, placement in ((rank, Partial("avg")), (slice(None), Replicate())):
+    for rows, placement in [(slice(None), Replicate())] + [(rank, Partial("avg"))] * GLOO_AVERAGES:
         weight = sharded.full_tensor(grad_placements=[placement])
         value = cross_entropy(Head(head.hidden[rows], weight), labels[rows]).value
         assert error(torch.autograd.grad(value, sharded)[0].full_tensor(), exact) < 1e-12

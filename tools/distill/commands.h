@@ -53,6 +53,9 @@ void export_model(const Settings& settings);
 void evaluate(const Settings& settings);
 void generate(const Settings& settings);
 
+/// The text of --version: the build, its libraries and the devices.
+std::string describe_build();
+
 /// These are means over the tokens.
 struct Scores {
   double nll = 0, kl = 0, agreement = 0;

@@ -170,7 +170,7 @@ int main(int argc, char** argv) try {
   CLI::App app("Distils a language model into a smaller one that transformers loads.",
                "fusel-distill");
   app.require_subcommand(1);
-  app.set_version_flag("--version", "fusel-distill " FUSEL_VERSION);
+  app.set_version_flag("--version", distill::describe_build);
   CLI::App& cache = *app.add_subcommand("cache", "Run a teacher over tokens, and store its top-k");
   CLI::App& importing =
       *app.add_subcommand("import", "Make a cache from vLLM, SGLang or axolotl JSON Lines");

@@ -75,10 +75,8 @@ std::map<int, cudnnHandle_t>& handles = *new std::map<int, cudnnHandle_t>;
 std::map<Key, Graphs>& cache = *new std::map<Key, Graphs>;
 
 bool load_cudnn() {
-  for (const char* name : {"libcudnn.so.9", FUSEL_CUDNN_LIBRARY}) {
-    fe::cudnn_dlhandle = dlopen(name, RTLD_NOW);
-    if (fe::cudnn_dlhandle != nullptr) return true;
-  }
+  fe::cudnn_dlhandle = open_cudnn();
+  if (fe::cudnn_dlhandle != nullptr) return true;
   warn_of_missing_cudnn("libcudnn.so.9 is not on the loader's path");
   return false;
 }
@@ -251,6 +249,11 @@ Int power_of_two_from(Int size) {
 }
 
 }  // namespace
+
+void* open_cudnn() {
+  void* library = dlopen("libcudnn.so.9", RTLD_NOW);
+  return library != nullptr ? library : dlopen(FUSEL_CUDNN_LIBRARY, RTLD_NOW);
+}
 
 std::shared_ptr<const FlashAttention> FlashAttention::plan(const AttentionProblem& p,
                                                            const Qkv& inputs, bool differentiable) {

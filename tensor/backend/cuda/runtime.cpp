@@ -14,10 +14,11 @@ Inventory take_inventory() {
     cudaGetLastError();
     if (driver == 0) return {{}, "there is no NVIDIA driver"};
     if (status != cudaErrorInsufficientDriver) return {{}, cudaGetErrorString(status), true};
-    return {{},
-            fmt::format("the driver supports CUDA {}.{}, but CUDA 13 needs driver 580 or later",
-                        driver / 1000, driver % 1000 / 10),
-            true};
+    return {
+        {},
+        fmt::format("the driver supports CUDA {}.{}, but this build of fusel needs one for CUDA {}",
+                    driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000),
+        true};
   }
   Inventory found{{}, "CUDA lists none"};
   for (int i = 0; i < count; ++i) {

@@ -1,0 +1,40 @@
+# Finds the headers of cuDNN and of its frontend, and may take them from NVIDIA's wheels.
+
+option(FUSEL_FETCH_CUDNN "Have pip fetch what is missing of cuDNN into build/cudnn" OFF)
+set(fetched ${PROJECT_SOURCE_DIR}/build/cudnn)
+
+macro(find_cudnn)
+  cmake_path(SET toolkit NORMALIZE "${CMAKE_CUDA_COMPILER}/../..")
+  set(places HINTS ${toolkit} PATHS ${fetched} ${fetched}/nvidia/cudnn PATH_SUFFIXES include lib lib64)
+  find_path(FUSEL_CUDNN_FRONTEND_DIR cudnn_frontend.h ${places})
+  find_path(FUSEL_CUDNN_DIR cudnn_graph.h ${places})
+  find_library(FUSEL_CUDNN_LIBRARY libcudnn.so.9 ${places})
+  set(missing)
+  if(NOT FUSEL_CUDNN_FRONTEND_DIR)
+    list(APPEND missing nvidia-cudnn-frontend==1.35.0)
+  endif()
+  if(NOT FUSEL_CUDNN_DIR)
+    list(APPEND missing nvidia-cudnn-cu${CUDAToolkit_VERSION_MAJOR}==9.19.0.56)
+  endif()
+endmacro()
+
+find_cudnn()
+if(missing AND FUSEL_FETCH_CUDNN)
+  message(STATUS "fusel: fetching ${missing}")
+  find_program(Python_EXECUTABLE python3)
+  execute_process(COMMAND ${Python_EXECUTABLE} -m pip install -q --no-deps --no-compile --retries 1
+                          --target ${fetched} ${missing})
+  find_cudnn()
+endif()
+if(missing)
+  message(STATUS "fusel: without the headers of cuDNN 9 and its frontend, attention is slow")
+else()
+  set(fusel_cudnn ON)
+endif()
+
+# A program tries this path last. pip's copy of the source is temporary, and anyone might replace it.
+set(cudnn_fallback ${FUSEL_CUDNN_LIBRARY})
+cmake_path(IS_PREFIX fetched "${cudnn_fallback}" was_fetched)
+if(NOT cudnn_fallback OR (SKBUILD AND was_fetched))
+  set(cudnn_fallback libcudnn.so.9)
+endif()

@@ -1,0 +1,142 @@
+"""The teacher caches of fusel-distill, through the same reader and writer."""
+
+import tempfile
+from collections.abc import Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import Dataset
+
+from fusel import _core
+from fusel.torch import Error, TopK
+
+IGNORED = -100
+#: What fills each field where a sequence is shorter than its batch, or the teacher says nothing.
+PADDING = {
+    "input_ids": 0,
+    "attention_mask": 0,
+    "labels": IGNORED,
+    "ids": -1,
+    "logprobs": -torch.inf,
+    "tail_logprob": 0.0,
+}
+
+
+class CacheWriter:
+    """Writes a cache that `fusel-distill train --cache` reads. Leaving a `with` block finishes it.
+
+    Args:
+        teacher: The `transformers` model. Its vocabulary and its stop tokens go into the cache.
+        tokenizer: It goes into the cache too, and from there to the student.
+        temperature: The one that `top_k` is given. It only labels the rows.
+        documents: Whether the sequences stand alone, so that several may be packed into a row.
+        resume: Takes up an interrupted cache. Skip the len() sequences that it has already.
+    """
+
+    def __init__(
+        self,
+        folder: str | PathLike[str],
+        teacher: Any,
+        tokenizer: Any = None,
+        *,
+        temperature: float = 1.0,
+        documents: bool = False,
+        resume: bool = False,
+        shard_rows: int = 1 << 16,
+    ) -> None:
+        if not resume and _core.cache_info(folder) is not None:
+            raise Error(f"{folder}: it holds a cache; pass resume=True, or choose another folder")
+        with tempfile.TemporaryDirectory() as scratch:
+            for part in (teacher.config, getattr(teacher, "generation_config", None), tokenizer):
+                if part is not None:
+                    part.save_pretrained(scratch)
+            saved = (path for path in Path(scratch).rglob("*") if path.is_file())
+            files = {str(path.relative_to(scratch)): path.read_bytes() for path in saved}
+        source = f"{teacher.config.model_type} {teacher.name_or_path!r} through fusel.hf"
+        vocab_size = teacher.config.get_text_config().vocab_size
+        info = _core.CacheInfo(vocab_size, temperature, source, documents)
+        self._writer = _core.CacheWriter(folder, info, shard_rows, files)
+
+    def __len__(self) -> int:
+        return self._writer.size()
+
+    def add(self, input_ids: Tensor, teacher: TopK, labels: Tensor | None = None) -> None:
+        """Adds one sequence [L], without padding. Row t of `teacher` is of token t + 1.
+
+        A token whose label is -100 is not taught.
+        """
+        if input_ids.dim() != 1 or (labels is not None and labels.shape != input_ids.shape):
+            raise Error("CacheWriter.add: input_ids and labels must be one sequence, of shape [L]")
+        if teacher.ids.shape[:-1] != input_ids.shape:
+            shapes = f"{list(teacher.ids.shape)}, but there are {len(input_ids)} tokens"
+            raise Error(f"CacheWriter.add: the teacher's ids have shape {shapes}")
+        ids, logprobs = teacher.ids.cpu(), teacher.logprobs.cpu()
+        tail = None if teacher.tail_logprob is None else teacher.tail_logprob.cpu()
+        if labels is not None:
+            untaught = pad(labels.cpu()[1:] == IGNORED, (0, 1), value=True)
+            ids = ids.masked_fill(untaught[:, None], PADDING["ids"])
+            logprobs = logprobs.masked_fill(untaught[:, None], PADDING["logprobs"])
+            tail = None if tail is None else tail.masked_fill(untaught, PADDING["tail_logprob"])
+        self._writer.add(input_ids.cpu(), ids, logprobs, tail)
+
+    def finish(self) -> None:
+        """Until this is called, the cache cannot be read."""
+        self._writer.finish()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None:
+            self.finish()
+        else:
+            del self._writer  # That unlocks the folder, though a traceback may still hold self.
+
+
+class TeacherCache(Dataset[dict[str, Tensor]]):
+    """A cache's sequences. Opening it reads it once, to verify its checksums.
+
+    An item has `input_ids`, `attention_mask` and `labels` [L] as `transformers` takes them, so a
+    loss needs shift=True. `ids` and `logprobs` [L, K], and `tail_logprob` [L] if the cache has it,
+    make a TopK.
+    """
+
+    def __init__(self, folder: str | PathLike[str]) -> None:
+        self.folder = Path(folder).absolute()
+        self._cache = _core.TeacherCache(self.folder)
+        info = self._cache.info()
+        self.vocab_size, self.temperature = info.vocab_size, info.temperature
+
+    def __reduce__(self) -> tuple[type[Self], tuple[Path]]:
+        return type(self), (self.folder,)  # A DataLoader's worker opens the folder anew.
+
+    def __len__(self) -> int:
+        return self._cache.size()
+
+    def __getitem__(self, index: int) -> dict[str, Tensor]:
+        tokens, ids, logprobs, tail = self._cache.read(range(len(self))[index])
+        tokens = tokens.long()
+        taught = torch.zeros_like(tokens, dtype=torch.bool)
+        taught[1:] = (ids[:-1] >= 0).any(-1)
+        labels = tokens.masked_fill(~taught, IGNORED)
+        values = tokens, torch.ones_like(tokens), labels, ids.long(), logprobs, tail
+        return {name: x for name, x in zip(PADDING, values, strict=True) if x is not None}
+
+    @staticmethod
+    def collate(items: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
+        """A DataLoader's collate_fn. It pads on the right, to the longest L and the largest K."""
+        k = max(item["ids"].shape[1] for item in items)
+
+        def widened(x: Tensor, value: float) -> Tensor:
+            return pad(x, (0, k - x.shape[1]), value=value) if x.dim() == 2 else x
+
+        return {
+            name: pad_sequence([widened(item[name], value) for item in items], True, value)
+            for name, value in PADDING.items()
+            if name in items[0]
+        }

@@ -1,0 +1,128 @@
+"""Runs a model's own forward without its output layer, so that all else in it stays as it is."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from types import MethodType
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from fusel.torch import Error, Head, cross_entropy
+
+from ._head import head_at_layer
+from ._modules import UNPATCHED, causal_model, overridden, standing_in
+from ._probe import surroundings
+
+Model = TypeVar("Model", bound=Module)
+
+
+def patch(model: Model) -> Model:
+    """Changes a model in place, and returns it. Given `labels`, it then forms no logits.
+
+    Its `loss` is the fused cross-entropy, with any auxiliary loss of its own, and its `logits` are
+    None. Without labels it is as before.
+
+    Raises:
+        Error: If the model's head or loss is not understood. The output layer may still change, so
+            it is first looked at in forward.
+    """
+    causal = causal_model("patch", model)
+    require_plain_loss(causal)
+    if UNPATCHED in vars(causal):
+        return model
+    own = type(causal).forward
+    position = [*inspect.signature(own).parameters, "labels"].index("labels") - 1
+
+    # Trainer and generate() read the signature. The compiler still sees the model's own forward.
+    @functools.wraps(own)
+    @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        call = functools.partial(vars(self)[UNPATCHED], *args, **kwargs)
+        labels = args[position] if position < len(args) else kwargs.get("labels")
+        return call() if labels is None else with_fused_loss(self, call)
+
+    vars(causal).update({UNPATCHED: causal.forward, "forward": MethodType(forward, causal)})
+    return model
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def require_plain_loss(model: Any) -> None:
+    from transformers.loss.loss_utils import ForCausalLMLoss
+
+    if not surroundings("patch", model).plain_loss or model.loss_function is not ForCausalLMLoss:
+        raise Error(
+            f"patch: the loss of {type(model).__name__} is not transformers' ForCausalLMLoss of "
+            "its logits; compute yours from fusel.hf.head()"
+        )
+
+
+class Recorder:
+    """Stands in for an output layer and a loss function, and notes what they are given."""
+
+    def __init__(self) -> None:
+        self.hidden: Tensor | None = None
+        self.autocast: torch.dtype | None = None
+        self.loss_options: dict[str, Any] = {}
+
+    def output_layer(self, hidden: Tensor) -> Tensor:
+        self.hidden = hidden
+        if torch.is_autocast_enabled(hidden.device.type):
+            self.autocast = torch.get_autocast_dtype(hidden.device.type)
+        return hidden.new_zeros(*hidden.shape[:-1], 0)
+
+    def loss_function(
+        self,
+        logits: Tensor,
+        labels: Tensor,
+        vocab_size: int,
+        num_items_in_batch: Tensor | int | None = None,
+        ignore_index: int = -100,
+        shift_labels: Tensor | None = None,
+        **_: object,
+    ) -> Tensor:
+        self.loss_options = {
+            "labels": labels if shift_labels is None else shift_labels,
+            "shift": shift_labels is None,
+            "ignore_index": ignore_index,
+            "divisor": num_items_in_batch,
+        }
+        return logits.new_zeros((), dtype=torch.float32)
+
+
+@torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
+def run_to_head(op: str, model: Any, call: Callable[[], Any]) -> tuple[Any, Head | None, Recorder]:
+    """The head is None if `call` never calls the output layer, like TRL's fused forward."""
+    seen = Recorder()
+    with standing_in(model.get_output_embeddings(), seen.output_layer):  # noqa: SIM117
+        with overridden(model, _loss_function=seen.loss_function):
+            output = call()
+    if seen.hidden is None:
+        return output, None, seen
+    # Accelerate turns autocast on inside the model's forward, which has ended by now.
+    with torch.autocast(seen.hidden.device.type, seen.autocast, seen.autocast is not None):
+        return output, head_at_layer(op, model, seen.hidden), seen
+
+
+def on_device_of(student: Head, x: Any) -> Any:
+    """A model that is split over devices may have its head on another one than its inputs."""
+    return x.to(student.hidden.device) if isinstance(x, Tensor) else x
+
+
+@torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
+def with_fused_loss(model: Any, call: Callable[[], Any]) -> Any:
+    require_plain_loss(model)
+    output, student, seen = run_to_head("patch", model, call)
+    if student is None:
+        return output
+    options = {name: on_device_of(student, x) for name, x in seen.loss_options.items()}
+    # transformers takes shift_labels in any shape that has one for each row.
+    options["labels"] = options["labels"].reshape(student.hidden.shape[:-1])
+    loss = cross_entropy(student, **options).value
+    # The model's own loss now holds only what it adds to the cross-entropy, such as an MoE's term.
+    if isinstance(output, tuple):
+        return loss + output[0].to(loss.device), None, *output[2:]
+    return dataclasses.replace(output, loss=loss + output.loss.to(loss.device), logits=None)
