@@ -10,6 +10,8 @@
 #include <fusel/data/cache.h>
 #include <fusel/data/import.h>
 #include <fusel/data/tokens.h>
+#include <fusel/dist/communicator.h>
+#include <fusel/dist/job.h>
 #include <fusel/io/safetensors.h>
 #include <fusel/losses/distances.h>
 #include <fusel/losses/log_probs.h>

@@ -127,7 +127,7 @@ Batch Batches::read(const std::vector<std::span<const Window>>& rows) const {
 Batch Batches::operator[](Int number) {
   if (number < 0) fail("Batches: there is no batch {}", number);
   std::vector<std::span<const Window>> chosen(options_.batch_size);
-  for (Int i = number * options_.batch_size; auto& row : chosen)
+  for (Int i = options_.first_row(number); auto& row : chosen)
     row = rows_.shuffled(i++, options_.seed);
   return read(chosen);
 }

@@ -18,6 +18,11 @@ struct BatchOptions {
   Device device{};
   /// Of a file of documents, only those that start within this many tokens are used.
   std::int64_t max_tokens = INT64_MAX;
+  /// A shuffled batch has ranks × batch_size rows, of which this rank gets its own batch_size.
+  int rank = 0, ranks = 1;
+
+  /// The number of this rank's first row in a batch, counted through all passes.
+  std::int64_t first_row(std::int64_t batch) const { return (batch * ranks + rank) * batch_size; }
 };
 
 /// `time` is the length of the batch's longest row, and shorter ones are padded.
@@ -82,6 +87,8 @@ class Prompts {
   Prompts(TokenFile documents, std::int64_t max_new_tokens, const BatchOptions& options);
 
   std::vector<std::vector<std::int64_t>> operator[](std::int64_t number);
+  /// The number of prompts in rows [first, end), which are counted as by first_row().
+  std::int64_t count(std::int64_t first, std::int64_t end);
   /// How many documents have only their first token before their last turn.
   std::int64_t missing() const { return missing_; }
 

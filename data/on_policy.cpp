@@ -32,12 +32,18 @@ std::vector<std::vector<Int>> Prompts::operator[](Int number) {
   if (number < 0) fail("Prompts: there is no batch {}", number);
   std::vector<std::vector<Int>> prompts;
   for (Int i = 0; i < options_.batch_size; ++i) {
-    for (const Window& window : rows_.shuffled(number * options_.batch_size + i, options_.seed)) {
+    for (const Window& window : rows_.shuffled(options_.first_row(number) + i, options_.seed)) {
       const Int length = window.length - max_new_tokens_ + 1;
       prompts.push_back(
           file_.document(window.sequence, options_.vocab_size, window.first, length).tokens);
     }
   }
+  return prompts;
+}
+
+Int Prompts::count(Int first, Int end) {
+  Int prompts = 0;
+  for (Int row = first; row < end; ++row) prompts += std::ssize(rows_.shuffled(row, options_.seed));
   return prompts;
 }
 

@@ -1,4 +1,5 @@
 #include <fusel/autograd/grad_mode.h>
+#include <fusel/nn/detail/buckets.h>
 #include <fusel/nn/detail/state.h>
 #include <fusel/nn/kernels/multi_tensor.h>
 #include <fusel/nn/kernels/update.h>
@@ -80,15 +81,19 @@ struct Clipping {
   Tensor norm, factor;
 };
 
-Clipping clipping(const char* op, const std::vector<Tensor>& parameters, double max_norm) {
+/// With `buckets`, the parameters are this rank's shards, and the norm is that of all ranks'.
+Clipping clipping(const char* op, const std::vector<Tensor>& parameters, double max_norm,
+                  const Buckets* buckets = nullptr) {
   if (!(max_norm > 0)) fail("{}: max_norm must be positive, but is {}", op, max_norm);
   std::vector<Tensor> grads;
   for (const Tensor& parameter : parameters) {
     require_defined(op, parameter, "a parameter");
     if (parameter.grad().defined()) grads.push_back(parameter.grad());
   }
-  if (grads.empty()) return {zeros({}), {}};
-  const Tensor norm = sqrt(joint_sum_of_squares(grads));
+  if (grads.empty() && buckets == nullptr) return {zeros({}), {}};
+  Tensor squares = grads.empty() ? Tensor{} : joint_sum_of_squares(grads);
+  if (buckets != nullptr) squares = buckets->sum_over_ranks(squares);
+  const Tensor norm = sqrt(squares);
   return {norm, minimum(max_norm / (norm + 1e-6), 1)};
 }
 
@@ -108,6 +113,7 @@ Optimizer::Optimizer(const char* name, const std::vector<Tensor>& parameters, do
 }
 
 void Optimizer::add_param_group(const ParamGroup& group) {
+  if (buckets_) fail("{}: add_param_group() must come before distribute()", name_);
   require_within(name_, "weight_decay", group.weight_decay.value_or(0));
   require_within(name_, "lr", group.lr.value_or(0));
   if (group.lr && lr_ == 0)
@@ -163,32 +169,32 @@ void Optimizer::set_lr(double lr) {
 
 void Optimizer::step() { take_step({}); }
 
-Tensor Optimizer::clip_and_step(double max_norm) {
-  std::vector<Tensor> parameters;
-  parameters.reserve(slots_.size());
-  for (const Slot& slot : slots_) parameters.push_back(slot.parameter);
-  const auto [norm, factor] = clipping(name_, std::exchange(parameters, {}), max_norm);
-  take_step(factor);
-  return norm;
-}
+Tensor Optimizer::clip_and_step(double max_norm) { return take_step(max_norm); }
 
-void Optimizer::take_step(const Tensor& factor) {
+Tensor Optimizer::take_step(std::optional<double> max_norm) {
+  for (Slot& slot : slots_) require_in_use(slot);
+  if (buckets_) reduce_into_shards();
+  std::vector<Slot>& owned = buckets_ ? shards_ : slots_;
   // All state is made first, so that running out of memory leaves no step half taken.
-  for (Slot& slot : slots_) {
+  std::vector<Slot*> due;
+  std::vector<Tensor> parameters;
+  for (Slot& slot : owned) {
     const Tensor& p = slot.parameter;
-    require_in_use(slot);
     if (!p.grad().defined()) continue;
     require_same_device(name_, p, "a parameter", p.grad(), "its gradient");
     make_state(slot);
-  }
-  std::vector<const Slot*> due;
-  for (Slot& slot : slots_) {
-    if (!slot.parameter.grad().defined()) continue;
-    ++slot.steps;
-    ++impl(slot.parameter).storage->version;
     due.push_back(&slot);
+    parameters.push_back(p);
   }
-  update_all(due, factor);
+  const auto [norm, factor] =
+      max_norm ? clipping(name_, parameters, *max_norm, buckets_.get()) : Clipping{};
+  for (Slot* slot : due) {
+    ++slot->steps;
+    ++impl(slot->parameter).storage->version;
+  }
+  update_all({due.begin(), due.end()}, factor);
+  if (buckets_) buckets_->share_parameters();
+  return norm;
 }
 
 void Optimizer::update_all(const std::vector<const Slot*>& slots, const Tensor& factor) {
@@ -204,32 +210,39 @@ void Optimizer::make_state(Slot& slot) {
   slot.master = size_of(p.dtype()) == 2 ? follow(slot.master, p) : Tensor{};
 }
 
-StateDict Optimizer::state_dict() const {
+StateDict Optimizer::state_of(Slot slot) {
+  make_state(slot);
   StateDict state;
-  for (std::size_t i = 0; Slot slot : slots_) {
-    make_state(slot);
-    state[fmt::format("{}.steps", i)] = from_vector(std::vector{slot.steps}, {});
-    if (slot.master.defined()) state[fmt::format("{}.master", i)] = slot.master;
-    for (std::size_t m = 0; m < slot.moments.size(); ++m)
-      state[fmt::format("{}.moment{}", i, m + 1)] = slot.moments[m];
-    ++i;
+  if (slot.master.defined()) state["master"] = slot.master;
+  for (std::size_t m = 0; m < slot.moments.size(); ++m)
+    state[fmt::format("moment{}", m + 1)] = slot.moments[m];
+  return state;
+}
+
+StateDict Optimizer::state_dict() const {
+  StateDict state = buckets_ ? gather_state() : StateDict{};
+  if (buckets_ && buckets_->world().rank() != 0) return {};
+  for (std::size_t i = 0; i < slots_.size(); ++i) {
+    state[fmt::format("{}.steps", i)] = from_vector(std::vector{slots_[i].steps}, {});
+    if (buckets_) continue;
+    for (const auto& [name, x] : state_of(slots_[i])) state[fmt::format("{}.{}", i, name)] = x;
   }
   return state;
 }
 
 void Optimizer::load_state_dict(const StateDict& state) {
-  for (Slot& slot : slots_) make_state(slot);
-  StateDict own = state_dict();
   for (const auto& [name, x] : state) {
     if (name.ends_with(".steps") && x.defined() && x.numel() == 1 && x.item<double>() < 0)
       fail("load_state_dict: {} is {}, but cannot be negative", name, x.item<double>());
   }
-  copy_state(own, state);
+  for (Slot& slot : buckets_ ? shards_ : slots_) make_state(slot);
+  buckets_ ? load_shards(state) : copy_state(state_dict(), state);
   for (std::size_t i = 0; Slot & slot : slots_)
-    slot.steps = own[fmt::format("{}.steps", i++)].item<std::int64_t>();
+    slot.steps = state.at(fmt::format("{}.steps", i++)).item<std::int64_t>();
 }
 
 void Optimizer::zero_grad() {
+  if (buckets_) buckets_->drop();
   for (const Slot& slot : slots_) slot.parameter.set_grad({});
 }
 

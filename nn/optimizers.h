@@ -1,10 +1,13 @@
 #pragma once
 
+#include <fusel/dist/communicator.h>
 #include <fusel/io/safetensors.h>
 
 #include <optional>
 
 namespace fusel::nn {
+
+class Buckets;
 
 /// Parameters with settings of their own. A setting that is left out is the optimizer's.
 struct ParamGroup {
@@ -25,6 +28,16 @@ class Optimizer {
   /// Appends parameters to the list, such as norms and biases without weight decay.
   void add_param_group(const ParamGroup& group);
 
+  /// Makes the training data parallel. Every rank calls it, after the last add_param_group() and
+  /// before the first step or load. With one rank it does nothing.
+  ///
+  /// The parameters take rank 0's values. A step then follows the mean of the ranks' gradients,
+  /// which backward sends in buckets of `bucket_size` elements, and each rank keeps only its share
+  /// of the state. A parameter's grad() stays the rank's own, so clip with clip_and_step().
+  void distribute(const dist::Communicator& world, std::int64_t bucket_size = 1 << 24);
+  /// Turn this off for each backward pass of a step but its last. step() sends what is left.
+  void set_requires_gradient_sync(bool required);
+
   /// Throws if a module has replaced one of the parameters since the optimizer was made.
   void step();
   /// Steps as after clip_grad_norm_(), and returns the norm. AdamW applies the factor as it reads
@@ -34,8 +47,11 @@ class Optimizer {
   void zero_grad();
 
   /// Each parameter's step count, moments and master, under its place in the list: "0.steps".
+  /// After distribute(), every rank calls it. Rank 0 gets it all on the CPU, and the others
+  /// nothing.
   StateDict state_dict() const;
   /// For the same parameters in the same order. Unless all matches, it throws and changes nothing.
+  /// After distribute(), each rank is given the whole state, and copies its share.
   void load_state_dict(const StateDict& state);
 
   double lr() const { return lr_; }
@@ -59,14 +75,24 @@ class Optimizer {
   virtual void update_all(const std::vector<const Slot*>& slots, const Tensor& factor);
 
  private:
-  void take_step(const Tensor& factor);
+  /// Returns the gradients' norm, if there is a `max_norm`.
+  Tensor take_step(std::optional<double> max_norm);
+  /// Gives each shard the mean gradient of its piece, if any rank has one.
+  void reduce_into_shards();
   static void make_state(Slot& slot);
+  /// The master and the moments, by name.
+  static StateDict state_of(Slot slot);
+  StateDict gather_state() const;
+  void load_shards(const StateDict& state);
   void require_in_use(Slot& slot) const;
 
   const char* name_;
   int moments_;
   std::vector<Slot> slots_;
   double lr_ = 0;
+  // After distribute(), slots_ only count steps, and these hold the state of this rank's pieces.
+  std::vector<Slot> shards_;
+  std::shared_ptr<Buckets> buckets_;
 };
 
 struct SGDOptions {

@@ -29,6 +29,12 @@ if(TARGET fusel-compare)
            COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/compare_test.sh $<TARGET_FILE:fusel-compare>)
 endif()
 
+# Alone it checks little. tests/python/test_ranks.py starts it on two and three ranks.
+add_program(fusel-rank-tests ranks/ranks_test.cpp)
+target_link_libraries(fusel-rank-tests PRIVATE GTest::gtest)
+target_compile_options(fusel-rank-tests PRIVATE -O0)
+add_test(NAME Ranks.Alone COMMAND fusel-rank-tests cpu)
+
 add_executable(fusel-logits tools/logits.cpp)
 target_link_libraries(fusel-logits PRIVATE fusel::fusel)
 set_target_properties(fusel-logits PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)

@@ -10,6 +10,8 @@ namespace fusel::data {
 using Int = std::int64_t;
 
 BatchOptions checked(const BatchOptions& options) {
+  if (options.rank < 0 || options.rank >= options.ranks)
+    fail("Batches: there is no rank {} among {}", options.rank, options.ranks);
   if (options.batch_size >= 1 && options.seq_len >= 1) return options;
   fail("Batches: batch_size is {} and seq_len {}, but both must be at least 1", options.batch_size,
        options.seq_len);

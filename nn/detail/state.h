@@ -24,8 +24,8 @@ inline std::vector<Tensor> floating_state(const Module& module) {
   return all;
 }
 
-/// Copies every tensor of `from` into its namesake, once all are known to have one of their shape.
-inline void copy_state(const StateDict& to, const StateDict& from) {
+/// Throws unless each tensor of either has a namesake of its shape in the other.
+inline void require_matching(const StateDict& to, const StateDict& from) {
   const char* op = "load_state_dict";
   for (const auto& [name, own] : to) {
     if (!from.contains(name)) fail("{}: {} is missing", op, name);
@@ -35,6 +35,11 @@ inline void copy_state(const StateDict& to, const StateDict& from) {
   for (const auto& [name, value] : from) {
     if (!to.contains(name)) fail("{}: there is no place for {}", op, name);
   }
+}
+
+/// Copies every tensor of `from` into its namesake, once all are known to match.
+inline void copy_state(const StateDict& to, const StateDict& from) {
+  require_matching(to, from);
   for (const auto& [name, own] : to) own.copy_(from.at(name).detach());
 }
 

@@ -28,6 +28,7 @@ def test_the_version_names_the_libraries_that_are_loaded():
     wheels = Path(torch.__file__).parents[1] / "nvidia"
     if "nvcc" in text.split("\ncpu")[0] and (wheels / "cudnn").exists():
         assert f" from {wheels}/cudnn/lib/libcudnn.so.9\n" in text
+        assert f" from {wheels}/nccl/lib/libnccl.so.2\n" in text
 
 
 def test_a_pytorch_without_dlpacks_c_functions_passes_the_same_tests():

@@ -1,4 +1,5 @@
 #include "output_folder.h"
+#include "pipeline.h"
 #include "progress.h"
 
 namespace distill {
@@ -18,59 +19,22 @@ std::string source_of(const Settings& s, const data::TokenFile& tokens, Int tota
                fmt::format("{} in xxh3:{}", tokens.size(), tokens.checksum()));
 }
 
-/// Runs the teacher on one batch after another. A batch is checked and written while the device
-/// works on the next one.
-class Pipeline {
- public:
-  /// It gets the batch's tokens and the teacher's top k, on the CPU.
-  using Store = std::function<void(const data::CachedSequence& batch)>;
-
-  Pipeline(const nn::Decoder& teacher, const Settings& settings)
-      : teacher_(teacher), s_(settings) {}
-
-  void push(const Tensor& tokens, const std::vector<Int>& documents, Store store) {
-    const std::function<void()> write = take();
-    const TopK top = top_k(teacher_.head(tokens.to(s_.device), documents), s_.top_k,
-                           {.temperature = s_.objective.temperature});
-    queued_ = {tokens, top.ids.to(DType::i32), top.logprobs, top.tail_logprob};
-    store_ = std::move(store);
-    write();
-  }
-
-  void flush() { take()(); }
-
- private:
-  /// Waits for the queued batch, and gives the work of writing it.
-  std::function<void()> take() {
-    if (!store_) return [] {};
-    const auto host = [](const Tensor& x) { return x.to(Device::cpu()); };
-    const data::CachedSequence ready{host(queued_.tokens), host(queued_.ids),
-                                     host(queued_.logprobs), host(queued_.tail_logprob)};
-    queued_ = {};
-    return [ready, store = std::exchange(store_, nullptr)] { store(ready); };
-  }
-
-  const nn::Decoder& teacher_;
-  const Settings& s_;
-  data::CachedSequence queued_;
-  Store store_;
-};
-
 void show(Progress& progress, Int done, Int total, Int first, const char* unit) {
   progress.show(done, fmt::format("{}/{} {}, {:.0f} a second", done, total, unit,
                                   static_cast<double>(done - first) / progress.seconds()));
 }
 
 void cache_stream(const data::TokenFile& tokens, Int total, const data::BatchOptions& batching,
-                  Pipeline& pipeline, data::CacheWriter& writer) {
-  const Int first = std::min(total, writer.size() * batching.seq_len);
+                  Pipeline& pipeline, data::CacheWriter* writer, Int stored) {
+  const Int first = std::min(total, stored * batching.seq_len);
   if (first > 0) say("the cache has {} of the {} tokens already\n", first, total);
   Int done = first;
   Progress progress(first, total);
   const auto store = [&](const data::CachedSequence& batch) {
     for (Int i = 0; i < batch.tokens.size(0); ++i) {
       const auto row = [i](const Tensor& x) { return select(x, 0, i); };
-      writer.add({row(batch.tokens), row(batch.ids), row(batch.logprobs), row(batch.tail_logprob)});
+      writer->add(
+          {row(batch.tokens), row(batch.ids), row(batch.logprobs), row(batch.tail_logprob)});
     }
     show(progress, done += batch.tokens.numel(), total, first, "tokens");
   };
@@ -94,8 +58,8 @@ data::CachedSequence document_at(const data::CachedSequence& batch, const Tensor
 }
 
 /// The documents are stored in the order of their rows, which does not depend on --batch.
-void cache_documents(const data::Batches& batches, Pipeline& pipeline, data::CacheWriter& writer) {
-  Int stored = writer.size();
+void cache_documents(const data::Batches& batches, Pipeline& pipeline, data::CacheWriter* writer,
+                     Int stored) {
   if (stored > 0) say("the cache has {} sequences already\n", stored);
   std::optional<Progress> progress;
   for (Int row = 0, first_row = 0; row < batches.rows();) {
@@ -113,44 +77,62 @@ void cache_documents(const data::Batches& batches, Pipeline& pipeline, data::Cac
     pipeline.push(batch.tokens, batch.documents,
                   [&, wanted, row, first_row, batch](const data::CachedSequence& found) {
                     for (const auto& [first, length] : wanted)
-                      writer.add(document_at(found, batch.labels, first, length));
+                      writer->add(document_at(found, batch.labels, first, length));
                     show(*progress, row, batches.rows(), first_row, "rows");
                   });
   }
   pipeline.flush();
 }
 
+/// All that `cache` checks and loads before the teacher runs. Only the first rank has a writer.
+struct Caching {
+  explicit Caching(const Settings& s)
+      : tokens(s.tokens, s.token_bits),
+        total(std::min(tokens.size(), s.max_tokens.value_or(INT64_MAX))) {
+    const nn::ModelSpec spec = read_config(s.teacher);
+    const Tokenizer tokenizer = Tokenizer::read(s.teacher);
+    require_room_to_run({spec}, total, s);
+    require_same_ids(tokens, tokenizer, s);
+    tokens.require_below(spec.vocab_size);
+    batching = s.batching(spec.vocab_size, total);
+    batching.device = Device::cpu();  // The pipeline moves what the teacher needs.
+    if (tokens.documents() > 0) packed.emplace(tokens, batching);
+    refuse_model_in(s.out);
+    teacher = nn::Decoder::load(s.teacher, s.dtype, s.device);
+    if (!s.ranks.is_first()) return;
+    const data::CacheInfo info{spec.vocab_size, s.objective.temperature,
+                               source_of(s, tokens, total), packed.has_value()};
+    writer = std::make_unique<data::CacheWriter>(s.out, info, s.shard_rows, tokenizer.files);
+  }
+
+  data::TokenFile tokens;
+  Int total;
+  data::BatchOptions batching;
+  std::optional<data::Batches> packed;
+  std::unique_ptr<nn::Decoder> teacher;
+  std::unique_ptr<data::CacheWriter> writer;
+};
+
 }  // namespace
 
 void make_cache(const Settings& s) {
-  const data::TokenFile tokens(s.tokens, s.token_bits);
-  const nn::ModelSpec spec = read_config(s.teacher);
-  const Int total = std::min(tokens.size(), s.max_tokens.value_or(INT64_MAX));
-  const Tokenizer tokenizer = Tokenizer::read(s.teacher);
-  require_room_to_run({spec}, total, s);
-  require_same_ids(tokens, tokenizer, s);
-  tokens.require_below(spec.vocab_size);
-  data::BatchOptions batching = s.batching(spec.vocab_size, total);
-  batching.device = Device::cpu();  // The pipeline moves what the teacher needs.
-  std::optional<data::Batches> packed;
-  if (tokens.documents() > 0) packed.emplace(tokens, batching);
-  refuse_model_in(s.out);
-  const auto teacher = nn::Decoder::load(s.teacher, s.dtype, s.device);
-  data::CacheWriter writer(
-      s.out,
-      {spec.vocab_size, s.objective.temperature, source_of(s, tokens, total), packed.has_value()},
-      s.shard_rows, tokenizer.files);
+  std::unique_ptr<Caching> c;
+  s.ranks.on_all([&] { c = std::make_unique<Caching>(s); });
+  data::CacheWriter* writer = c->writer.get();
+  const Int stored = s.ranks.from_first([&] { return writer->size(); });
   announce_device(s);
-  if (packed) announce_packing(s.tokens, *packed);
+  if (c->packed) announce_packing(s.tokens, *c->packed);
 
   const NoGrad no_grad;
-  Pipeline pipeline(*teacher, s);
+  Pipeline pipeline(*c->teacher, s);
   with_memory_advice([&] {
-    packed ? cache_documents(*packed, pipeline, writer)
-           : cache_stream(tokens, total, batching, pipeline, writer);
+    c->packed ? cache_documents(*c->packed, pipeline, writer, stored)
+              : cache_stream(c->tokens, c->total, c->batching, pipeline, writer, stored);
   });
-  writer.finish();
-  fmt::print("{}: {} sequences, {} tokens\n", s.out, writer.size(), total);
+  s.ranks.on_first([&] {
+    writer->finish();
+    fmt::print("{}: {} sequences, {} tokens\n", s.out, writer->size(), c->total);
+  });
 }
 
 }  // namespace distill

@@ -4,6 +4,8 @@
 #include <fusel/fusel.h>
 #include <fusel/io/detail/json.h>
 
+#include "ranks.h"
+
 namespace distill {
 
 namespace fs = std::filesystem;
@@ -17,6 +19,8 @@ struct Settings {
   bool allow_tokenizer_mismatch = false, keep_generated = false;
   std::string device_name;
   Device device;
+  Ranks ranks;
+  double timeout = 600;
   DType dtype = DType::f32;
   Int seq_len = 512, batch = 8, top_k = 32, shard_rows = 1 << 16;
   std::optional<Int> max_tokens;
@@ -41,7 +45,9 @@ struct Settings {
             .vocab_size = vocab_size,
             .seed = seed,
             .device = device,
-            .max_tokens = most_tokens};
+            .max_tokens = most_tokens,
+            .rank = ranks.rank(),
+            .ranks = ranks.size()};
   }
 };
 
@@ -63,6 +69,7 @@ struct Scores {
 };
 
 /// Scores the first `most_tokens`, in consecutive windows or packed rows. `teacher` may be null.
+/// Every rank calls it, and takes its turn at the batches.
 Scores score(const nn::Decoder& model, const nn::Decoder* teacher, const data::TokenFile& tokens,
              Int most_tokens, const Settings& settings);
 

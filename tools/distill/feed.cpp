@@ -57,9 +57,12 @@ std::vector<data::Batch> Feed::read(Int first, Stream compute) {
 
 std::vector<data::Batch> Feed::write(Int first, const nn::Decoder& student) {
   std::vector<data::Batch> parts;
+  // A prompt's draws go by its place in the step, however ranks and batches divide that.
+  const Int step_row = first * s_.ranks.size() * s_.batch;
   for (Int i = 0; i < s_.accumulate && prompts_; ++i) {
     const std::vector<std::vector<Int>> prompts = (*prompts_)[first + i];
-    generation_.first_prompt = (first + i) * s_.batch * s_.seq_len;  // No batch has that many.
+    generation_.first_prompt = step_row * s_.seq_len +  // No row has that many prompts.
+                               prompts_->count(step_row, batching_.first_row(first + i));
     std::vector<data::Document> documents;
     for (const std::vector<Int>& turn : student.generate(prompts, generation_)) {
       data::Document document{prompts[documents.size()], {}};

@@ -94,7 +94,7 @@ Json Inputs::recipe(const Settings& s, int version) const {
               {"--dtype", to_string(s.dtype)},
               {"--seed", s.seed},
               {"--steps", s.steps},
-              {"--batch", s.batch},
+              {"--batch", s.batch * s.ranks.size()},
               {"--accumulate", s.accumulate},
               {"--seq-len", s.seq_len},
               {"--lr", s.lr},
@@ -129,11 +129,10 @@ void require_room_to_train(const Inputs& inputs, Int time, const Settings& s) {
     fail("--seq-len is {}, but the teacher has {} positions", s.seq_len,
          inputs.teacher->max_positions);
   const double element = size_of(s.dtype), parameters = inputs.student.parameter_count();
-  // Each weight has two moments in f32, and an f32 value that is the master of a 16-bit one.
-  // A frozen one has neither, and how many there are is not known yet.
-  const double state = parameters * (!s.freeze.empty()       ? element
-                                     : s.dtype == DType::f32 ? 12
-                                                             : 12 + element) +
+  // Each weight has two moments in f32, and an f32 master if it has 16 bits. The ranks share those,
+  // and the mean gradient. A frozen one has none, and how many there are is not known yet.
+  const double shared = (s.dtype == DType::f32 ? 8 : 12) + (s.ranks.size() > 1 ? 4 : 0);
+  const double state = parameters * (element + (s.freeze.empty() ? shared / s.ranks.size() : 0)) +
                        (inputs.teacher ? inputs.teacher->parameter_count() * element : 0);
   require_memory(s.device, state + (s.freeze.empty() ? parameters * element : 0),
                  fmt::format("training a student of {:.3g} parameters", parameters));

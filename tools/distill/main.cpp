@@ -4,6 +4,8 @@
 #include "flags.h"
 #include "progress.h"
 
+#include <fmt/ranges.h>
+
 #include <csignal>
 
 namespace {
@@ -28,7 +30,7 @@ void add_running(CLI::App& app, Settings& s) {
   add_device(app, s.device_name);
   add_choice(app, "--dtype", s.dtype, {fusel::DType::f32, fusel::DType::bf16},
              "The dtype of the models' weights");
-  add_size(app, "--batch", s.batch, "The rows in each batch")->capture_default_str();
+  add_size(app, "--batch", s.batch, "The rows in each batch of each rank")->capture_default_str();
 }
 
 /// For the commands that generate.
@@ -160,7 +162,9 @@ void distill::announce_packing(const std::string& source, const data::Batches& b
 }
 
 void distill::announce_device(const Settings& settings) {
-  say("device: {}\n", describe(settings.device, settings.device_name));
+  const int others = settings.ranks.size() - 1;
+  say("device: {}{}\n", describe(settings.device, settings.device_name),
+      others > 0 ? fmt::format(", the first of {} ranks", others + 1) : "");
 }
 
 int main(int argc, char** argv) try {
@@ -216,6 +220,9 @@ int main(int argc, char** argv) try {
   for (CLI::App* command : {&cache, &train, &eval, &generate}) add_running(*command, s);
   for (CLI::App* command : {&cache, &train, &eval}) {
     add_size(*command, "--seq-len", s.seq_len, "The tokens in each row", 2)->capture_default_str();
+    command->add_option("--timeout", s.timeout, "The seconds that a rank waits for the others")
+        ->check(CLI::Range(0.1, 1e9))
+        ->capture_default_str();
     command
         ->add_option("--token-bits", s.token_bits,
                      "The width of the ids in a token file that has no header (default 16)")
@@ -240,7 +247,16 @@ int main(int argc, char** argv) try {
   if (argc > 1) refuse_unknown_command(app, argv[1]);
   CLI11_PARSE(app, argc, argv);
 
+  const auto job = fusel::dist::Job::from_environment();
   if (cache || train || eval || generate) s.device = device_named(s.device_name);
+  if (cache || train || eval) {
+    if (s.device.is_cuda()) s.device = job.device();
+    const std::chrono::duration<double> timeout(s.timeout);
+    s.ranks = distill::Ranks(fusel::dist::Communicator::world(s.device, timeout));
+    s.ranks.require_same(fmt::format("{}", fmt::join(argv + 1, argv + argc, "\n")));
+  } else if (job.rank != 0) {
+    return 0;  // The other commands are not divided, so the first rank does it all.
+  }
   if (cache) distill::make_cache(s);
   if (importing) distill::import_cache(s);
   if (exporting) distill::export_model(s);
@@ -249,6 +265,8 @@ int main(int argc, char** argv) try {
   if (train && !distill::train(s)) return 130;
   flush_output();
   return 0;
+} catch (const distill::Reported&) {
+  return 1;
 } catch (const std::exception& error) {
   std::fprintf(stderr, "fusel-distill: %s\n", error.what());
   return 1;

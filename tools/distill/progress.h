@@ -1,5 +1,7 @@
 #pragma once
 
+#include <fusel/dist/job.h>
+
 #include <fmt/core.h>
 #include <unistd.h>
 
@@ -9,9 +11,10 @@
 
 namespace distill {
 
-/// Writes to stderr. Nothing is worth stopping for if that fails.
+/// Writes to stderr, on the first rank alone. Nothing is worth stopping for if that fails.
 template <class... Args>
 void say(fmt::format_string<Args...> message, Args&&... args) {
+  if (fusel::dist::Job::from_environment().rank != 0) return;
   std::fputs(fmt::format(message, std::forward<Args>(args)...).c_str(), stderr);
 }
 
@@ -38,7 +41,7 @@ class Progress {
   }
 
   void end_line() {
-    if (open_) std::fputc('\n', stderr);
+    if (open_) say("\n");
     open_ = false;
   }
 

@@ -16,7 +16,6 @@ class RunFolder {
 
   /// Whether --resume has found a checkpoint.
   bool resumes() const { return resumes_; }
-  const fs::path& checkpoint_path() const { return checkpoint_; }
 
   /// Refuses now what finish() could not do. `originals` are the files of the tokenizer's source.
   void require_room_for(const Files& files, const Files& originals);

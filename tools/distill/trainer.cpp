@@ -55,10 +55,10 @@ Trainer::Terms Trainer::loss_of(const data::Batch& batch, LossOptions options) c
   return terms;
 }
 
-Tensor Trainer::step(const std::vector<data::Batch>& batches, LossOptions options, double lr) {
-  double counted = 0;
-  for (const data::Batch& batch : batches) counted += static_cast<double>(batch.counted);
-  options.divisor = counted;
+Tensor Trainer::step(const std::vector<data::Batch>& batches, double counted, LossOptions options,
+                     double lr) {
+  const Ranks& ranks = settings_.ranks;
+  options.divisor = counted / ranks.size();  // The optimizer takes the mean of the ranks.
 
   // In bf16, a gradient that is 256 times smaller than the sum so far would be rounded away.
   if (batches.size() > 1 && settings_.dtype != DType::f32 && !is_version_1_) {
@@ -67,15 +67,18 @@ Tensor Trainer::step(const std::vector<data::Batch>& batches, LossOptions option
   const Tensor terms = zeros({4}, DType::f32, settings_.device);
   for (const data::Batch& batch : batches) {
     const Terms loss = loss_of(batch, options);
+    optimizer_->set_requires_gradient_sync(&batch == &batches.back());
     loss.value.backward();
     narrow(terms, 0, 0, 3) += stack({loss.value.detach(), loss.hard, loss.soft});
     if (hidden_) select(terms, 0, 3) += loss.hidden.detach();
   }
   optimizer_->set_lr(lr);
-  const Tensor norm = is_version_1_ ? nn::clip_grad_norm_(parameters_, settings_.clip)
-                                    : optimizer_->clip_and_step(settings_.clip);
-  if (is_version_1_) optimizer_->step();
+  const bool clips_in_place = is_version_1_ && ranks.size() == 1;
+  const Tensor norm = clips_in_place ? nn::clip_grad_norm_(parameters_, settings_.clip)
+                                     : optimizer_->clip_and_step(settings_.clip);
+  if (clips_in_place) optimizer_->step();
   optimizer_->zero_grad();
+  if (ranks.size() > 1) ranks.all_reduce(terms).mul_(1.0 / ranks.size());
   return cat({terms, view(norm, {1})}, 0);
 }
 

@@ -13,10 +13,14 @@ class Trainer {
   /// embedding a gradient.
   Trainer(const Settings& settings, nn::Decoder& student, nn::Decoder* teacher, int began_with);
 
-  /// Queues one step on the mean loss over the counted rows of all these batches, without waiting
-  /// for the device. The result holds the loss, its hard, soft and hidden terms, and the gradient's
-  /// norm.
-  Tensor step(const std::vector<data::Batch>& batches, LossOptions options, double lr);
+  /// Every rank calls this, before restore() and step().
+  void distribute() { optimizer_->distribute(settings_.ranks); }
+
+  /// Queues one step on the mean loss over the `counted` rows of all ranks' batches, without
+  /// waiting for the device. The result holds the loss, its hard, soft and hidden terms, and the
+  /// gradient's norm.
+  Tensor step(const std::vector<data::Batch>& batches, double counted, LossOptions options,
+              double lr);
 
   /// `value` has all three terms.
   struct Terms : Loss {
@@ -24,6 +28,7 @@ class Trainer {
   };
   Terms loss_of(const data::Batch& batch, LossOptions options) const;
 
+  /// Every rank calls this, and the first gets the optimizer's state.
   void store(Checkpoint& checkpoint) const;
   void restore(const Checkpoint& checkpoint);
 

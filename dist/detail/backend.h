@@ -1,0 +1,32 @@
+#pragma once
+
+#include <fusel/dist/job.h>
+#include <fusel/tensor/tensor.h>
+
+namespace fusel::dist {
+
+/// A library of collectives. Its tensors are checked already, and none is empty.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  virtual void all_reduce(const Tensor& x) = 0;
+  virtual void reduce_scatter(const Tensor& out, const Tensor& in) = 0;
+  /// `own` is this rank's part of `out`.
+  virtual void all_gather(const Tensor& out, const Tensor& own) = 0;
+  virtual void broadcast(const Tensor& x, int root) = 0;
+
+  /// What has gone wrong in the background, or nothing. Another thread calls this.
+  virtual std::string failure() { return {}; }
+  /// It waits for the other ranks only if it is `orderly`.
+  virtual void close(bool orderly) noexcept = 0;
+};
+
+std::unique_ptr<Backend> connect_mpi(const Job& job);
+/// Only a build with CUDA defines this.
+std::unique_ptr<Backend> connect_nccl(const Job& job, Device device);
+
+/// The "host:port" at which NCCL's ranks meet. It is empty if MPI is to tell them.
+std::string rendezvous(const Job& job);
+
+}  // namespace fusel::dist

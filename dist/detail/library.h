@@ -1,0 +1,30 @@
+#pragma once
+// NCCL and Open MPI are loaded at run time, so that fusel builds and starts without them. Each
+// keeps its C interface for as long as the number in its file's name, so no header is needed.
+
+#include <fusel/tensor/detail/fail.h>
+
+#include <dlfcn.h>
+
+namespace fusel::dist {
+
+inline constexpr const char *nccl_file = "libnccl.so.2", *mpi_file = "libmpi.so.40";
+
+inline void load_library(const char* file, const char* remedy) {
+  if (dlopen(file, RTLD_NOW | RTLD_GLOBAL) == nullptr) fail("{}; {}", dlerror(), remedy);
+}
+
+/// A program that links the library itself may hold the one true copy of an object of it.
+inline void* symbol(const char* name) {
+  void* found = dlsym(RTLD_DEFAULT, name);
+  if (found == nullptr) fail("{} is missing, so its library is too old", name);
+  return found;
+}
+
+/// Calls a C function. The arguments must have the very types of its parameters.
+template <class Result = int, class... Args>
+Result call(const char* name, Args... args) {
+  return reinterpret_cast<Result (*)(Args...)>(symbol(name))(args...);
+}
+
+}  // namespace fusel::dist

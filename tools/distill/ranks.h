@@ -1,0 +1,39 @@
+#pragma once
+
+#include <fusel/dist/communicator.h>
+
+#include <optional>
+
+namespace distill {
+
+/// Ends a command whose error one rank has printed already.
+struct Reported {};
+
+/// Keeps the ranks of a command together when one of them fails. Alone, work just runs and throws.
+class Ranks : public fusel::dist::Communicator {
+ public:
+  explicit Ranks(Communicator world = Communicator()) : Communicator(std::move(world)) {}
+
+  /// This rank alone writes files and messages.
+  bool is_first() const { return rank() == 0; }
+
+  /// Runs work that has no collective in it. If it throws, the error waits for the next sum(), and
+  /// further work is skipped until then.
+  void attempt(const std::function<void()>& work) const;
+  /// Sums each number over the ranks. If any rank has an error, the lowest prints it, and all throw
+  /// Reported.
+  std::vector<double> sum(std::vector<double> numbers = {}) const;
+
+  void on_all(const std::function<void()>& work) const;
+  void on_first(const std::function<void()>& work) const;
+  /// What `work` gives on the first rank.
+  std::int64_t from_first(const std::function<std::int64_t()>& work) const;
+
+  /// Refuses ranks that were given different command lines.
+  void require_same(const std::string& command) const;
+
+ private:
+  mutable std::optional<std::string> error_;
+};
+
+}  // namespace distill
