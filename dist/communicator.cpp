@@ -18,9 +18,9 @@ void copy_elements(const Tensor& out, const Tensor& in) {
   if (out.data_ptr() != in.data_ptr()) flat(out).copy_(flat(in));
 }
 
-std::unique_ptr<Backend> connect(const Job& job, Device device) {
+std::unique_ptr<Backend> connect(const Job& job, Device device, double timeout_seconds) {
   if constexpr (runtime::built_with_cuda) {
-    if (device.is_cuda()) return connect_nccl(job, device);
+    if (device.is_cuda()) return connect_nccl(job, device, timeout_seconds);
   }
   return connect_mpi(job);
 }
@@ -30,7 +30,7 @@ std::unique_ptr<Backend> connect(const Job& job, Device device) {
 struct Communicator::Connection {
   Connection(const Job& job, Device device, std::chrono::duration<double> timeout)
       : watchdog(job.rank, device, timeout) {
-    watchdog.watch("the start", [&] { backend = connect(job, device); });
+    watchdog.watch("the start", [&] { backend = connect(job, device, timeout.count()); });
     watchdog.poll([this] { return backend->failure(); });
   }
 

@@ -69,13 +69,14 @@ Device Job::device() const {
 
 std::string rendezvous(const Job& job) {
   if (std::string given = variable("NCCL_COMM_ID"); !given.empty()) return given;
+  if (job.launcher == Launcher::mpirun) return "";
   std::string host = variable("MASTER_ADDR");
   if (!host.empty() && !variable("MASTER_PORT").empty()) {
     if (host.find(':') != std::string::npos && host[0] != '[') host = '[' + host + ']';
-    // torchrun's own store listens on MASTER_PORT.
-    return fmt::format("{}:{}", host, number_in("MASTER_PORT", 1, 65534) + 1);
+    // torchrun's own store listens on MASTER_PORT, and a second job's often on the next port.
+    constexpr int offset = 1009;
+    return fmt::format("{}:{}", host, number_in("MASTER_PORT", 1, 65535 - offset) + offset);
   }
-  if (job.launcher == Launcher::mpirun) return "";
   if (job.launcher == Launcher::srun && host.empty())
     host = first_host(variable("SLURM_STEP_NODELIST"));
   if (job.launcher != Launcher::srun || host.empty())

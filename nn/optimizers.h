@@ -34,6 +34,7 @@ class Optimizer {
   /// The parameters take rank 0's values. A step then follows the mean of the ranks' gradients,
   /// which backward sends in buckets of `bucket_size` elements, and each rank keeps only its share
   /// of the state. A parameter's grad() stays the rank's own, so clip with clip_and_step().
+  /// Ranks may use different parameters, but a backward pass that sends is a collective.
   void distribute(const dist::Communicator& world, std::int64_t bucket_size = 1 << 24);
   /// Turn this off for each backward pass of a step but its last. step() sends what is left.
   void set_requires_gradient_sync(bool required);

@@ -56,9 +56,9 @@ TEST_F(Launchers, NcclMeetsBesideTheMasterPort) {
   set({{"RANK", "1"}, {"WORLD_SIZE", "2"}});
   EXPECT_TRUE(throws([] { address(); }, {"set MASTER_ADDR and MASTER_PORT"}));
   set({{"MASTER_ADDR", "node"}, {"MASTER_PORT", "29500"}});
-  EXPECT_EQ(address(), "node:29501");
+  EXPECT_EQ(address(), "node:30509");
   set({{"MASTER_ADDR", "::1"}});
-  EXPECT_EQ(address(), "[::1]:29501");
+  EXPECT_EQ(address(), "[::1]:30509");
   set({{"NCCL_COMM_ID", "other:7"}});
   EXPECT_EQ(address(), "other:7");
 }
@@ -75,6 +75,7 @@ TEST_F(Launchers, NcclMeetsOnSlurmsFirstNodeOrAsksMpi) {
     EXPECT_EQ(address(), first + std::string(":20018"));
   }
   set({{"OMPI_COMM_WORLD_RANK", "1"}, {"OMPI_COMM_WORLD_SIZE", "2"}});
+  set({{"MASTER_ADDR", "node"}, {"MASTER_PORT", "29500"}});
   EXPECT_EQ(address(), "");
 }
 

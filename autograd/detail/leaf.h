@@ -12,5 +12,7 @@ bool add_to_grad(const Tensor& leaf, const std::function<bool(const Tensor&)>& a
 
 bool has_hooks(const Tensor& leaf);
 void run_hooks(const Tensor& leaf);
+/// Lets a hook leave work for the end of the pass that called it. A pass that throws drops it.
+void after_backward(std::function<void()> work);
 
 }  // namespace fusel

@@ -11,6 +11,9 @@
 namespace fusel {
 namespace {
 
+/// What hooks have left for the end of this thread's outermost pass.
+thread_local std::vector<std::function<void()>>* postponed = nullptr;
+
 void require_replayable(const Node& node) {
   if (node.saved_freed) {
     fail("backward: an earlier pass freed what {} saved; give that pass retain_graph", node.name);
@@ -44,6 +47,8 @@ void add_into(Tensor& total, Tensor grad) {
 }
 
 }  // namespace
+
+void after_backward(std::function<void()> work) { postponed->push_back(std::move(work)); }
 
 Replay::Key Replay::key(const Node::Edge& edge) {
   return edge.node ? Key{edge.node.get(), edge.output} : Key{&impl(edge.leaf), 0};
@@ -87,6 +92,11 @@ void Replay::run(const char* op, const Tensor& root, const Tensor& upstream, boo
   }
 
   const NoGrad no_grad;
+  std::vector<std::function<void()>> last;
+  if (postponed == nullptr) postponed = &last;
+  const std::shared_ptr<void> forget(nullptr, [&last](void*) {
+    if (postponed == &last) postponed = nullptr;
+  });
   if (!collects_ && root.is_leaf() && has_hooks(root)) hooked_[&impl(root)].uses = 1;
   deliver(edge_to(root), upstream.defined() ? upstream : ones_like(root));
   for (Node* const node : std::views::reverse(nodes_)) {
@@ -102,6 +112,7 @@ void Replay::run(const char* op, const Tensor& root, const Tensor& upstream, boo
       deliver(edge, std::move(grads[i]));
     }
   }
+  for (const auto& work : last) work();
 }
 
 Grads Replay::backward_of(Node& node, bool retain_graph) {

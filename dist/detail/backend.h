@@ -24,7 +24,7 @@ class Backend {
 
 std::unique_ptr<Backend> connect_mpi(const Job& job);
 /// Only a build with CUDA defines this.
-std::unique_ptr<Backend> connect_nccl(const Job& job, Device device);
+std::unique_ptr<Backend> connect_nccl(const Job& job, Device device, double timeout_seconds);
 
 /// The "host:port" at which NCCL's ranks meet. It is empty if MPI is to tell them.
 std::string rendezvous(const Job& job);

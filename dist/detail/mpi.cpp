@@ -3,6 +3,7 @@
 
 #include <fusel/dist/detail/backend.h>
 #include <fusel/dist/detail/library.h>
+#include <fusel/tensor/backend/runtime.h>
 #include <fusel/tensor/detail/impl.h>
 #include <fusel/tensor/factories.h>
 
@@ -32,8 +33,11 @@ Tensor summable(const Tensor& x) {
 class Mpi : public Backend {
  public:
   explicit Mpi(const Job& job) {
-    if (job.launcher == Launcher::torchrun)
-      fail("ranks on the CPU need mpirun, as torchrun cannot connect them");
+    if (job.launcher == Launcher::torchrun) {
+      const runtime::Inventory& found = runtime::inventory();
+      fail("ranks on the CPU need mpirun, as torchrun cannot connect them{}",
+           found.gpus.empty() ? "; no GPU is used, as " + found.why_none : "");
+    }
     load_library(mpi_file, "install Open MPI, as in: apt-get install openmpi-bin");
     if (answer_of("MPI_Finalized") != 0)
       fail("MPI has ended; call Communicator::world() only once");
@@ -55,8 +59,10 @@ class Mpi : public Backend {
 
   void reduce_scatter(const Tensor& out, const Tensor& in) override {
     const Tensor terms = summable(in), sum = empty(out.shape(), terms.dtype());
-    call("MPI_Reduce_scatter_block", terms.data_ptr(), sum.data_ptr(), mpi_count(out),
-         mpi_type(sum), symbol("ompi_mpi_op_sum"), world_);
+    // Open MPI 4 sends all of MPI_Reduce_scatter_block through rank 0, which is more traffic.
+    const std::vector<int> counts(mpi_count(in) / out.numel(), mpi_count(out));
+    call("MPI_Reduce_scatter", terms.data_ptr(), sum.data_ptr(), counts.data(), mpi_type(sum),
+         symbol("ompi_mpi_op_sum"), world_);
     out.copy_(sum);
   }
 

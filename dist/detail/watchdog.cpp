@@ -23,8 +23,10 @@ std::string Watchdog::look() try {
   if (calls_.empty()) return {};
   const Call& oldest = calls_.front();
   if (std::chrono::steady_clock::now() - oldest.began > timeout_) {
-    return fmt::format("{} has waited {} s for the other ranks; one may have died or be stuck",
-                       oldest.name, timeout_.count());
+    return fmt::format(
+        "{} has waited {} s for the other ranks; one has died or is stuck, or the timeout is too "
+        "short",
+        oldest.name, timeout_.count());
   }
   return failure_ ? failure_() : "";
 } catch (const Error& error) {

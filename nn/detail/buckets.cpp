@@ -1,3 +1,4 @@
+#include <fusel/autograd/detail/leaf.h>
 #include <fusel/nn/detail/buckets.h>
 #include <fusel/tensor/backend/portable.h>
 #include <fusel/tensor/detail/fail.h>
@@ -111,6 +112,18 @@ void Buckets::completed(std::size_t parameter) {
         "set_requires_gradient_sync(false) for each backward pass of a step but its last");
   }
   if (!overlaps) return;
+  // Ranks that use different parameters must still leave backward with the same collectives made.
+  if (!std::exchange(backward_sends_, true)) {
+    after_backward([this] {
+      for (std::size_t i = 0; i < parameters_.size(); ++i) {
+        if (!complete_[i]) seal(i);
+      }
+    });
+  }
+  seal(parameter);
+}
+
+void Buckets::seal(std::size_t parameter) {
   complete_[parameter] = stamp_of(parameters_[parameter].grad());
   const auto is_ready = [&](const Piece& piece) {
     return complete_[piece.parameter] || !parameters_[piece.parameter].requires_grad();
@@ -139,12 +152,12 @@ void Buckets::finish() {
   while (started_ < buckets_.size()) start(buckets_[started_++]);
   current_stream(world_.device()).wait(stream_);
   started_ = 0;
+  backward_sends_ = false;
   std::ranges::fill(complete_, std::nullopt);
 }
 
 void Buckets::drop() {
-  // Other ranks may have started more buckets than this one, and they wait for it.
-  if (std::ranges::any_of(complete_, [](const auto& stamp) { return stamp.has_value(); })) finish();
+  if (backward_sends_) finish();
 }
 
 Buckets::Reduced Buckets::reduce() {

@@ -71,6 +71,8 @@ class Buckets {
   void lay_out(std::int64_t bucket_size);
   void require_same_layout() const;
   void completed(std::size_t parameter);
+  /// Takes a gradient as it is now, and starts the buckets that this completes.
+  void seal(std::size_t parameter);
   void start(const Bucket& bucket);
   void finish();
 
@@ -84,6 +86,7 @@ class Buckets {
   // These belong to the step in progress.
   std::vector<std::optional<Stamp>> complete_;
   std::size_t started_ = 0;
+  bool backward_sends_ = false;
 };
 
 }  // namespace fusel::nn

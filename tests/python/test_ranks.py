@@ -180,10 +180,11 @@ def test_a_run_survives_kills_and_other_numbers_of_ranks(job):
     assert_same_run("cut", "one")
 
 
-def test_ctrl_c_on_any_rank_saves_and_stops_all(job):
+@pytest.mark.parametrize("whom", ["a rank", "mpirun"])
+def test_a_signal_saves_and_stops_all(job, whom):
     process = job.distill(3, f"{FOREVER} --save-every 1000000")
     wait_until(process, lambda: lines("run") > 3)
-    job.signal(2, signal.SIGINT)
+    job.signal(2, signal.SIGINT) if whom == "a rank" else process.send_signal(signal.SIGUSR1)
     _, err = finish(process, 130)
     assert err.count(f"stopped after step {lines('run')};") == 1
     assert load_file("run/checkpoint.safetensors")["step"] == lines("run")
@@ -229,6 +230,26 @@ def test_refusals_are_said_once_and_change_nothing(job):
     sweep = f'{BIN}/fusel-distill {NEW} --device {job.device} --out "run$OMPI_COMM_WORLD_RANK"'
     assert "WORLD_SIZE=1" in the_error(job.start(2, "/bin/sh", "-c", sweep))
     assert snapshot() == before
+
+
+def test_what_comes_before_the_ranks_meet_is_said_once(job):
+    assert finish(job.start(3, "fusel-distill", "--version"))[0].count("built with") == 1
+    assert "distil" in the_error(job.start(3, "fusel-distill", "distil"))
+    _, err = job.distill(3, f"{FOREVER} --timeout 0").communicate(timeout=60)
+    assert err.count("--timeout") == 1
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["train --student teacher --out run", "cache --top-k 4 --out run", "eval --model teacher"],
+)
+def test_ranks_with_other_files_at_one_path_are_refused(job, command):
+    for rank in range(2):
+        torch.manual_seed(rank)
+        save_tiny(CONFIGS["qwen3"], f"disk{rank}/teacher")
+    flags = f"{command} --teacher teacher --tokens ../tokens --seq-len 16 --device {job.device}"
+    script = f"cd disk$OMPI_COMM_WORLD_RANK; exec {BIN}/fusel-distill {flags}"
+    assert "rank 1: its models, tokens" in the_error(job.start(2, "/bin/sh", "-c", script))
 
 
 def test_a_command_that_is_not_divided_runs_once(job):

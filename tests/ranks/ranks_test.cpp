@@ -121,6 +121,9 @@ struct Training {
       for (int rank = first; rank < end; ++rank)
         (model.loss(batch, rank) / (end - first)).backward();
     }
+    // A loop that logs its loss makes a collective of its own here.
+    const Tensor ranks = joined->all_reduce(ones({}, DType::f32, joined->device()));
+    EXPECT_EQ(ranks.item<double>(), joined->size());
     return optimizer->clip_and_step(3).item<double>();
   }
 };

@@ -118,6 +118,7 @@ struct Caching {
 void make_cache(const Settings& s) {
   std::unique_ptr<Caching> c;
   s.ranks.on_all([&] { c = std::make_unique<Caching>(s); });
+  s.ranks.require_same_files([&] { return model_hash(s.teacher) + c->tokens.checksum(); });
   data::CacheWriter* writer = c->writer.get();
   const Int stored = s.ranks.from_first([&] { return writer->size(); });
   announce_device(s);
@@ -125,10 +126,8 @@ void make_cache(const Settings& s) {
 
   const NoGrad no_grad;
   Pipeline pipeline(*c->teacher, s);
-  with_memory_advice([&] {
-    c->packed ? cache_documents(*c->packed, pipeline, writer, stored)
-              : cache_stream(c->tokens, c->total, c->batching, pipeline, writer, stored);
-  });
+  c->packed ? cache_documents(*c->packed, pipeline, writer, stored)
+            : cache_stream(c->tokens, c->total, c->batching, pipeline, writer, stored);
   s.ranks.on_first([&] {
     writer->finish();
     fmt::print("{}: {} sequences, {} tokens\n", s.out, writer->size(), c->total);

@@ -16,7 +16,12 @@ Scores score(const nn::Decoder& model, const nn::Decoder* teacher, const data::T
   Scores sums;
   Progress progress(0, total);
   Int number = 0;
-  const auto is_own_turn = [&] { return number++ % s.ranks.size() == s.ranks.rank(); };
+  const auto in_turn = [&](const std::function<void()>& work) {
+    if (number % s.ranks.size() == s.ranks.rank())
+      s.ranks.attempt([&] { with_memory_advice(work); });
+    // Ranks that never met would drift apart, until the first to finish waited past the timeout.
+    if (++number % (Int{8} * s.ranks.size()) == 0) s.ranks.sum();
+  };
   const auto add = [&](const data::Batch& batch, Int done) {
     const Head own = model.head(batch.tokens, batch.documents);
     sums.nll += cross_entropy(own, batch.labels, options).value.item<double>();
@@ -36,24 +41,22 @@ Scores score(const nn::Decoder& model, const nn::Decoder* teacher, const data::T
     const data::Batches batches(tokens, batching);
     for (Int row = 0; row < batches.rows(); row += s.batch) {
       const Int done = total * std::min(row + s.batch, batches.rows()) / batches.rows();
-      if (is_own_turn()) add(batches.in_order(row), done);
+      in_turn([&] { add(batches.in_order(row), done); });
     }
   };
   auto add_windows = [&, done = Int{0}](const Tensor& windows) mutable {
     const Int time = windows.size(1) - 1;
     done += windows.numel();
-    if (time == 0 || !is_own_turn()) return;
-    add({.tokens = narrow(windows, 1, 0, time),
-         .labels = narrow(windows, 1, 1, time),
-         .counted = windows.size(0) * time},
-        done);
-  };
-  s.ranks.attempt([&] {
-    with_memory_advice([&] {
-      tokens.documents() > 0 ? add_documents()
-                             : data::for_each_batch(tokens, 0, total, batching, add_windows);
+    if (time == 0) return;
+    in_turn([&] {
+      add({.tokens = narrow(windows, 1, 0, time),
+           .labels = narrow(windows, 1, 1, time),
+           .counted = windows.size(0) * time},
+          done);
     });
-  });
+  };
+  tokens.documents() > 0 ? add_documents()
+                         : data::for_each_batch(tokens, 0, total, batching, add_windows);
   const std::vector<double> all =
       s.ranks.sum({sums.nll, sums.kl, sums.agreement, static_cast<double>(sums.tokens)});
   if (all[3] == 0)
@@ -95,6 +98,9 @@ struct Evaluation {
 void evaluate(const Settings& s) {
   std::unique_ptr<Evaluation> e;
   s.ranks.on_all([&] { e = std::make_unique<Evaluation>(s); });
+  s.ranks.require_same_files([&] {
+    return model_hash(s.student) + (e->teacher ? model_hash(s.teacher) : "") + e->tokens.checksum();
+  });
   announce_device(s);
   if (e->packed) announce_packing(s.tokens, *e->packed);
 

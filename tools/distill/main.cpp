@@ -244,29 +244,40 @@ int main(int argc, char** argv) try {
                       "Go on though the models or the tokens disagree on what an id means");
   }
   parse_strictly(app);
-  if (argc > 1) refuse_unknown_command(app, argv[1]);
-  CLI11_PARSE(app, argc, argv);
 
   const auto job = fusel::dist::Job::from_environment();
-  if (cache || train || eval || generate) s.device = device_named(s.device_name);
-  if (cache || train || eval) {
-    if (s.device.is_cuda()) s.device = job.device();
-    const std::chrono::duration<double> timeout(s.timeout);
-    s.ranks = distill::Ranks(fusel::dist::Communicator::world(s.device, timeout));
-    s.ranks.require_same(fmt::format("{}", fmt::join(argv + 1, argv + argc, "\n")));
-  } else if (job.rank != 0) {
-    return 0;  // The other commands are not divided, so the first rank does it all.
+  try {
+    if (argc > 1) refuse_unknown_command(app, argv[1]);
+    app.parse(argc, argv);
+    if (cache || train || eval || generate) s.device = device_named(s.device_name);
+    if (cache || train || eval) {
+      if (s.device.is_cuda()) s.device = job.device();
+      const std::chrono::duration<double> timeout(s.timeout);
+      s.ranks = distill::Ranks(fusel::dist::Communicator::world(s.device, timeout));
+      s.ranks.require_same(
+          [&] { return fmt::format("{}", fmt::join(argv + 1, argv + argc, "\n")); },
+          "its flags are not those of rank 0; RANK=0 WORLD_SIZE=1 makes a process run alone");
+    } else if (job.rank != 0) {
+      return 0;  // The other commands are not divided, so the first rank does it all.
+    }
+    if (cache) distill::make_cache(s);
+    if (importing) distill::import_cache(s);
+    if (exporting) distill::export_model(s);
+    if (eval) distill::evaluate(s);
+    if (generate) distill::generate(s);
+    if (train && !distill::train(s)) return 130;
+    flush_output();
+    return 0;
+  } catch (const distill::Reported&) {
+    return 1;
+  } catch (const CLI::ParseError& error) {
+    if (error.get_exit_code() == 0 && job.rank != 0) return 0;
+    distill::let_first_rank_speak(job);
+    return app.exit(error);
+  } catch (const std::exception& error) {
+    if (job.size > 1) distill::end_job(job, error);
+    throw;
   }
-  if (cache) distill::make_cache(s);
-  if (importing) distill::import_cache(s);
-  if (exporting) distill::export_model(s);
-  if (eval) distill::evaluate(s);
-  if (generate) distill::generate(s);
-  if (train && !distill::train(s)) return 130;
-  flush_output();
-  return 0;
-} catch (const distill::Reported&) {
-  return 1;
 } catch (const std::exception& error) {
   std::fprintf(stderr, "fusel-distill: %s\n", error.what());
   return 1;

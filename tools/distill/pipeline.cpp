@@ -1,5 +1,7 @@
 #include "pipeline.h"
 
+#include "models.h"
+
 namespace distill {
 
 void Pipeline::push(Tensor tokens, std::vector<Int> documents, Store store) {
@@ -31,7 +33,7 @@ void Pipeline::run(Round& round) const {
   round.logprobs = empty({ranks.size(), rows, k}, DType::f32, s_.device);
   round.tail_logprob = empty({ranks.size(), rows}, DType::f32, s_.device);
   const auto own = [&](const Tensor& all) { return select(all, 0, ranks.rank()); };
-  ranks.attempt([&] {
+  const auto teach = [&] {
     if (ranks.rank() >= std::ssize(round.batches)) return;
     const Work& batch = round.batches[ranks.rank()];
     const TopK top = top_k(teacher_.head(batch.tokens.to(s_.device), batch.documents), s_.top_k,
@@ -40,7 +42,8 @@ void Pipeline::run(Round& round) const {
                                      {round.logprobs, top.logprobs},
                                      {round.tail_logprob, top.tail_logprob}})
       narrow(own(all), 0, 0, batch.tokens.numel()).copy_(flatten(found, 0, 1));
-  });
+  };
+  ranks.attempt([&] { with_memory_advice(teach); });
   for (const Tensor& all : {round.ids, round.logprobs, round.tail_logprob})
     ranks.all_gather(all, own(all));
 }

@@ -4,8 +4,16 @@
 #include <fusel/tensor/factories.h>
 
 #include <algorithm>
+#include <thread>
 
 namespace distill {
+namespace {
+
+void print_error_of(int rank, const char* error) {
+  std::fprintf(stderr, "fusel-distill: rank %d: %s\n", rank, error);
+}
+
+}  // namespace
 
 void Ranks::attempt(const std::function<void()>& work) const {
   if (size() == 1) return work();
@@ -28,8 +36,7 @@ std::vector<double> Ranks::sum(std::vector<double> numbers) const {
       std::find(numbers.begin() + count, numbers.end(), 1) - numbers.begin() - count;
   if (failed == size()) return {numbers.begin(), numbers.begin() + count};
 
-  if (failed == rank() && error_)
-    std::fprintf(stderr, "fusel-distill: rank %d: %s\n", rank(), error_->c_str());
+  if (failed == rank() && error_) print_error_of(rank(), error_->c_str());
   // A launcher kills the other ranks once one has exited, so none may exit before that is printed.
   all_reduce(sums).to_vector<double>();
   throw Reported();
@@ -51,14 +58,29 @@ std::int64_t Ranks::from_first(const std::function<std::int64_t()>& work) const 
   return static_cast<std::int64_t>(sum({found})[0]);
 }
 
-void Ranks::require_same(const std::string& command) const {
-  const auto own = static_cast<std::uint32_t>(std::hash<std::string>{}(command));
+void Ranks::require_same(const std::function<std::string()>& describe,
+                         const char* complaint) const {
+  if (size() == 1) return;
+  std::uint32_t own = 0;
+  on_all([&] { own = std::hash<std::string>{}(describe()); });
   const std::int64_t first = from_first([&] { return own; });
   on_all([&] {
-    if (own != first)
-      fusel::fail(
-          "its flags are not those of rank 0; RANK=0 WORLD_SIZE=1 makes a process run alone");
+    if (own != first) fusel::fail("{}", complaint);
   });
+}
+
+void Ranks::require_same_files(const std::function<std::string()>& describe) const {
+  require_same(describe, "its models, tokens or checkpoint differ from those that rank 0 finds");
+}
+
+void let_first_rank_speak(const fusel::dist::Job& job) {
+  if (job.rank != 0) std::this_thread::sleep_for(std::chrono::seconds(5));
+}
+
+void end_job(const fusel::dist::Job& job, const std::exception& error) {
+  let_first_rank_speak(job);
+  print_error_of(job.rank, error.what());
+  std::_Exit(1);
 }
 
 }  // namespace distill

@@ -29,11 +29,19 @@ class Ranks : public fusel::dist::Communicator {
   /// What `work` gives on the first rank.
   std::int64_t from_first(const std::function<std::int64_t()>& work) const;
 
-  /// Refuses ranks that were given different command lines.
-  void require_same(const std::string& command) const;
+  /// Fails with `complaint` on a rank whose description is not that of the first.
+  void require_same(const std::function<std::string()>& describe, const char* complaint) const;
+  /// Machines with disks of their own may have different files at one path.
+  void require_same_files(const std::function<std::string()>& describe) const;
 
  private:
   mutable std::optional<std::string> error_;
 };
+
+/// Ranks that have not agreed on an error often all have it. So all but the first pause here, in
+/// which time it can say the error and exit, and the launcher end them.
+void let_first_rank_speak(const fusel::dist::Job& job);
+/// Prints an error that the other ranks do not know of, and exits without waiting for them.
+[[noreturn]] void end_job(const fusel::dist::Job& job, const std::exception& error);
 
 }  // namespace distill

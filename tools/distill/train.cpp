@@ -143,6 +143,8 @@ Run::Run(const Settings& settings, RunFolder* folder, bool resumes)
 }
 
 void Run::start() {
+  ranks_.require_same_files(
+      [&] { return fmt::format("{} {}", state_.recipe.dump(), state_.step); });
   trainer_->distribute();
   ranks_.on_all([&] {
     if (resumes_) while_resuming([&] { trainer_->restore(state_); });
@@ -151,9 +153,11 @@ void Run::start() {
     const NoGrad no_grad;
     with_memory_advice([&] { trainer_->loss_of(feed_.sample(), s_.objective); });
   });
-  for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, finish_this_step);
+  for (const int signal : {SIGINT, SIGTERM, SIGUSR1}) std::signal(signal, finish_this_step);
   ranks_.on_first([&] { folder_->start(state_.step); });
   announce_device(s_);
+  if (dist::Job::from_environment().launcher == dist::Launcher::mpirun)
+    say("to save and stop, send mpirun SIGUSR1; after Ctrl-C it leaves no time to save\n");
   feed_.announce();
   if (inputs_.held_out_rows) announce_packing(s_.eval_tokens, *inputs_.held_out_rows);
   if (state_.step > 0) say("resuming after step {}\n", state_.step);

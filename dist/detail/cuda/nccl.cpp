@@ -4,6 +4,7 @@
 #include <fusel/tensor/factories.h>
 
 #include <array>
+#include <cmath>
 #include <cstdlib>
 
 namespace fusel::dist {
@@ -33,19 +34,26 @@ std::size_t nccl_count(const Tensor& x) { return x.numel(); }
 
 class Nccl : public Backend {
  public:
-  Nccl(const Job& job, Device device) : device_(device) {
+  Nccl(const Job& job, Device device, double timeout_seconds) : device_(device) {
     load_library(nccl_file, "put NCCL on the loader's path; NVIDIA's wheel nvidia-nccl has it");
     const runtime::DeviceScope scope(device);
     // With NCCL_COMM_ID every rank finds the same id by itself, and rank 0 listens there.
     const std::string address = rendezvous(job);
     if (!address.empty()) setenv("NCCL_COMM_ID", address.c_str(), 1);
+    // Rank 0 may start late. Try n sleeps n tenths of a second, and the default gives up in a
+    // minute.
+    const auto tries = static_cast<int>(std::sqrt(20 * timeout_seconds)) + 1;
+    setenv("NCCL_SOCKET_RETRY_CNT", std::to_string(tries).c_str(), 0);
     UniqueId id{};
     if (!address.empty() || job.rank == 0) checked("ncclGetUniqueId", &id);
     if (address.empty()) {
       mpi_ = connect_mpi(job);
       mpi_->broadcast(from_blob(id.words.data(), {std::ssize(id.words)}, DType::i64), 0);
     }
-    checked("ncclCommInitRank", &communicator_, job.size, id, job.rank);
+    if (const int status = call("ncclCommInitRank", &communicator_, job.size, id, job.rank)) {
+      fail("the ranks could not meet{}: {}; NCCL_COMM_ID=host:port chooses the place",
+           address.empty() ? "" : " at " + address, describe(status));
+    }
   }
 
   void all_reduce(const Tensor& x) override {
@@ -72,6 +80,7 @@ class Nccl : public Backend {
   }
 
   void close(bool orderly) noexcept override {
+    const runtime::DeviceScope scope(device_);  // NCCL would otherwise make a context on GPU 0.
     call(orderly ? "ncclCommDestroy" : "ncclCommAbort", communicator_);
     if (mpi_) mpi_->close(orderly);
   }
@@ -100,8 +109,8 @@ class Nccl : public Backend {
 
 }  // namespace
 
-std::unique_ptr<Backend> connect_nccl(const Job& job, Device device) {
-  return std::make_unique<Nccl>(job, device);
+std::unique_ptr<Backend> connect_nccl(const Job& job, Device device, double timeout_seconds) {
+  return std::make_unique<Nccl>(job, device, timeout_seconds);
 }
 
 }  // namespace fusel::dist
