@@ -15,7 +15,7 @@ using bench::Kind, bench::Workload;
 class Table : public benchmark::BenchmarkReporter {
  public:
   bool ReportContext(const Context& /*context*/) override {
-    fmt::print("{:<52}{:>9}{:>9}{:>7}{:>9}{:>9}{:>9}{:>9}{:>9}\n", "", "floor ms", "fused ms",
+    fmt::print("{:<76}{:>9}{:>9}{:>7}{:>9}{:>9}{:>9}{:>9}{:>9}\n", "", "floor ms", "fused ms",
                "ratio", "MiB", "dense ms", "MiB", "loss err", "grad err");
     return true;
   }
@@ -25,7 +25,7 @@ class Table : public benchmark::BenchmarkReporter {
       const std::string& name = run.run_name.function_name;
       const auto& found = run.counters;
       if (run.report_label.empty()) {
-        fmt::print("{:<52}{:>9.2f} µs\n", name, run.GetAdjustedRealTime());
+        fmt::print("{:<76}{:>9.2f} µs\n", name, run.GetAdjustedRealTime());
         continue;
       }
       const auto cell = [&](const char* key, const char* format, const std::string& part) {
@@ -35,7 +35,7 @@ class Table : public benchmark::BenchmarkReporter {
                                ? "OOM"
                                : "-");
       };
-      fmt::print("{:<52}{:>9}{:>9}{:>7}{:>9}{:>9}{:>9}{:>9}{:>9}\n", name,
+      fmt::print("{:<76}{:>9}{:>9}{:>7}{:>9}{:>9}{:>9}{:>9}{:>9}\n", name,
                  cell("floor_ms", "{:.3f}", "floor"), cell("fused_ms", "{:.3f}", "fused"),
                  cell("ratio", "{:.3f}", ""), cell("fused_mib", "{:.1f}", ""),
                  cell("dense_ms", "{:.2f}", "dense"), cell("dense_mib", "{:.0f}", ""),
@@ -123,7 +123,7 @@ int main(int argc, char** argv) try {
   Workload custom{{}, DType::f32, 1024, 32000, 512, 1024, 64};
   flags::add_device(app, device);
   app.add_option("--group", group, "Only these of the standard workloads")
-      ->check(CLI::IsMember({"target", "sweep", "more"}));
+      ->check(CLI::IsMember({"target", "trainer", "sweep", "more"}));
   app.add_option("--repeats", settings.repeats)->check(CLI::Range(1, 10000))->capture_default_str();
   app.add_flag("--quick", settings.quick, "Leave out the dense method and the errors");
   describe_custom(app, custom);

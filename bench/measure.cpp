@@ -26,7 +26,7 @@ Work floor_of(const Workload& w, const Calls& calls, Device device) {
       const Tensor logits = linear(student->hidden, student->weight);
       if (w.forward_only) return;
       matmul(logits, student->weight);
-      matmul(transpose(logits, 0, 1), student->hidden);
+      if (!w.frozen) matmul(transpose(logits, 0, 1), student->hidden);
     };
   }
   const Int passes = 1 + Int{!w.forward_only} + Int{w.kind == Kind::probs_logits};
@@ -148,7 +148,11 @@ Errors errors_of(const Call& timed, Call given) {
     };
     Call call = given;
     const Tensor x = wide(part(inputs[0]));
-    call.student = weight.defined() ? Student(Head{x, weight}) : Student(x);
+    if (auto* head = std::get_if<Head>(&call.student)) {
+      std::tie(head->hidden, head->weight) = std::tie(x, weight);
+    } else {
+      call.student = x;
+    }
     if (teacher_head != nullptr) {
       call.teacher = Head{wide(part(teacher_head->hidden)), teacher_weight};
     } else if (const auto* top = given.teacher ? std::get_if<TopK>(&*given.teacher) : nullptr) {

@@ -18,8 +18,9 @@ from torch import Tensor
 
 Loss = Callable[[], Tensor]
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
-PACKAGES = ("fusel", "torch", "triton", "liger-kernel", "cut-cross-entropy", "specforge")
+PACKAGES = ("fusel", "torch", "triton", "liger-kernel", "cut-cross-entropy", "specforge", "trl")
 FACTORS = [0.8**i / 7 for i in range(7)]
+TRL_BETAS = {"forward_kl": 0.0, "jsd": 0.5, "reverse_kl": 1.0}
 
 
 def top_k_loss(logits: Tensor, ids: Tensor, logprobs: Tensor, tail: str) -> Tensor:
@@ -35,18 +36,30 @@ def top_k_loss(logits: Tensor, ids: Tensor, logprobs: Tensor, tail: str) -> Tens
     return loss.mean()
 
 
-def two_heads_loss(student: Tensor, teacher: Tensor, labels: Tensor, divergence: str) -> Tensor:
+def two_heads_loss(
+    student: Tensor, teacher: Tensor, labels: Tensor | None, divergence: str
+) -> Tensor:
     log_q, log_p = student.float().log_softmax(-1), teacher.float().log_softmax(-1)
 
     def kl(a: Tensor, b: Tensor) -> Tensor:
         return (a.exp() * (a - b)).sum(-1).mean()
 
-    if divergence == "jsd":
-        log_m = torch.logaddexp(log_p, log_q) - math.log(2)
-        soft = (kl(log_p, log_m) + kl(log_q, log_m)) / 2
-    else:
-        soft = kl(*{"forward_kl": (log_p, log_q), "reverse_kl": (log_q, log_p)}[divergence])
-    return (soft + F.nll_loss(log_q, labels)) / 2
+    def log_m() -> Tensor:
+        return torch.logaddexp(log_p, log_q) - math.log(2)
+
+    def jsd(mixture: Tensor) -> Tensor:
+        return (kl(log_p, mixture) + kl(log_q, mixture)) / 2
+
+    divergences: dict[str, Loss] = {
+        "forward_kl": lambda: kl(log_p, log_q),
+        "reverse_kl": lambda: kl(log_q, log_p),
+        "jsd": lambda: jsd(log_m()),
+        "total_variation": lambda: (log_p.exp() - log_q.exp()).abs().sum(-1).mean() / 2,
+        "skew_forward_kl": lambda: kl(log_p, log_m()),
+        "skew_reverse_kl": lambda: kl(log_q, log_m()),
+    }
+    soft = divergences[divergence]()
+    return soft if labels is None else (soft + F.nll_loss(log_q, labels)) / 2
 
 
 def soft_target_loss(logits: Tensor, target: Tensor, mask: Tensor) -> Tensor:
@@ -69,6 +82,9 @@ class Workload:
             self.leaves = [self.logits() for _ in range(7 if result.kind == "probs_logits" else 1)]
         for leaf in self.leaves:
             leaf.requires_grad_("forward" not in result.parts)
+        if "frozen" in result.parts:
+            self.leaves[1].requires_grad_(False)
+        self.softcap = 30.0 if "softcap" in result.parts else 0.0
 
     def normal(self, rows: int, columns: int, deviation: float) -> Tensor:
         dtype = DTYPES[self.result.parts[1]]
@@ -84,12 +100,17 @@ class Workload:
         return [self.normal(self.rows, hidden, 1), self.normal(self.vocab, hidden, deviation)]
 
     def student_logits(self) -> Tensor:
-        return F.linear(*self.leaves) if self.result.size("hidden") else self.leaves[0]
+        logits = F.linear(*self.leaves) if self.result.size("hidden") else self.leaves[0]
+        return self.softcap * torch.tanh(logits.float() / self.softcap) if self.softcap else logits
 
     def peers(self) -> Iterator[tuple[str, Callable[[], Loss]]]:
-        """Each is made on demand, so that one which cannot be imported fails alone."""
+        """Each is made on demand, so that one which cannot be imported fails alone.
+
+        Only fusel and TRL compute the metrics, which leaves the others at their best.
+        """
         kind, parts = self.result.kind, self.result.parts
         others: dict[str, Callable[[], Loss]] = {}
+        metrics = "metrics" in parts
         plain: Loss
         if kind in ("topk_logits", "topk_head"):
             top = self.logits().float().log_softmax(-1).topk(self.result.size("k"))
@@ -102,18 +123,21 @@ class Workload:
                 return fusel.distill(student, fusel.TopK(top.indices, top.values, tail)).value
         elif kind == "jsd_heads":
             teacher = self.head(self.result.size("teacher_hidden"))
+            labels = None if "soft_only" in parts else self.labels
 
             def plain() -> Tensor:
                 logits = self.student_logits()
-                return two_heads_loss(logits, F.linear(*teacher), self.labels, parts[6])
+                return two_heads_loss(logits, F.linear(*teacher), labels, parts[6])
 
             def ours(fusel: Any, student: Any) -> Any:
-                halves = {"soft_weight": 0.5, "hard_weight": 0.5, "labels": self.labels}
-                return fusel.distill(
-                    student, fusel.Head(*teacher), divergence=parts[6], **halves
-                ).value
+                options = {"divergence": parts[6], "metrics": metrics}
+                if labels is not None:
+                    options |= {"soft_weight": 0.5, "hard_weight": 0.5, "labels": labels}
+                return fusel.distill(student, fusel.Head(*teacher), **options).value
 
-            if "jsd" in parts:
+            if labels is None and parts[6] in TRL_BETAS:
+                others["TRL"] = lambda: self.trl_divergence(teacher, TRL_BETAS[parts[6]])
+            if labels is not None and "jsd" in parts:
                 others["Liger"] = lambda: self.liger_jsd(teacher)
         elif kind == "probs_logits":
             target = self.logits().softmax(-1)
@@ -134,17 +158,21 @@ class Workload:
 
             others["SpecForge"] = lambda: self.specforge(target)
         else:
-            if kind == "ce_head":
+            if kind == "ce_head" and "per_row" not in parts:
                 self.labels = F.pad(self.labels[1:], (0, 1), value=-100)
 
             def plain() -> Tensor:
                 return F.cross_entropy(self.student_logits().float(), self.labels)
 
             def ours(fusel: Any, student: Any) -> Any:
-                return fusel.cross_entropy(student, self.labels).value
+                if "per_row" in parts:
+                    return -fusel.log_probs(student, self.labels[:, None]).values.mean()
+                return fusel.cross_entropy(student, self.labels, metrics=metrics).value
 
-            others["Liger"] = self.liger_cross_entropy
+            if "per_row" not in parts:  # Liger's backward takes only one upstream for all rows.
+                others["Liger"] = self.liger_cross_entropy
             if kind == "ce_head":
+                others["TRL"] = lambda: self.trl_cross_entropy(metrics)
                 others["CCE"] = lambda: self.cce("high")
                 others["CCE unfiltered"] = lambda: self.cce(None)
         yield "fusel.torch", lambda: self.through_fusel(ours)
@@ -158,8 +186,25 @@ class Workload:
 
     def through_fusel(self, loss: Callable[[Any, Any], Tensor]) -> Loss:
         fusel = importlib.import_module("fusel.torch")
-        student = fusel.Head(*self.leaves) if self.result.size("hidden") else self.leaves[0]
+        is_head = self.result.size("hidden")
+        student = fusel.Head(*self.leaves, softcap=self.softcap) if is_head else self.leaves[0]
         return lambda: loss(fusel, student)
+
+    def trl_divergence(self, teacher: list[Tensor], beta: float) -> Loss:
+        from trl.kernels.chunked_divergence import ChunkedDivergenceFunction
+
+        given = *self.leaves, None, *teacher, None, beta
+        return lambda: ChunkedDivergenceFunction.apply(*given)[0].mean()
+
+    def trl_cross_entropy(self, metrics: bool) -> Loss:
+        from trl.kernels import ChunkedLogProbFunction
+        from trl.trainer.utils import _CHUNKED_LOGPROB_CHUNK_SIZE as chunk_size
+
+        outputs = ("entropy", "is_top1") if metrics else ()
+        options = 1.0, chunk_size, self.softcap or None, 1.0, outputs
+        given = *self.leaves, None, self.labels.clamp_min(0), *options
+        weights = (self.labels >= 0) / (self.labels >= 0).sum()
+        return lambda: -(ChunkedLogProbFunction.apply(*given)[0] * weights).sum()
 
     def liger_jsd(self, teacher: list[Tensor]) -> Loss:
         from liger_kernel.chunked_loss import LigerFusedLinearJSDLoss
@@ -176,13 +221,16 @@ class Workload:
         if self.result.kind == "ce_logits":
             on_logits = LigerCrossEntropyLoss()
             return lambda: on_logits(self.leaves[0], self.labels)
-        on_head = LigerFusedLinearCrossEntropyLoss(accum_dtype=torch.float32)
+        on_head = LigerFusedLinearCrossEntropyLoss(
+            softcap=self.softcap or None, accum_dtype=torch.float32
+        )
         return lambda: on_head(self.leaves[1], self.leaves[0], self.labels)
 
     def cce(self, filter_eps: str | None) -> Loss:
         from cut_cross_entropy import linear_cross_entropy
 
-        return lambda: linear_cross_entropy(*self.leaves, self.labels, filter_eps=filter_eps)
+        options = {"filter_eps": filter_eps, "softcap": self.softcap or None}
+        return lambda: linear_cross_entropy(*self.leaves, self.labels, **options)
 
     def specforge(self, target: Tensor) -> Loss:
         from specforge.core.loss import LogSoftmaxLoss

@@ -43,6 +43,28 @@ Workloads targets() {
   return all;
 }
 
+/// The variants of a cross-entropy and a forward KL on heads that trainers ask for.
+Workloads trainers_calls(const Workload& hard, const Workload& soft) {
+  Workloads all;
+  const auto add = [&](Workload w, std::initializer_list<bool Workload::*> flags) {
+    for (const auto flag : flags) w.*flag = true;
+    w.group = "trainer";
+    all.push_back(w);
+  };
+  add(hard, {});
+  for (const auto flag : {&Workload::metrics, &Workload::softcap, &Workload::per_row})
+    add(hard, {flag});
+  add(hard, {&Workload::per_row, &Workload::frozen});
+  Workload w = soft;
+  for (const Divergence divergence : all_divergences()) {
+    w.divergence = divergence;
+    if (divergence != Divergence::cross_entropy) add(w, {&Workload::soft_only});
+  }
+  w.divergence = Divergence::reverse_kl;
+  add(w, {&Workload::soft_only, &Workload::metrics});
+  return all;
+}
+
 Workloads on_gpu() {
   Workloads all = targets();
   const Workload a = all[0], b = all[2], c = all[4], d = all[7], e = all[8], f = all[11];
@@ -74,6 +96,13 @@ Workloads on_gpu() {
   add(e, [](Workload& w) { w.rows = 7000, w.vocab = 49152, w.hidden = 576; });
   add(e, [](Workload& w) { w.rows = 5000, w.vocab = 262144, w.hidden = 5120; });
   add(f, [](Workload& w) { w.rows = 6000, w.vocab = 151936, w.hidden = 896, w.k = 20; });
+  std::ranges::copy(trainers_calls({Kind::ce_head, e.dtype, 8192, 151936, 896},
+                                   {Kind::jsd_heads, e.dtype, 8192, 151936, 896, 1536}),
+                    std::back_inserter(all));
+  add(b, [](Workload& w) {
+    w.rows = 8192, w.divergence = Divergence::forward_kl, w.soft_only = true, w.group = "trainer";
+  });
+  add(all[1], [](Workload& w) { w.k = 1024, w.group = "trainer"; });
   for (Int chunk = 64; chunk <= 16384; chunk *= 2) {
     add(e, [=](Workload& w) { w.rows = 16384, w.chunk_rows = chunk, w.group = "sweep"; });
   }
@@ -94,6 +123,7 @@ Workloads on_cpu() {
                 {Kind::ce_head, f32, 1024, 16000, 256},
                 {Kind::topk_head, f32, 1024, 16000, 256, 0, 64}};
   for (Workload& w : all) w.group = "target";
+  std::ranges::copy(trainers_calls(all[4], all[1]), std::back_inserter(all));
   for (Int chunk = 16; chunk <= 1024; chunk *= 4) {
     all.push_back({.kind = Kind::ce_head,
                    .dtype = f32,
@@ -121,6 +151,11 @@ std::string Workload::name() const {
   add(unit_normal, "unit_normal");
   add(factor_outside, "factor_outside");
   add(overwrite, "overwrite");
+  add(soft_only, "soft_only");
+  add(metrics, "metrics");
+  add(softcap, "softcap");
+  add(per_row, "per_row");
+  add(frozen, "frozen");
   return text;
 }
 
@@ -128,6 +163,10 @@ Workloads standard_workloads(Device device) { return device.is_cuda() ? on_gpu()
 
 Loss Call::operator()() const {
   if (teacher) return distill(student, *teacher, options);
+  if (per_row && options.method == Method::fused) {
+    const Tensor values = log_probs(student, unsqueeze(options.labels, 1)).values;
+    return {.value = -mean(values), .weight_sum = full({}, static_cast<double>(values.numel()))};
+  }
   LossOptions rest = options;
   return cross_entropy(student, std::exchange(rest.labels, {}), rest);
 }
@@ -161,17 +200,20 @@ std::vector<Call> draw(const Workload& w, Device device) {
   } else if (w.kind == Kind::probs_logits) {
     call.teacher = Probs{softmax(logits(), 1)};
     o.divergence = Divergence::cross_entropy;
-  } else {
+  } else if (!w.soft_only) {
     o.labels = where(counted, randint(0, w.vocab, {w.rows}, DType::i64, device), o.ignore_index);
   }
   if (w.kind == Kind::jsd_heads) {
     call.teacher = head(w.teacher_hidden);
-    o.soft_weight = o.hard_weight = 0.5;
+    if (!w.soft_only) o.soft_weight = o.hard_weight = 0.5;
   }
   if (w.kind == Kind::jsd_heads || w.k > 0) o.divergence = w.divergence;
   if (w.kind == Kind::probs_logits || (w.k > 0 && w.skipped > 0)) o.weights = counted;
   if (w.chunk_rows > 0) o.chunk_rows = w.chunk_rows;
-  o.shift = w.kind == Kind::ce_head;
+  o.shift = w.kind == Kind::ce_head && !w.per_row;
+  o.metrics = w.metrics;
+  call.per_row = w.per_row;
+  if (w.softcap) std::get<Head>(call.student).softcap = 30;
   o.overwrite_logits = w.overwrite;
 
   std::vector<Call> calls(w.kind == Kind::probs_logits ? 7 : 1, call);
@@ -180,6 +222,7 @@ std::vector<Call> draw(const Workload& w, Device device) {
     if (w.kind == Kind::probs_logits)
       (w.factor_outside ? one.factor : one.options.soft_weight) = std::pow(0.8, i++) / 7;
     for (const Tensor& x : one.leaves()) x.requires_grad_(!w.forward_only);
+    if (w.frozen) one.leaves()[1].requires_grad_(false);
   }
   return calls;
 }

@@ -34,7 +34,12 @@ struct Workload {
   bool unit_normal = false;     // a head's weights; else its logits have a deviation of 3
   bool factor_outside = false;  // of probs_logits; else in soft_weight
   bool overwrite = false;
-  /// "target" for those in the manual's table, "sweep" for ce_head's chunk sizes, or "more".
+  bool metrics = false, softcap = false;  // the cap is 30, as in Gemma 2
+  bool per_row = false;                   // ce_head through log_probs()
+  bool frozen = false;                    // the student's head has no gradient
+  bool soft_only = false;                 // jsd_heads without labels
+  /// "target" for those in the manual's table, "trainer" for the calls that trainers make, "sweep"
+  /// for ce_head's chunk sizes, or "more".
   std::string group = "more";
 
   std::string name() const;
@@ -49,6 +54,7 @@ struct Call {
   std::optional<fusel::Teacher> teacher;  // unset for cross_entropy() on options.labels
   fusel::LossOptions options;
   double factor = 1;
+  bool per_row = false;  // the fused method goes through log_probs()
 
   fusel::Loss operator()() const;
   /// The student's tensors that get a gradient.
