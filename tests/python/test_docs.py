@@ -1,6 +1,8 @@
 """The docs' Python is run, and their C++ and CMake come from files that CI builds."""
 
 import re
+import subprocess
+import sys
 
 import pytest
 from conftest import ROOT
@@ -24,7 +26,8 @@ def test_code(page):
         for block in blocks(page, language):
             for part in block.split("\n\n"):
                 assert any("".join(part.split()) in text for text in built), part
-    exec("\n".join(blocks(page, "python")), {})
+    # It has a process of its own, as it may patch TRL.
+    subprocess.run([sys.executable, "-c", "\n".join(blocks(page, "python"))], check=True)
 
 
 @each_page
