@@ -39,7 +39,7 @@ endif()
 function(fusel_warnings target)
   # In a unity build GCC takes each source for a header, and warns of its anonymous namespace.
   target_compile_options(${target} PRIVATE -Wall -Wextra $<$<BOOL:${FUSEL_WERROR}>:-Werror>
-                                           $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
+    $<$<AND:$<CXX_COMPILER_ID:GNU>,$<BOOL:${FUSEL_UNITY}>>:-Wno-subobject-linkage>)
 endfunction()
 
 function(add_program name)

@@ -5,6 +5,8 @@
 #include <fusel/tensor/detail/check.h>
 #include <fusel/tensor/detail/impl.h>
 
+#include <cstdio>
+
 namespace fusel::dist {
 namespace {
 
@@ -37,7 +39,11 @@ struct Communicator::Connection {
   ~Connection() {
     watchdog.poll({});
     // After an exception the other ranks may be anywhere, so this one must not wait for them.
-    watchdog.watch_host("the end", [&] { backend->close(std::uncaught_exceptions() == 0); });
+    try {
+      watchdog.watch_host("the end", [&] { backend->close(std::uncaught_exceptions() == 0); });
+    } catch (const Error& error) {
+      std::fprintf(stderr, "fusel: the ranks' connection was not closed: %s\n", error.what());
+    }
   }
 
   template <class Work>

@@ -19,7 +19,7 @@ class Backend {
   /// What has gone wrong in the background, or nothing. Another thread calls this.
   virtual std::string failure() { return {}; }
   /// It waits for the other ranks only if it is `orderly`.
-  virtual void close(bool orderly) noexcept = 0;
+  virtual void close(bool orderly) = 0;
 };
 
 std::unique_ptr<Backend> connect_mpi(const Job& job);

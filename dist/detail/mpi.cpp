@@ -76,7 +76,7 @@ class Mpi : public Backend {
   }
 
   /// mpirun ends all ranks when one exits without this.
-  void close(bool orderly) noexcept override {
+  void close(bool orderly) override {
     if (orderly && started_here_) call("MPI_Finalize");
   }
 

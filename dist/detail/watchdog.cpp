@@ -19,7 +19,8 @@ Watchdog::Watchdog(int rank, Device device, std::chrono::duration<double> timeou
       }) {}
 
 std::string Watchdog::look() try {
-  while (!calls_.empty() && calls_.front().end && calls_.front().end->done()) calls_.pop_front();
+  const auto has_ended = [](const Call& call) { return call.end && call.end->done(); };
+  while (!calls_.empty() && has_ended(calls_.front())) calls_.pop_front();
   if (calls_.empty()) return {};
   const Call& oldest = calls_.front();
   if (std::chrono::steady_clock::now() - oldest.began > timeout_) {

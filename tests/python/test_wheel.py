@@ -32,7 +32,7 @@ def test_the_version_names_the_libraries_that_are_loaded():
 
 
 def test_a_pytorch_without_dlpacks_c_functions_passes_the_same_tests():
-    """That is PyTorch 2.8 and 2.9."""
+    """PyTorch 2.8 is one."""
     if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
         pytest.skip("this is such a PyTorch")
     hide = "import torch, pytest; torch.Tensor.__dlpack_c_exchange_api__ = None"

@@ -61,8 +61,8 @@ std::int64_t Ranks::from_first(const std::function<std::int64_t()>& work) const 
 void Ranks::require_same(const std::function<std::string()>& describe,
                          const char* complaint) const {
   if (size() == 1) return;
-  std::uint32_t own = 0;
-  on_all([&] { own = std::hash<std::string>{}(describe()); });
+  std::int64_t own = 0;  // It travels as a double, which holds 32 bits exactly.
+  on_all([&] { own = static_cast<std::uint32_t>(std::hash<std::string>{}(describe())); });
   const std::int64_t first = from_first([&] { return own; });
   on_all([&] {
     if (own != first) fusel::fail("{}", complaint);

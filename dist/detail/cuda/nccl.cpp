@@ -79,7 +79,7 @@ class Nccl : public Backend {
     return status == 0 || status == nccl_in_progress ? "" : describe(status);
   }
 
-  void close(bool orderly) noexcept override {
+  void close(bool orderly) override {
     const runtime::DeviceScope scope(device_);  // NCCL would otherwise make a context on GPU 0.
     call(orderly ? "ncclCommDestroy" : "ncclCommAbort", communicator_);
     if (mpi_) mpi_->close(orderly);
