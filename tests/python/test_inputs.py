@@ -167,6 +167,22 @@ def test_added_tokens_that_differ(theirs, special, fine):
     assert "kl" in distill(command) if fine else "tokenizers differ" in refused(command)
 
 
+@pytest.mark.parametrize(
+    ("command", "whose", "longest"),
+    [
+        ("cache --teacher short --out out", "teacher", 64),
+        ("train --teacher short --layers 1 --width 8 --steps 1 --out out", "teacher", 64),
+        ("train --student short --steps 1 --out out", "student", 64),
+        ("eval --model short", "model", 65),  # A window's last token is only a label.
+    ],
+)
+def test_rows_longer_than_a_models_positions(command, whose, longest):
+    save_gpt2("short")
+    command += " --tokens tokens --seq-len"
+    assert f"the {whose} has 64 positions" in refused(command, longest + 1)
+    distill(command, longest)
+
+
 def test_shards_of_two_imports_do_not_mix():
     good = (STORED / "lines.jsonl").read_text()
     command = "import --vocab-size 12 --shard-rows 1 --input {0}.jsonl --out {1}"

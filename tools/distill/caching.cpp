@@ -91,6 +91,7 @@ struct Caching {
         total(std::min(tokens.size(), s.max_tokens.value_or(INT64_MAX))) {
     const nn::ModelSpec spec = read_config(s.teacher);
     const Tokenizer tokenizer = Tokenizer::read(s.teacher);
+    require_positions(spec, "teacher", std::min(s.seq_len, total), s);
     require_room_to_run({spec}, total, s);
     require_same_ids(tokens, tokenizer, s);
     tokens.require_below(spec.vocab_size);

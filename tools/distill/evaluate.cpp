@@ -75,6 +75,10 @@ struct Evaluation {
       file = flags::ResultFile(s.json, {"nll", "perplexity", "tokens"});
     std::vector specs{read_config(s.student)};
     if (!s.teacher.empty()) specs.push_back(read_config(s.teacher));
+    // The last token of a stream's window is only a label.
+    const Int time = std::min(s.seq_len, most_tokens) - (tokens.documents() > 0 ? 0 : 1);
+    require_positions(specs[0], "model", time, s);
+    require_positions(specs.back(), "teacher", time, s);
     require_room_to_run(specs, most_tokens, s);
     const Tokenizer own = Tokenizer::read(s.student), theirs = Tokenizer::read(s.teacher);
     require_same_ids(theirs, own, s);

@@ -27,8 +27,7 @@ Inputs::Inputs(const Settings& s, const Checkpoint* resumed) {
                                     : s.objective.vocab_size.value_or(0));
   if (resumed == nullptr && !student.unportable.empty())
     fail("{}: transformers would refuse the result: {}", s.student, student.unportable);
-  if (s.seq_len > student.max_positions)
-    fail("--seq-len is {}, but the student has {} positions", s.seq_len, student.max_positions);
+  require_positions(student, "student", s.seq_len, s);
 
   choose_tokenizer(s, resumed);
   if (cache) {
@@ -125,9 +124,7 @@ Json Inputs::recipe(const Settings& s, int version) const {
 }
 
 void require_room_to_train(const Inputs& inputs, Int time, const Settings& s) {
-  if (inputs.teacher && time > inputs.teacher->max_positions)
-    fail("--seq-len is {}, but the teacher has {} positions", s.seq_len,
-         inputs.teacher->max_positions);
+  if (inputs.teacher) require_positions(*inputs.teacher, "teacher", time, s);
   const double element = size_of(s.dtype), parameters = inputs.student.parameter_count();
   // Each weight has two moments in f32, and an f32 master if it has 16 bits. The ranks share those,
   // and the mean gradient. A frozen one has none, and how many there are is not known yet.

@@ -52,12 +52,14 @@ std::string sampled_hash(const fs::path& path, std::optional<int> token_bits) {
   return fmt::format("{:016x}", hash);
 }
 
+void require_positions(const nn::ModelSpec& model, const char* whose, Int time, const Settings& s) {
+  if (time > model.max_positions)
+    fail("--seq-len is {}, but the {} has {} positions", s.seq_len, whose, model.max_positions);
+}
+
 void require_room_to_run(const std::vector<nn::ModelSpec>& models, Int tokens, const Settings& s) {
   double weights = 0, widest = 0;
   for (const nn::ModelSpec& model : models) {
-    // In an evaluation the last token of a window is only a label.
-    if (std::min(s.seq_len, tokens) - 1 > model.max_positions)
-      fail("--seq-len is {}, but a model has {} positions", s.seq_len, model.max_positions);
     weights += model.parameter_count();
     widest = std::max(
         widest, static_cast<double>(model.hidden_size + model.layers[0].mlp.intermediate_size));

@@ -17,6 +17,10 @@ std::string model_hash(const fs::path& folder);
 /// only samples a folder's files, so it serves for nothing but resuming those.
 std::string sampled_hash(const fs::path& path, std::optional<int> token_bits = {});
 
+/// Refuses rows of `time` tokens if the model has fewer positions. `whose` names it.
+void require_positions(const nn::ModelSpec& model, const char* whose, Int time,
+                       const Settings& settings);
+
 /// Refuses at once to run these models over `tokens` if they cannot fit the device.
 void require_room_to_run(const std::vector<nn::ModelSpec>& models, Int tokens,
                          const Settings& settings);
