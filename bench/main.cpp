@@ -105,6 +105,10 @@ void describe_custom(CLI::App& app, Workload& w) {
 
 /// Without the sizes that its kind has no use for.
 Workload trimmed(Workload w) {
+  if (w.kind == Kind::select_head) {
+    w.forward_only = true;
+    return w;
+  }
   if (w.kind != Kind::jsd_heads && w.kind != Kind::ce_head && w.kind != Kind::topk_head)
     w.hidden = 0;
   if (w.kind != Kind::topk_logits && w.kind != Kind::topk_head) w.k = 0;
@@ -136,7 +140,7 @@ int main(int argc, char** argv) try {
   // A filter may start with a workload's letter, as in ^E/bf16.
   std::string filter = benchmark::GetBenchmarkFilter();
   const std::size_t at = filter.starts_with('^') ? 1 : 0;
-  if (filter[at] >= 'A' && filter[at] <= 'F' && (filter[at + 1] == '/' || filter[at + 1] == 0))
+  if (filter[at] >= 'A' && filter[at] <= 'G' && (filter[at + 1] == '/' || filter[at + 1] == 0))
     benchmark::SetBenchmarkFilter(filter.replace(at, 1, bench::kind_names.at(filter[at] - 'A')));
 
   settings.device = flags::device_named(device);

@@ -121,6 +121,15 @@ class Workload:
 
             def ours(fusel: Any, student: Any) -> Any:
                 return fusel.distill(student, fusel.TopK(top.indices, top.values, tail)).value
+        elif kind == "select_head":
+            k = self.result.size("k")
+
+            def plain() -> Tensor:
+                logits = self.student_logits()
+                return (logits.topk(k).values - logits.float().logsumexp(-1, True)).sum()
+
+            def ours(fusel: Any, student: Any) -> Any:
+                return fusel.top_k(student, k).logprobs.sum()
         elif kind == "jsd_heads":
             teacher = self.head(self.result.size("teacher_hidden"))
             labels = None if "soft_only" in parts else self.labels

@@ -43,7 +43,8 @@ Workloads targets() {
   return all;
 }
 
-/// The variants of a cross-entropy and a forward KL on heads that trainers ask for.
+/// The variants of a cross-entropy and a forward KL on heads that trainers ask for, and the
+/// top k that they store of that teacher.
 Workloads trainers_calls(const Workload& hard, const Workload& soft) {
   Workloads all;
   const auto add = [&](Workload w, std::initializer_list<bool Workload::*> flags) {
@@ -62,6 +63,8 @@ Workloads trainers_calls(const Workload& hard, const Workload& soft) {
   }
   w.divergence = Divergence::reverse_kl;
   add(w, {&Workload::soft_only, &Workload::metrics});
+  add({Kind::select_head, soft.dtype, soft.rows, soft.vocab, soft.teacher_hidden, 0, 32},
+      {&Workload::forward_only});
   return all;
 }
 
@@ -144,7 +147,8 @@ std::string Workload::name() const {
   const auto add = [&](bool wanted, const std::string& part) { text += wanted ? "/" + part : ""; };
   add(hidden > 0, fmt::format("H{}", hidden));
   add(kind == Kind::jsd_heads, fmt::format("from{}/{}", teacher_hidden, to_string(divergence)));
-  add(k > 0, fmt::format("K{}/{}", k, to_string(tail)));
+  add(k > 0, fmt::format("K{}", k));
+  add(k > 0 && kind != Kind::select_head, to_string(tail));
   add(chunk_rows > 0, fmt::format("chunk{}", chunk_rows));
   add(skipped > 0, fmt::format("skipped{}", skipped));
   add(forward_only, "forward");
@@ -162,6 +166,15 @@ std::string Workload::name() const {
 Workloads standard_workloads(Device device) { return device.is_cuda() ? on_gpu() : on_cpu(); }
 
 Loss Call::operator()() const {
+  if (select > 0) {
+    // The ids are not compared, as a near tie may fall either way.
+    const Head& head = std::get<Head>(student);
+    const Tensor values =
+        options.method == Method::fused
+            ? top_k(head, select, {.chunk_rows = options.chunk_rows}).logprobs
+            : topk(log_softmax(linear(head.hidden, head.weight), 1), select).values;
+    return {.value = sum(values), .weight_sum = full({}, 1)};
+  }
   if (teacher) return distill(student, *teacher, options);
   if (per_row && options.method == Method::fused) {
     const Tensor values = log_probs(student, unsqueeze(options.labels, 1)).values;
@@ -193,7 +206,9 @@ std::vector<Call> draw(const Workload& w, Device device) {
 
   Call call{w.hidden > 0 ? Student(head(w.hidden)) : Student(logits()), {}, {}};
   LossOptions& o = call.options;
-  if (w.k > 0) {
+  if (w.kind == Kind::select_head) {
+    call.select = w.k;
+  } else if (w.k > 0) {
     const Tensor teacher = logits().to(DType::f32);
     const auto [top, ids] = topk(teacher, w.k);
     call.teacher = TopK{ids, top - logsumexp(teacher, 1, true), w.tail};

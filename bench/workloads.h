@@ -1,5 +1,5 @@
 #pragma once
-// What is timed. docs/performance.md describes the six kinds.
+// What is timed. docs/performance.md describes the kinds.
 
 #include <fusel/fusel.h>
 
@@ -15,12 +15,13 @@ enum class Kind : std::uint8_t {
   probs_logits,
   ce_logits,
   ce_head,
-  topk_head
+  topk_head,
+  select_head
 };
 
-/// In the order of Kind. The flags take the letters A to F for them too.
-inline constexpr std::array kind_names{"topk_logits", "jsd_heads", "probs_logits",
-                                       "ce_logits",   "ce_head",   "topk_head"};
+/// In the order of Kind. The flags take a letter from A on for each too.
+inline constexpr std::array kind_names{"topk_logits", "jsd_heads", "probs_logits", "ce_logits",
+                                       "ce_head",     "topk_head", "select_head"};
 
 struct Workload {
   Kind kind;
@@ -55,6 +56,7 @@ struct Call {
   fusel::LossOptions options;
   double factor = 1;
   bool per_row = false;  // the fused method goes through log_probs()
+  Int select = 0;        // the k of top_k(), whose values' sum then stands for the loss
 
   fusel::Loss operator()() const;
   /// The student's tensors that get a gradient.
