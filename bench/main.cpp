@@ -140,8 +140,10 @@ int main(int argc, char** argv) try {
   // A filter may start with a workload's letter, as in ^E/bf16.
   std::string filter = benchmark::GetBenchmarkFilter();
   const std::size_t at = filter.starts_with('^') ? 1 : 0;
-  if (filter[at] >= 'A' && filter[at] <= 'G' && (filter[at + 1] == '/' || filter[at + 1] == 0))
-    benchmark::SetBenchmarkFilter(filter.replace(at, 1, bench::kind_names.at(filter[at] - 'A')));
+  const int kind = filter[at] - 'A';
+  if (kind >= 0 && kind < std::ssize(bench::kind_names) &&
+      (filter[at + 1] == '/' || filter[at + 1] == 0))
+    benchmark::SetBenchmarkFilter(filter.replace(at, 1, bench::kind_names.at(kind)));
 
   settings.device = flags::device_named(device);
   benchmark::AddCustomContext("device", to_string(settings.device));
