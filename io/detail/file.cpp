@@ -41,6 +41,12 @@ void Descriptor::require(bool succeeded) const {
   if (!succeeded) fail("{}: {}", shown_.native(), +std::strerror(errno));
 }
 
+void Descriptor::lock(const char* kind) const {
+  // Some network file systems have no locks, and must still be usable.
+  if (flock(number_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
+    fail("{}: another run is writing to this {}", shown_.native(), kind);
+}
+
 MappedFile::MappedFile(const std::filesystem::path& path) {
   const Descriptor file(path, O_RDONLY | O_NONBLOCK, path);  // Opening a pipe would block.
   struct stat status{};
@@ -101,9 +107,7 @@ FolderLock::FolderLock(const fs::path& folder)
     : folder_(folder),
       made_(make_if_missing(folder)),
       descriptor_(folder, O_RDONLY | O_DIRECTORY, folder) {
-  // Some network file systems have no locks, and must still be usable.
-  if (flock(descriptor_.number(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
-    fail("{}: another run is writing to this folder", folder.native());
+  descriptor_.lock("folder");
   std::error_code read_only;
   for (const fs::path& entry : fs::directory_iterator(folder)) {
     if (entry.native().ends_with(partial_suffix)) fs::remove_all(entry, read_only);

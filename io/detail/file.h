@@ -29,6 +29,8 @@ class Descriptor {
   int number() const { return number_; }
   /// Throws with the cause in errno unless the call succeeded.
   void require(bool succeeded) const;
+  /// Keeps other writers out until it is closed. `kind` is "file" or "folder".
+  void lock(const char* kind) const;
 
  private:
   std::filesystem::path shown_;

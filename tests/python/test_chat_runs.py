@@ -1,7 +1,10 @@
 """From conversations to a student: packing, generation, kept layers and on-policy steps."""
 
+import fcntl
 import json
 import random
+import resource
+import shutil
 import signal
 from pathlib import Path
 
@@ -132,6 +135,55 @@ def test_generate_replaces_only_its_own_result():
     Path("b").write_text(Path("a").read_text() + '{"text": "mine"}\n')
     for name in ("b", "data.jsonl", "docs", "teacher/config.json"):
         assert "did not write" in refused(command, name)
+    Path("c.unfinished").write_text("mine")
+    assert "c.unfinished: fusel-distill did not write" in refused(command, "c")
+
+
+GENERATE = "generate --model teacher --tokens docs --max-new-tokens 5 --batch 3"
+
+
+def generate_until_the_disk_is_full(room):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
+
+    assert "too large" in distill(GENERATE, "--out", "out", status=1, preexec_fn=limit)
+
+
+@pytest.mark.parametrize("hole", [False, True])
+def test_generate_goes_on_from_the_last_whole_line(hole):
+    summary = distill(GENERATE, "--out", "whole")
+    generate_until_the_disk_is_full(Path("whole").stat().st_size // 2)
+    assert not Path("out").exists()
+    *whole_lines, cut = Path("out.unfinished").read_text().splitlines(keepends=True)
+    assert len(whole_lines) > 4 and not cut.endswith("\n")
+    if hole:
+        whole_lines[3] = "\0" * 9 + whole_lines[3][9:]
+        Path("out.unfinished").write_text("".join(whole_lines))
+    shutil.copy("out.unfinished", "again.unfinished")
+    said = distill(GENERATE, "--out", "out", stderr=True)
+    assert f"has {2 if hole else len(whole_lines) - 1} of the 18 completions" in said
+    assert Path("out").read_text() == Path("whole").read_text()
+    assert not Path("out.unfinished").exists()
+    other_batch = GENERATE.replace("--batch 3", "--batch 5")
+    assert distill(other_batch, "--out", "again") == summary.replace("whole", "again")
+
+
+def test_generate_goes_on_only_as_it_began():
+    generate_until_the_disk_is_full(30)
+    assert not Path("out.unfinished").exists()
+    generate_until_the_disk_is_full(2000)
+    save_model("other")
+    command = f"{GENERATE} --out out"
+    for flag in ("--seed 1", "--top-p 0.5", "--temperature 2", "--dtype bf16", "--vocab-size 9"):
+        assert f"another {flag.split()[0]}" in refused(f"{command} {flag}")
+    assert "another --model" in refused(command.replace("teacher", "other"))
+    assert "another --tokens" in refused(command.replace("docs", "held"))
+    assert "another --max-new-tokens: 5" in refused(command.replace("tokens 5", "tokens 6"))
+    with open("out.unfinished") as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        assert "another run is writing" in refused(command)
+    hf.GenerationConfig(eos_token_id=[STOP, 7]).save_pretrained("teacher")
+    assert "stop tokens" in refused(command)
 
 
 @pytest.mark.parametrize(

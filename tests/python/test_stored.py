@@ -2,7 +2,7 @@
 
 In tests/stored/runs-v1, that release stopped a run of each family after step 4 of 8 and then
 finished it. `teacher` is one of its finished runs, and `cache` one of its caches.
-tests/stored/checksums and tests/stored/documents have a file of each format that came after it.
+The folders checksums, documents and completions have a file of each format that came after it.
 """
 
 import json
@@ -104,3 +104,12 @@ def test_documents_and_their_cache_still_open():
         "train --cache new/cache --layers 1 --width 2 --seq-len 8 --batch 1 --steps 1 --out run"
     )
     assert log("run", "tokens") == [6]  # All three documents are in one row.
+
+
+def test_unfinished_completions_still_go_on():
+    shutil.copy(STORED / "completions/v1.unfinished", ".")
+    shutil.copy(STORED / "documents/documents-v1.safetensors", "docs")
+    command = "generate --model teacher --tokens docs --max-new-tokens 3 --temperature 0 --out"
+    assert "has 2 of the 3 completions" in distill(command, "v1", stderr=True)
+    distill(command, "whole")
+    assert Path("v1").read_text() == Path("whole").read_text()

@@ -1,37 +1,10 @@
-#include <fusel/io/detail/file.h>
-
+#include "completions.h"
+#include "models.h"
 #include "progress.h"
 #include "tokenizer.h"
 
 namespace distill {
 namespace {
-
-std::string line_of(const Json& prompt, const Json& completion) {
-  return nlohmann::ordered_json{{"prompt", prompt}, {"completion", completion}}.dump() + '\n';
-}
-
-bool is_our_line(std::string_view line) {
-  const Json record = Json::parse(line, nullptr, false);
-  const auto has_ids = [&](const char* key) {
-    return member(record, key).is_array() && std::ranges::all_of(record[key], &Json::is_number);
-  };
-  return has_ids("prompt") && has_ids("completion") &&
-         line == line_of(record["prompt"], record["completion"]);
-}
-
-/// The file that --out names, which may only replace an earlier result. A link stays a link.
-fs::path checked_output(const fs::path& path) {
-  if (std::error_code absent; !fs::exists(path, absent)) return path;
-  if (!fs::is_regular_file(path)) fail("{}: --out must be a file", path.native());
-  const MappedFile old(path);
-  for (std::string_view rest = old.text(); !rest.empty();) {
-    const std::string_view line = rest.substr(0, rest.find('\n') + 1);
-    if (!is_our_line(line))
-      fail("{}: --out would overwrite a file that this command did not write", path.native());
-    rest.remove_prefix(line.size());
-  }
-  return fs::canonical(path);
-}
 
 std::vector<Int> prompt_of(const data::TokenFile& file, Int number, const nn::ModelSpec& spec) {
   data::Document document = file.document(number, spec.vocab_size);
@@ -68,32 +41,40 @@ void generate(const Settings& s) {
   options.stop_ids = tokenizer.stop_ids();
   options.seed = s.seed;
   options.vocab_size = s.objective.vocab_size;
-  OutputFile out(checked_output(s.out));
+  // The draws depend on a prompt's number and not on its batch, so --batch may change.
+  const Json recipe{{"--model", model_hash(s.student)},
+                    {"--tokens", file.checksum()},
+                    {"--dtype", to_string(s.dtype)},
+                    {"--max-new-tokens", options.max_new_tokens},
+                    {"--temperature", options.temperature},
+                    {"--top-p", options.top_p},
+                    {"--seed", options.seed},
+                    {"--vocab-size", options.vocab_size.value_or(spec.vocab_size)},
+                    {"list of stop tokens", options.stop_ids}};
+  Completions out(s.out, recipe, total, [&](Int number) { return prompt_of(file, number, spec); });
   const auto model = nn::Decoder::load(s.student, s.dtype, s.device);
   announce_device(s);
   warn_of_missing_prompts(missing);
+  if (out.size() > 0)
+    say("{} has {} of the {} completions already\n", out.unfinished().native(), out.size(), total);
 
-  Progress progress(0, total);
-  Int tokens = 0, stopped = 0;
-  for (Int first = 0; first < total; first += s.batch) {
-    std::vector<std::vector<Int>> prompts(std::min(s.batch, total - first)), completions;
-    for (Int number = first; auto& prompt : prompts) prompt = prompt_of(file, number++, spec);
-    options.first_prompt = first;
+  Progress progress(out.size(), total);
+  const Int earlier_tokens = out.tokens();
+  while (out.size() < total) {
+    std::vector<std::vector<Int>> prompts(std::min(s.batch, total - out.size())), completions;
+    for (Int number = out.size(); auto& prompt : prompts) prompt = prompt_of(file, number++, spec);
+    options.first_prompt = out.size();
     with_memory_advice([&] { completions = model->generate(prompts, options); },
                        "a smaller --batch or --max-new-tokens takes less");
-    for (std::size_t i = 0; i < prompts.size(); ++i) {
-      out.append(line_of(prompts[i], completions[i]));
-      tokens += std::ssize(completions[i]);
-      stopped += std::ranges::count(options.stop_ids, completions[i].back()) > 0 ? 1 : 0;
-    }
-    const Int done = first + std::ssize(prompts);
-    progress.show(done, fmt::format("{}/{} documents, {:.0f} tokens a second", done, total,
-                                    static_cast<double>(tokens) / progress.seconds()));
+    for (std::size_t i = 0; i < prompts.size(); ++i) out.add(prompts[i], completions[i]);
+    const double rate = static_cast<double>(out.tokens() - earlier_tokens) / progress.seconds();
+    progress.show(out.size(),
+                  fmt::format("{}/{} documents, {:.0f} tokens a second", out.size(), total, rate));
   }
-  out.commit();
+  out.finish();
   progress.end_line();
-  fmt::print("{}: {} completions, {} tokens; {} ended with a stop token\n", s.out, total, tokens,
-             stopped);
+  fmt::print("{}: {} completions, {} tokens; {} ended with a stop token\n", s.out, total,
+             out.tokens(), out.ending_with(options.stop_ids));
 }
 
 }  // namespace distill

@@ -208,7 +208,7 @@ int main(int argc, char** argv) try {
   add_path(generate, "--tokens", s.tokens, "FILE", "Documents from fusel-prepare --data")
       ->required();
   add_path(generate, "--out", s.out, "FILE",
-           "Gets a JSON line of prompt and completion ids for each")
+           "Gets a JSON line of prompt and completion ids for each; an unfinished one is continued")
       ->required();
   add_size(generate, "--vocab-size", s.objective.vocab_size, "Draw only among this many ids");
   add_sampling(generate, s.generation, "--temperature");
