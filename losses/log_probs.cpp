@@ -41,6 +41,7 @@ PerInput<Tensor> log_probs_backward(const Problem& p, const LogProbs& upstream) 
   const Tensor values = upstream.values.defined() ? packed(upstream.values)
                                                   : zeros(p.ids.shape(), p.compute, p.device);
   const Tensor entropy = upstream.entropy.defined() ? packed(upstream.entropy) : Tensor{};
+  const kernels::MutedAlarms muted;
   Pass pass(p, values);
   pass.args.upstream = {};  // It is no factor of the whole row here.
   pass.args.log_probs = {span(values), span(entropy), nullptr};

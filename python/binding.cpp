@@ -98,13 +98,18 @@ Tensors reference_gradients(const losses::Problem& problem,
   }
   differentiate();
   Tensors grads;
-  for (const auto& [x, wanted] : inputs) grads.push_back(wanted ? x.grad() : Tensor{});
+  for (const auto& [x, wanted] : inputs) {
+    grads.push_back(wanted ? x.grad() : Tensor{});
+    // The leaves die under the GIL, where nothing may be given back to the allocator.
+    if (wanted) x.set_grad({});
+  }
   return grads;
 }
 
 nb::list gradients(const nb::dict& fields, nb::handle upstream) {
   Call call(fields);
   const Tensor grad = view_of(upstream, "backward", "the upstream gradient");
+  const kernels::MutedAlarms muted;
   return run(call.device, [&] {
     losses::Problem problem = call.problem();
     if (problem.method == Method::dense) {
@@ -143,6 +148,7 @@ nb::list log_probs_gradients(const nb::dict& fields, nb::handle values, nb::hand
   const RowsCall call("log_probs", fields);
   const LogProbs upstream{view_of(values, "backward", "the upstream gradient"),
                           view_of(entropy, "backward", "the upstream gradient")};
+  const kernels::MutedAlarms muted;
   return run(call.device, [&] {
     const losses::Problem problem = call.log_probs_problem();
     if (problem.method == Method::fused)

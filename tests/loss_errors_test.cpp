@@ -1,3 +1,5 @@
+#include <fusel/tensor/backend/fault.h>
+
 #include "loss_support.h"
 
 #include <thread>
@@ -121,6 +123,46 @@ TEST_P(LossError, FaultIsThrownInTheThreadThatCausedIt) {
   // The fault of a thread that has ended is not lost.
   std::thread([&] { cross_entropy(z, ids({1, 77})); }).join();
   EXPECT_TRUE(throws([] {}, {"labels has 77"}));
+}
+
+// A GPU throws only later, and an optimizer may step first. Muted, the CPU carries on as it does.
+TEST_P(LossError, BadValueSpoilsTheLossAndItsGradient) {
+  using Objective = std::function<Tensor(const Student&, Method)>;
+  const Tensor y = ids({1, 2}), bad_ids = ids({0, 1, 2, -100}, {2, 2}), bad = floats({1, -1}, {2});
+  const TopK top{bad_ids, floats({-1, -2, -1, -2}, {2, 2})};
+  const auto loss = [](const Teacher& teacher, const LossOptions& given) -> Objective {
+    return [=](const Student& student, Method method) {
+      LossOptions options = given;
+      options.method = method;
+      return distill(student, teacher, options).value;
+    };
+  };
+  const auto scored = [](const Tensor& asked, const Tensor& weights) -> Objective {
+    return [=](const Student& student, Method method) {
+      return sum(log_probs(student, asked, {.weights = weights, .method = method}).values);
+    };
+  };
+  const Tensor t = normal({2, 64});
+  const std::map<std::string, Objective> cases{
+      {"label", loss(t, {.labels = ids({1, 99}), .hard_weight = 1})},
+      {"weight", loss(t, {.weights = bad})},
+      {"divisor", loss(t, {.divisor = 0})},
+      {"top k's id", loss(top, {})},
+      {"log_probs' id", scored(bad_ids, {})},
+      {"log_probs' weight", scored(unsqueeze(y, 1), bad)}};
+  const kernels::MutedAlarms muted;
+  for (const auto& [name, objective] : cases) {
+    for (const Method method : {Method::fused, Method::dense}) {
+      for (const bool is_head : {false, true}) {
+        SCOPED_TRACE(testing::Message() << name << ", " << to_string(method) << ", " << is_head);
+        const Tensor x = leaf(normal({2, 64}));
+        const Tensor value = objective(is_head ? Student(Head{x, normal({64, 64})}) : x, method);
+        value.backward();
+        EXPECT_TRUE(std::isnan(value.item<double>()));
+        EXPECT_TRUE(std::isnan(sum(x.grad()).item<double>()));
+      }
+    }
+  }
 }
 
 TEST_P(LossError, DevicesThatDiffer) {

@@ -130,6 +130,7 @@ PerInput<Tensor> fused_backward(Saved saved, const Tensor& upstream, bool retain
             rescale(saved, bias, saved.dtypes.bias, upstream, retained)};
   }
   saved.problem.overwrite_logits &= !retained;
+  const kernels::MutedAlarms muted;
   Pass pass(saved.problem, upstream);
   pass.run();
   return pass.grads;

@@ -65,7 +65,6 @@ Pass::Pass(Problem given, const Tensor& upstream)
   args.vocab = static_cast<int>(p.vocab);
   args.compute = p.compute;
   args.top_k = top_k_view(p);
-  if (upstream.defined()) args.top_k.fault = {};  // The forward pass has reported any bad id.
   args.labels = static_cast<const Index*>(p.mask.labels.data_ptr());
   args.weights = span(p.mask.weights);
   args.report = span(report);

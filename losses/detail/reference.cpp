@@ -76,10 +76,12 @@ class Definition {
   }
 
   LogProbs log_probs(bool with_entropy) {
-    const Tensor z = values(p_.student), ids = clean_slots().first;
+    const Tensor z = values(p_.student);
+    const auto [ids, given] = clean_slots();  // `given` is 0 for a good id, and NaN for a bad one.
+    const Tensor weights = unsqueeze(p_.mask.weights, 1) * exp(given).to(p_.compute);
     const Tensor log_q = log_softmax(scaled(z, p_.objective.inv_temperature), 1);
     const Tensor asked = where(ids == p_.vocab, 0, gather(log_q, 1, minimum(ids, p_.vocab - 1)));
-    LogProbs result{.values = reshape(asked * unsqueeze(p_.mask.weights, 1), p_.ids.shape()),
+    LogProbs result{.values = reshape(asked * weights, p_.ids.shape()),
                     .argmax = reshape(where(squeeze(counted_, 1), argmax(z, 1), -1), p_.batch)};
     if (with_entropy) result.entropy = reduce(expectation(log_q, -log_q));
     return result;

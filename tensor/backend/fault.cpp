@@ -24,6 +24,7 @@ std::list<Mailbox>& mailboxes = *new std::list<Mailbox>;
 struct Caller {
   std::thread::id self = std::this_thread::get_id();
   Fault on_cpu;
+  int muted = 0;
 
   ~Caller() {
     const std::scoped_lock lock(mutex);
@@ -62,8 +63,11 @@ void throw_if_raised(Fault& fault) {
 }  // namespace
 
 Alarm alarm(Device device, const char* op, const char* message) {
-  return {&fault_of(device), op, message};
+  return {caller.muted > 0 ? nullptr : &fault_of(device), op, message};
 }
+
+MutedAlarms::MutedAlarms() { ++caller.muted; }
+MutedAlarms::~MutedAlarms() { --caller.muted; }
 
 void throw_if_faulted(Device device, std::thread::id thread) {
   if (device.is_cpu()) return throw_if_raised(caller.on_cpu);

@@ -48,6 +48,16 @@ struct Alarm {
 
 Alarm alarm(Device device, const char* op, const char* message);
 
+/// Silences the alarms that this thread makes while it lives. A backward pass meets the forward's
+/// bad values again, perhaps on another thread, where a later and healthy call would throw them.
+class MutedAlarms {
+ public:
+  MutedAlarms();
+  ~MutedAlarms();
+  MutedAlarms(const MutedAlarms&) = delete;
+  MutedAlarms& operator=(const MutedAlarms&) = delete;
+};
+
 /// Throws the pending fault of a thread's kernels on this device, if there is one, and clears it.
 void throw_if_faulted(Device device, std::thread::id thread = std::this_thread::get_id());
 

@@ -19,9 +19,10 @@ FUSEL_HD void log_probs_row(Team& team, const RowLoss& args, RowId row, Slots<T>
   const Span values = args.log_probs.values.at(row.batch * k), entropy = args.log_probs.entropy;
   FUSEL_ROLLED
   for (int i = group.lane(); i < k; i += group.lanes()) {
-    const int id = slots.id[i] = args.top_k.slot(row, i).id;
-    slots.logit[i] = id >= 0 ? args.student.get<T>(row, id) : 0;
-    slots.gradient[i] = id >= 0 && args.gradient ? values.get<T>(i) : 0;
+    const auto [id, nan_if_bad] = args.top_k.slot(row, i);  // A good id comes with a 0.
+    slots.id[i] = id;
+    slots.logit[i] = id >= 0 ? args.student.get<T>(row, id) + T(nan_if_bad) : 0;
+    slots.gradient[i] = id >= 0 && args.gradient ? values.get<T>(i) + T(nan_if_bad) : 0;
   }
   group.sync();
   team.await();
