@@ -1,6 +1,7 @@
-// What a process makes of each launcher's environment.
+// What a process makes of each launcher's environment, and when it gives a job up.
 
 #include <fusel/dist/detail/backend.h>
+#include <fusel/dist/detail/watchdog.h>
 
 #include "support.h"
 
@@ -77,6 +78,17 @@ TEST_F(Launchers, NcclMeetsOnSlurmsFirstNodeOrAsksMpi) {
   set({{"OMPI_COMM_WORLD_RANK", "1"}, {"OMPI_COMM_WORLD_SIZE", "2"}});
   set({{"MASTER_ADDR", "node"}, {"MASTER_PORT", "29500"}});
   EXPECT_EQ(address(), "");
+}
+
+TEST(WatchdogDeathTest, EndsTheProcessThoughItsOwnLookIsStuck) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  const auto hang = [] { std::this_thread::sleep_for(std::chrono::minutes(1)); };
+  const auto stuck_in_the_driver = [&] {
+    dist::Watchdog watchdog(3, Device::cpu(), std::chrono::seconds(1));
+    watchdog.poll([&] { return hang(), std::string(); });
+    watchdog.watch("all_reduce", hang);
+  };
+  EXPECT_EXIT(stuck_in_the_driver(), testing::ExitedWithCode(1), "rank 3: the GPU's driver");
 }
 
 }  // namespace

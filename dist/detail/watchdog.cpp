@@ -1,22 +1,46 @@
 #include <fusel/dist/detail/watchdog.h>
 #include <fusel/tensor/detail/fail.h>
 
+#include <condition_variable>
 #include <cstdio>
 #include <cstdlib>
 
 namespace fusel::dist {
+namespace {
+
+constexpr std::chrono::milliseconds period(100);
+
+/// A thread that asks `check` in every period, and ends the process if that gives a cause.
+std::jthread keep_checking(int rank, std::function<std::string()> check) {
+  return std::jthread([rank, check = std::move(check)](const std::stop_token& stop) {
+    std::mutex mutex;
+    std::unique_lock lock(mutex);
+    std::condition_variable_any stopped;
+    while (!stopped.wait_for(lock, stop, period, [&] { return stop.stop_requested(); })) {
+      if (const std::string cause = check(); !cause.empty()) {
+        std::fprintf(stderr, "fusel: rank %d: %s\n", rank, cause.c_str());
+        std::_Exit(1);
+      }
+    }
+  });
+}
+
+}  // namespace
 
 Watchdog::Watchdog(int rank, Device device, std::chrono::duration<double> timeout)
-    : device_(device), timeout_(timeout), thread_([this, rank](const std::stop_token& stop) {
-        std::unique_lock lock(mutex_);
-        while (!stop.stop_requested()) {
-          if (const std::string cause = look(); !cause.empty()) {
-            std::fprintf(stderr, "fusel: rank %d: %s\n", rank, cause.c_str());
-            std::_Exit(1);
-          }
-          stopped_.wait_for(lock, stop, std::chrono::milliseconds(100), [] { return false; });
-        }
-      }) {}
+    : device_(device), timeout_(timeout) {
+  looker_ = keep_checking(rank, [this] {
+    const std::scoped_lock lock(mutex_);
+    periods_since_look_ = 0;
+    return look();
+  });
+  // This counts periods and reads no clock, so a job that was suspended is not taken for stuck.
+  timer_ = keep_checking(rank, [this]() -> std::string {
+    if (++periods_since_look_ * period < timeout_ + 10 * period) return {};
+    return fmt::format("the GPU's driver has not answered for {} s; another rank may be stuck",
+                       timeout_.count());
+  });
+}
 
 std::string Watchdog::look() try {
   const auto has_ended = [](const Call& call) { return call.end && call.end->done(); };

@@ -2,7 +2,7 @@
 
 #include <fusel/tensor/stream.h>
 
-#include <condition_variable>
+#include <atomic>
 #include <functional>
 #include <list>
 #include <mutex>
@@ -11,8 +11,8 @@
 
 namespace fusel::dist {
 
-/// A thread that ends the process when a collective fails or takes too long. Throwing is no choice,
-/// as the thread that made the call may be stuck in MPI, in NCCL, or in any wait for the GPU.
+/// Ends the process when a collective fails or takes too long. Throwing is no choice, as the
+/// thread that made the call may be stuck in MPI, in NCCL, or in any wait for the GPU.
 class Watchdog {
  public:
   Watchdog(int rank, Device device, std::chrono::duration<double> timeout);
@@ -37,10 +37,11 @@ class Watchdog {
   Device device_;
   std::chrono::duration<double> timeout_;
   std::mutex mutex_;
-  std::condition_variable_any stopped_;
   std::list<Call> calls_;
   std::function<std::string()> failure_;
-  std::jthread thread_;
+  std::atomic<std::int64_t> periods_since_look_ = 0;
+  // A look asks the driver, whose lock a stuck call may hold. So a second thread times the first.
+  std::jthread looker_, timer_;
 };
 
 }  // namespace fusel::dist
