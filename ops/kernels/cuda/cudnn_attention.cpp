@@ -280,7 +280,7 @@ std::shared_ptr<const FlashAttention> FlashAttention::plan(const AttentionProble
   ragged.ragged = true;
   ragged.sequences = power_of_two_from(std::ssize(documents));
   ragged.time = std::max<Int>(128, power_of_two_from(p.time));
-  ragged.tokens = p.batch * ragged.time;
+  ragged.tokens = differentiable ? p.batch * ragged.time : 0;  // Forward needs no such bound.
 
   // Some GPUs have no ragged backward, and whole rows can do without it.
   const bool whole_rows = std::ssize(documents) == p.batch;
@@ -293,6 +293,7 @@ std::shared_ptr<const FlashAttention> FlashAttention::plan(const AttentionProble
     if (const Graphs& graphs = graphs_for(key); graphs.forward)
       return std::make_shared<Plan>(key, graphs, documents);
   }
+  warn_of_missing_cudnn("cuDNN has no kernel for this call on this GPU");
   return nullptr;
 }
 
