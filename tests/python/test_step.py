@@ -8,21 +8,32 @@ import pytest
 import torch
 import transformers as hf
 from conftest import BIN, lines, log, run, wait_until
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 SIZES = {"vocab_size": 1000, "hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2}
 CONFIG = hf.Qwen2Config(
     **SIZES, num_attention_heads=4, num_key_value_heads=2, tie_word_embeddings=True
 )
+HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2}
+PUBLISHED_HEADS = {
+    "qwen3": hf.Qwen3Config(**SIZES, **HEADS, head_dim=128),
+    "gemma3": hf.Gemma3TextConfig(
+        **SIZES, **HEADS, head_dim=256, sliding_window=100, sliding_window_pattern=2
+    ),
+}
+
+
+def save_model(config, folder):
+    model = hf.AutoModelForCausalLM.from_config(config)
+    for parameter in model.parameters():
+        parameter.data += 0.05 * torch.randn_like(parameter)
+    model.bfloat16().save_pretrained(folder)
 
 
 def prepare_run(device, windows):
     """On a GPU the windows are long enough to span many tiles of attention."""
     time = 2304 if device == "cuda" else 200
-    model = hf.AutoModelForCausalLM.from_config(CONFIG)
-    for parameter in model.parameters():
-        parameter.data += 0.05 * torch.randn_like(parameter)
-    model.bfloat16().save_pretrained("student")
+    save_model(CONFIG, "student")
     tokens = (1000 * torch.rand(windows * time + 1) ** 3).long()
     tokens.numpy().astype("uint16").tofile("tokens")
     command = (
@@ -31,16 +42,32 @@ def prepare_run(device, windows):
     return command, tokens.unfold(0, time + 1, time).to(device)
 
 
-@pytest.mark.parametrize("flags", ["--batch 4", "--batch 2 --accumulate 2"])
-def test_bf16_gradients_are_as_exact_as_pytorchs(device, flags):
-    command, windows = prepare_run(device, 4)
-    run("fusel-distill", *f"{command} {flags} --steps 1 --clip 1e30 --out run".split())
+def prepare_documents(device):
+    """They fill most of two rows."""
+    time = 1024 if device == "cuda" else 256
+    lengths = torch.tensor([time * share // 100 for share in (60, 50, 30, 20, 13, 5, 2)])
+    tokens = (1000 * torch.rand(int(lengths.sum())) ** 3).int()
+    # The first third of each is its prompt.
+    counted = torch.cat([torch.arange(n) >= n // 3 for n in lengths.tolist()])
+    offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
+    tensors = {"tokens": tokens, "counted": counted, "offsets": offsets}
+    save_file(tensors, "docs", {"format": "fusel-documents", "version": "1"})
+    command = f"train --student student --tokens docs --seq-len {time} --batch 2 --device {device}"
+    labels = torch.where(counted, tokens, -100)
+    ids, labels = (x.long().to(device).split(lengths.tolist()) for x in (tokens, labels))
+    return command, [(x[None, :-1], y[None, 1:]) for x, y in zip(ids, labels, strict=True)]
+
+
+def assert_gradients_are_as_exact_as_pytorchs(command, batches, device):
+    run("fusel-distill", *f"{command} --steps 1 --clip 1e30 --out run".split())
     state = load_file("run/checkpoint.safetensors", device)
+    labels = torch.cat([labels.flatten() for _, labels in batches])
+    assert log("run", "tokens") == [(labels >= 0).sum().item()]
 
     def gradients(dtype):
         model = hf.AutoModelForCausalLM.from_pretrained("student", dtype=dtype).to(device)
-        logits = model(windows[:, :-1]).logits.float()
-        torch.nn.functional.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten()).backward()
+        logits = torch.cat([model(ids).logits.flatten(0, 1) for ids, _ in batches])
+        torch.nn.functional.cross_entropy(logits.float(), labels).backward()
         return {name: p.grad.float() for name, p in model.named_parameters()}
 
     exact, theirs = gradients(torch.float32), gradients(torch.bfloat16)
@@ -52,6 +79,33 @@ def test_bf16_gradients_are_as_exact_as_pytorchs(device, flags):
     }
     print(f"our error over PyTorch's: {min(ratios.values()):.2f} to {max(ratios.values()):.2f}")
     assert max(ratios.values()) < 1.5, ratios
+
+
+@pytest.mark.parametrize("flags", ["--batch 4", "--batch 2 --accumulate 2"])
+def test_bf16_gradients_are_as_exact_as_pytorchs(device, flags):
+    command, windows = prepare_run(device, 4)
+    batches = [(windows[:, :-1], windows[:, 1:])]
+    assert_gradients_are_as_exact_as_pytorchs(f"{command} {flags}", batches, device)
+
+
+@pytest.mark.parametrize("family", PUBLISHED_HEADS)
+def test_bf16_gradients_of_packed_documents_are_too(device, family):
+    save_model(PUBLISHED_HEADS[family], "student")
+    command, batches = prepare_documents(device)
+    assert_gradients_are_as_exact_as_pytorchs(f"{command} --dtype bf16", batches, device)
+
+
+def test_bf16_on_policy_steps_with_a_hidden_term_follow_f32(device):
+    save_model(PUBLISHED_HEADS["qwen3"], "teacher")
+    save_model(CONFIG, "student")
+    command, _ = prepare_documents(device)
+    command += " --teacher teacher --hidden-weight 1 --on-policy 0.5 --max-new-tokens 24 --steps 6"
+    for dtype in ("f32", "bf16"):
+        run("fusel-distill", *f"{command} --dtype {dtype} --out {dtype}".split())
+    assert sum(log("bf16", "on_policy")) == 3
+    # Rounding changes a few of the draws, and all that follows them.
+    for key in ("soft", "hidden"):
+        assert log("bf16", key) == pytest.approx(log("f32", key), rel=0.1)
 
 
 def test_deterministic_run_has_the_same_bits_when_resumed_and_recomputed(device):
