@@ -1,25 +1,29 @@
 """Times greedy decoding on a GPU: fusel-distill generate, and generate() of transformers.
 
-Each way runs twice, for different numbers of tokens, so that loading and the prompts cancel.
+Each way runs for two numbers of tokens, so that the prompts cancel. Loading is not timed.
 """
 
 import argparse
 import json
+import re
+import statistics
 import subprocess
 import tempfile
+import time
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
-from step_peers import milliseconds
 from step_workloads import QWEN, random_model
 
 
-def tokens_per_second(run: Callable[[int], object], args: argparse.Namespace) -> float:
-    short, long = (milliseconds(partial(run, 8 + more), 1, 3) for more in (0, args.new_tokens))
-    return float(1000 * args.batch * args.new_tokens / (long - short))
+def tokens_per_second(seconds: Callable[[int], float], args: argparse.Namespace) -> float:
+    short, long = (
+        statistics.median([seconds(8 + more) for _ in range(4)][1:])  # The first run warms up.
+        for more in (0, args.new_tokens)
+    )
+    return float(args.batch * args.new_tokens / (long - short))
 
 
 def main() -> None:
@@ -40,18 +44,24 @@ def main() -> None:
     }
     ids = prompts.to(model.device)
 
-    def in_transformers(count: int) -> object:
-        return model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count).cpu()
+    def in_transformers(count: int) -> float:
+        start = time.perf_counter()
+        model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count).cpu()
+        return time.perf_counter() - start
 
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(f"{folder}/model")
         save_file(documents, f"{folder}/docs", {"format": "fusel-documents", "version": "1"})
 
-        def in_fusel(count: int) -> object:
+        def in_fusel(count: int) -> float:
             flags = "generate --model model --tokens docs --out out --dtype bf16 --temperature 0"
             flags += f" --batch {args.batch} --max-new-tokens {count}"
             command = [args.program.resolve(), *flags.split()]
-            return subprocess.run(command, cwd=folder, check=True, stdout=subprocess.DEVNULL)
+            done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+            if done.returncode != 0:
+                raise SystemExit(done.stderr)
+            rate = re.findall(r"(\d+) tokens a second", done.stderr)[-1]
+            return float(args.batch * count / int(rate))
 
         ways = {"fusel": in_fusel, "transformers": in_transformers}
         print(json.dumps({name: round(tokens_per_second(run, args)) for name, run in ways.items()}))

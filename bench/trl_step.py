@@ -8,6 +8,7 @@ import argparse
 import itertools
 import json
 import multiprocessing
+import os
 import statistics
 import tempfile
 import time
@@ -78,6 +79,8 @@ def main() -> None:
     parser.add_argument("--recompute", action="store_true", help="checkpoint the student's layers")
     parser.add_argument("--steps", type=int, default=10)
     args = parser.parse_args()
+    # With more than one GPU, the trainer would wrap the student in DataParallel.
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     report: dict[str, Any] = {"torch": torch.__version__, "trl": trl.__version__}
     for way in ("stock", "patched"):
         # A patch cannot be taken off, so each way has a process of its own.

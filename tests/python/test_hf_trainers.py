@@ -40,6 +40,12 @@ def calls(monkeypatch):
     return counts
 
 
+@pytest.fixture(autouse=True)
+def one_gpu(monkeypatch):
+    """With more, a trainer would wrap the model in DataParallel."""
+    monkeypatch.setattr(hf.TrainingArguments, "n_gpu", property(lambda args: int(not args.use_cpu)))
+
+
 def settings(device):
     """Three steps of two batches. Adam would hide a gradient's scale, and so would clipping."""
     return {
