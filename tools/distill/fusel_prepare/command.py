@@ -153,7 +153,10 @@ def prepare_data(args: argparse.Namespace) -> None:
 
         write_parts(args.outputs, spool.size, max(1, spool.size // 10), write)
     if uncounted:
-        print(f"{uncounted} documents have nothing to count, and serve only as prompts")
+        print(
+            f"{uncounted} documents have nothing to count, and serve only as prompts; "
+            'an answer is read only from "completion" or from an assistant\'s message'
+        )
     if empty:
         print(f"{empty} empty records were left out")
 
