@@ -65,11 +65,12 @@ void require_same_recipe(const Json& header, const Json& recipe) {
 
 }  // namespace
 
-Completions::Completions(const fs::path& path, const Json& recipe, Int total,
+Completions::Completions(const fs::path& path, const Json& recipe, Ids stop_ids, Int total,
                          const std::function<Ids(Int)>& prompt)
     : path_(checked_output(path)),
       unfinished_(path_.native() + ".unfinished"),
-      lock_(unfinished_, O_RDWR | O_CREAT, unfinished_) {
+      lock_(unfinished_, O_RDWR | O_CREAT, unfinished_),
+      stop_ids_(std::move(stop_ids)) {
   lock_.lock("file");
   const MappedFile earlier(unfinished_);
   std::string_view rest = after_header(earlier.text());
@@ -97,16 +98,10 @@ Completions::~Completions() {
   if (std::error_code ignored; size_ == 0) fs::remove(unfinished_, ignored);
 }
 
-Int Completions::ending_with(const Ids& ids) const {
-  Int sum = 0;
-  for (const auto& [id, times] : last_ids_) sum += std::ranges::count(ids, id) > 0 ? times : 0;
-  return sum;
-}
-
 void Completions::count(const Ids& completion) {
   ++size_;
   tokens_ += std::ssize(completion);
-  ++last_ids_[completion.back()];
+  stopped_ += std::ranges::count(stop_ids_, completion.back()) > 0 ? 1 : 0;
 }
 
 void Completions::add(const Ids& prompt, const Ids& completion) {

@@ -16,7 +16,7 @@ class Completions {
 
   /// `recipe` has the settings that decide the lines, which those of an earlier try must equal.
   /// Its lines are kept for as long as they are whole and have these `total` prompts.
-  Completions(const fs::path& path, const Json& recipe, Int total,
+  Completions(const fs::path& path, const Json& recipe, Ids stop_ids, Int total,
               const std::function<Ids(Int)>& prompt);
   /// Leaves no file that has no line.
   ~Completions();
@@ -24,8 +24,8 @@ class Completions {
   const fs::path& unfinished() const { return unfinished_; }
   Int size() const { return size_; }
   Int tokens() const { return tokens_; }
-  /// How many completions end with one of these.
-  Int ending_with(const Ids& ids) const;
+  /// How many completions end with a stop token.
+  Int stopped() const { return stopped_; }
 
   void add(const Ids& prompt, const Ids& completion);
   void finish();
@@ -36,8 +36,8 @@ class Completions {
   fs::path path_, unfinished_;
   Descriptor lock_;
   std::ofstream file_;
-  Int size_ = 0, tokens_ = 0;
-  std::map<Int, Int> last_ids_;
+  Ids stop_ids_;
+  Int size_ = 0, tokens_ = 0, stopped_ = 0;
 };
 
 }  // namespace distill

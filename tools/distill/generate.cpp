@@ -51,7 +51,8 @@ void generate(const Settings& s) {
                     {"--seed", options.seed},
                     {"--vocab-size", options.vocab_size.value_or(spec.vocab_size)},
                     {"list of stop tokens", options.stop_ids}};
-  Completions out(s.out, recipe, total, [&](Int number) { return prompt_of(file, number, spec); });
+  Completions out(s.out, recipe, options.stop_ids, total,
+                  [&](Int number) { return prompt_of(file, number, spec); });
   const auto model = nn::Decoder::load(s.student, s.dtype, s.device);
   announce_device(s);
   warn_of_missing_prompts(missing);
@@ -74,7 +75,7 @@ void generate(const Settings& s) {
   out.finish();
   progress.end_line();
   fmt::print("{}: {} completions, {} tokens; {} ended with a stop token\n", s.out, total,
-             out.tokens(), out.ending_with(options.stop_ids));
+             out.tokens(), out.stopped());
 }
 
 }  // namespace distill
