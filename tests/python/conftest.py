@@ -1,6 +1,7 @@
 import array
 import json
 import os
+import resource
 import subprocess
 import sys
 import time
@@ -52,6 +53,11 @@ def prepare_here(flags):
 
     with mock.patch("sys.argv", ["fusel-prepare", *flags.split()]):
         main()
+
+
+def disk_with_room(size):
+    """A preexec_fn after which no file can grow past this many bytes."""
+    return lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
 
 
 def snapshot(folder="."):

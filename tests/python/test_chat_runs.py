@@ -3,7 +3,6 @@
 import fcntl
 import json
 import random
-import resource
 import shutil
 import signal
 from pathlib import Path
@@ -11,7 +10,17 @@ from pathlib import Path
 import pytest
 import torch
 import transformers as hf
-from conftest import distill, lines, log, prepare_here, read_json, refused, start, wait_until
+from conftest import (
+    disk_with_room,
+    distill,
+    lines,
+    log,
+    prepare_here,
+    read_json,
+    refused,
+    start,
+    wait_until,
+)
 from families import CONFIGS, LLAMA, load, save_tiny
 from models import CHATML, TEXT, chat, read_documents, save_chat_tokenizer, write_lines
 from safetensors.torch import load_file
@@ -143,10 +152,9 @@ GENERATE = "generate --model teacher --tokens docs --max-new-tokens 5 --batch 3"
 
 
 def generate_until_the_disk_is_full(room):
-    def limit():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
-
-    assert "too large" in distill(GENERATE, "--out", "out", status=1, preexec_fn=limit)
+    assert "too large" in distill(
+        GENERATE, "--out", "out", status=1, preexec_fn=disk_with_room(room)
+    )
 
 
 @pytest.mark.parametrize("hole", [False, True])

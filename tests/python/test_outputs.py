@@ -2,13 +2,24 @@
 
 import json
 import os
-import resource
 import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
-from conftest import BIN, STORED, TRAIN, distill, log, prepare, refused, snapshot, start, wait_until
+from conftest import (
+    BIN,
+    STORED,
+    TRAIN,
+    disk_with_room,
+    distill,
+    log,
+    prepare,
+    refused,
+    snapshot,
+    start,
+    wait_until,
+)
 from models import TEXT, edit_json, save_gpt2
 
 pytestmark = pytest.mark.usefixtures("token_file")
@@ -90,10 +101,16 @@ def test_the_old_run_stays_until_the_new_one_has_a_checkpoint():
     assert "earlier run" in distill(TRAIN, "--out", "run", "--overwrite", "--lr", 6e40, status=1)
     assert "no checkpoint yet" in distill(TRAIN, "--out", "new", "--lr", 6e40, status=1)
 
-    def limit():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (5000,) * 2)
-
-    full = distill(TRAIN, "--steps", 1, "--out", "run", "--overwrite", status=1, preexec_fn=limit)
+    full = distill(
+        TRAIN,
+        "--steps",
+        1,
+        "--out",
+        "run",
+        "--overwrite",
+        status=1,
+        preexec_fn=disk_with_room(5000),
+    )
     assert "too large" in full
     assert snapshot("run") == before
 
@@ -155,10 +172,9 @@ def test_prepare_replaces_only_a_token_file_and_does_so_whole():
     with open("ids", "rb") as mapped:
         Path("text").write_text("short")
 
-        def limit():
-            resource.setrlimit(resource.RLIMIT_FSIZE, (500,) * 2)
-
-        assert "too large" in prepare("--model m --text text --out ids", status=1, preexec_fn=limit)
+        assert "too large" in prepare(
+            "--model m --text text --out ids", status=1, preexec_fn=disk_with_room(500)
+        )
         assert snapshot() == before | {Path("text"): b"short"}
         prepare("--model m --text text --out ids")
         assert mapped.read() == before[Path("ids")] != Path("ids").read_bytes()

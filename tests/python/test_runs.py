@@ -2,7 +2,6 @@
 
 import array
 import random
-import resource
 import shutil
 import signal
 import time
@@ -10,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import STORED, TRAIN, distill, lines, log, refused, start, wait_until
+from conftest import STORED, TRAIN, disk_with_room, distill, lines, log, refused, start, wait_until
 from safetensors.torch import load_file
 
 pytestmark = pytest.mark.usefixtures("token_file")
@@ -57,10 +56,9 @@ def test_full_disk_leaves_the_checkpoint():
     process.wait()
     before = Path("run/checkpoint.safetensors").read_bytes()
 
-    def limit():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) // 2,) * 2)
-
-    assert "too large" in distill(command, "--resume", status=1, preexec_fn=limit)
+    assert "too large" in distill(
+        command, "--resume", status=1, preexec_fn=disk_with_room(len(before) // 2)
+    )
     assert Path("run/checkpoint.safetensors").read_bytes() == before
     assert sorted(path.name for path in Path("run").iterdir()) == [
         "checkpoint.safetensors",

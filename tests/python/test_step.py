@@ -11,10 +11,8 @@ from conftest import BIN, lines, log, run, wait_until
 from safetensors.torch import load_file, save_file
 
 SIZES = {"vocab_size": 1000, "hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2}
-CONFIG = hf.Qwen2Config(
-    **SIZES, num_attention_heads=4, num_key_value_heads=2, tie_word_embeddings=True
-)
 HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2}
+CONFIG = hf.Qwen2Config(**SIZES, **HEADS, tie_word_embeddings=True)
 PUBLISHED_HEADS = {
     "qwen3": hf.Qwen3Config(**SIZES, **HEADS, head_dim=128),
     "gemma3": hf.Gemma3TextConfig(

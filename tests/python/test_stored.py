@@ -6,13 +6,12 @@ The folders checksums, documents and completions have a file of each format that
 """
 
 import json
-import resource
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
-from conftest import STORED, distill, log, read_json, refused
+from conftest import STORED, disk_with_room, distill, log, read_json, refused
 from safetensors.torch import load_file
 
 COMMON = "--steps 8 --batch 2 --seq-len 8 --lr 0.03 --weight-decay 0.5"
@@ -43,12 +42,12 @@ def test_run_resumes_to_the_same_weights(family):
 
 
 def test_run_that_is_saved_again_still_trains_as_it_began():
-    def limit():  # The checkpoint is saved after step 5, and the log then finds the disk full.
-        resource.setrlimit(resource.RLIMIT_FSIZE, (40000,) * 2)
-
+    # The checkpoint is saved after step 5, and the log then finds the disk full.
     log = Path("llama/interrupted/log.jsonl")
     log.write_text(log.read_text()[:-1].ljust(39700) + "\n")
-    assert "too large" in resume("llama", "--save-every", 1, status=1, preexec_fn=limit)
+    assert "too large" in resume(
+        "llama", "--save-every", 1, status=1, preexec_fn=disk_with_room(40000)
+    )
     assert load_file("llama/interrupted/checkpoint.safetensors")["step"] == 5
     test_run_resumes_to_the_same_weights("llama")
     assert read_json("llama/interrupted/config.json")["pad_token_id"] == 1
