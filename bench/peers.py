@@ -175,7 +175,8 @@ class Workload:
 
             def ours(fusel: Any, student: Any) -> Any:
                 if "per_row" in parts:
-                    return -fusel.log_probs(student, self.labels[:, None]).values.mean()
+                    options = {"chunk_rows": self.result.size("chunk_rows") or None}
+                    return -fusel.log_probs(student, self.labels[:, None], **options).values.mean()
                 return fusel.cross_entropy(student, self.labels, metrics=metrics).value
 
             if "per_row" not in parts:  # Liger's backward takes only one upstream for all rows.

@@ -56,7 +56,10 @@ Workloads trainers_calls(const Workload& hard, const Workload& soft) {
   for (const auto flag : {&Workload::metrics, &Workload::softcap, &Workload::per_row})
     add(hard, {flag});
   add(hard, {&Workload::per_row, &Workload::frozen});
-  Workload w = soft;
+  Workload w = hard;
+  w.chunk_rows = w.rows;
+  add(w, {&Workload::per_row});
+  w = soft;
   for (const Divergence divergence : all_divergences()) {
     w.divergence = divergence;
     if (divergence != Divergence::cross_entropy) add(w, {&Workload::soft_only});
@@ -78,7 +81,7 @@ Workloads on_gpu() {
   };
   add(a, [](Workload& w) { w.dtype = DType::f16; });
   add(a, [](Workload& w) { w.tail = Tail::renormalize_teacher; });
-  for (const Int n : {1024, 2048}) add(b, [=](Workload& w) { w.rows = n; });
+  add(b, [](Workload& w) { w.rows = 2048; });
   for (const Divergence kl : {Divergence::forward_kl, Divergence::reverse_kl})
     add(b, [=](Workload& w) { w.divergence = kl; });
   for (const auto& size : {std::pair{1024, 32000},
@@ -105,7 +108,10 @@ Workloads on_gpu() {
   add(b, [](Workload& w) {
     w.rows = 8192, w.divergence = Divergence::forward_kl, w.soft_only = true, w.group = "trainer";
   });
+  for (const Int n : {1024, 4096, 8192}) add(b, [=](Workload& w) { w.rows = n, w.group = "trainer"; });
+  add({Kind::topk_logits, e.dtype, 4096, 32000, 0, 0, 1024}, [](Workload& w) { w.group = "trainer"; });
   add(all[1], [](Workload& w) { w.k = 1024, w.group = "trainer"; });
+  add(all[6], [](Workload& w) { w.group = "trainer"; });
   for (Int chunk = 64; chunk <= 16384; chunk *= 2) {
     add(e, [=](Workload& w) { w.rows = 16384, w.chunk_rows = chunk, w.group = "sweep"; });
   }
@@ -177,7 +183,7 @@ Loss Call::operator()() const {
   }
   if (teacher) return distill(student, *teacher, options);
   if (per_row && options.method == Method::fused) {
-    const Tensor values = log_probs(student, unsqueeze(options.labels, 1)).values;
+    const Tensor values = log_probs(student, unsqueeze(options.labels, 1), {.chunk_rows = options.chunk_rows}).values;
     return {.value = -mean(values), .weight_sum = full({}, static_cast<double>(values.numel()))};
   }
   LossOptions rest = options;

@@ -1,7 +1,5 @@
 #include <fusel/autograd/record.h>
-#include <fusel/losses/detail/fused.h>
 #include <fusel/losses/detail/log_probs.h>
-#include <fusel/losses/detail/pass.h>
 #include <fusel/losses/detail/reference.h>
 #include <fusel/ops/detail/raw.h>
 #include <fusel/tensor/detail/fail.h>
@@ -23,32 +21,39 @@ Problem log_probs_problem(const Student& student, const Tensor& ids, const LogPr
   return problem;
 }
 
-LogProbs log_probs_forward(const Problem& p, bool with_entropy) try {
+LogProbsForward log_probs_forward(const Problem& p, bool with_entropy) try {
   // The kernel writes nothing for an empty slot or a skipped row.
   LogProbs result{.values = p.new_result(p.ids.shape(), p.compute).zero_(),
                   .entropy = with_entropy ? p.new_result(p.batch, p.compute).zero_() : Tensor{},
                   .argmax = p.new_result(p.batch, DType::i64).fill_(-1)};
   Pass pass(p);
-  pass.args.log_probs = {span(result.values), span(result.entropy),
-                         static_cast<Index*>(result.argmax.data_ptr())};
+  pass.args.log_probs = {.values = span(result.values),
+                         .entropy = span(result.entropy),
+                         .argmax = static_cast<Index*>(result.argmax.data_ptr())};
   pass.run();
-  return result;
+  return {result, save(pass, p.wanted, with_entropy)};
 } catch (const OutOfMemory& error) {
   advise_on_memory(p, error);
 }
 
-PerInput<Tensor> log_probs_backward(const Problem& p, const LogProbs& upstream) try {
-  const Tensor values = upstream.values.defined() ? packed(upstream.values)
-                                                  : zeros(p.ids.shape(), p.compute, p.device);
-  const Tensor entropy = upstream.entropy.defined() ? packed(upstream.entropy) : Tensor{};
-  const kernels::MutedAlarms muted;
-  Pass pass(p, values);
-  pass.args.upstream = {};  // It is no factor of the whole row here.
-  pass.args.log_probs = {span(values), span(entropy), nullptr};
-  pass.run();
-  return pass.grads;
-} catch (const OutOfMemory& error) {
-  advise_on_memory(p, error);
+PerInput<Tensor> log_probs_backward(Saved saved, const LogProbs& upstream, bool retained) {
+  Problem& p = saved.problem;
+  p.entropy_gradient = upstream.entropy.defined();
+  if (!saved.recompute && !p.entropy_gradient && upstream.values.defined())
+    return fused_backward(std::move(saved), upstream.values, retained);
+  try {
+    const Tensor values = upstream.values.defined() ? packed(upstream.values)
+                                                    : zeros(p.ids.shape(), p.compute, p.device);
+    const Tensor entropy = p.entropy_gradient ? packed(upstream.entropy) : Tensor{};
+    const kernels::MutedAlarms muted;
+    Pass pass(p, values);
+    pass.args.upstream = {};  // It is no factor of the whole row here.
+    pass.args.log_probs = {.grad_values = span(values), .grad_entropy = span(entropy)};
+    pass.run();
+    return pass.grads;
+  } catch (const OutOfMemory& error) {
+    advise_on_memory(p, error);
+  }
 }
 
 }  // namespace losses
@@ -59,17 +64,16 @@ LogProbs log_probs(const Student& student, const Tensor& ids, const LogProbsOpti
 
   const losses::Side own = problem.student;
   problem.wanted = {needs_grad(own.values), needs_grad(own.weight), needs_grad(own.bias)};
-  LogProbs result = losses::log_probs_forward(problem, options.entropy);
+  auto [result, saved] = losses::log_probs_forward(problem, options.entropy);
   std::vector outputs{result.values};
   if (options.entropy) outputs.push_back(result.entropy);
 
-  losses::Saved saved{.problem = std::move(problem)};
   const Recording recording{.inputs = {own.values, own.weight, own.bias}, .saved = saved.release()};
   outputs = record("log_probs", outputs, recording,
                    [rest = std::move(saved), entropy = options.entropy](const Backward& pass) {
                      auto [values, weight, bias] = losses::log_probs_backward(
-                         rest.with([&](std::size_t i) { return pass.saved(i); }).problem,
-                         {pass.grad(0), entropy ? pass.grad(1) : Tensor{}});
+                         rest.with([&](std::size_t i) { return pass.saved(i); }),
+                         {pass.grad(0), entropy ? pass.grad(1) : Tensor{}}, pass.retained());
                      return Grads{std::move(values), std::move(weight), std::move(bias)};
                    });
   result.values = outputs[0];

@@ -21,8 +21,8 @@ struct LogProbs {
 };
 
 /// The student's log-probabilities at `ids` [..., K], where -1 is an empty slot and K is at most
-/// max_top_k. Of a Head it holds a chunk of rows' logits at a time, and backward computes them
-/// again.
+/// max_top_k. Of a Head it holds a chunk of rows' logits at a time, which backward as a rule
+/// computes again.
 LogProbs log_probs(const Student& student, const Tensor& ids, const LogProbsOptions& options = {});
 
 }  // namespace fusel

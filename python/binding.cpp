@@ -42,10 +42,19 @@ Tensors listed(const Loss& loss) {
           loss.correct, loss.entropy, loss.agreement, loss.soft_entropy};
 }
 
+Tensors listed(const LogProbs& found) { return {found.values, found.argmax, found.entropy}; }
+
 /// What backward() needs beside the saved tensors.
 struct Context {
   losses::Saved saved;
   std::thread::id caller = std::this_thread::get_id();
+
+  /// Takes a forward pass's state, and puts its tensors after the results.
+  Tensors keep(Tensors results, losses::Saved given) {
+    saved = std::move(given);
+    std::ranges::move(saved.release(), std::back_inserter(results));
+    return results;
+  }
 };
 
 nb::tuple forward(const nb::dict& fields, const nb::object& on_overwrite) {
@@ -63,10 +72,7 @@ nb::tuple forward(const nb::dict& fields, const nb::object& on_overwrite) {
       if (problem.method == Method::dense)
         return listed(losses::reference_loss(problem, call.options));
       losses::Forward done = losses::fused_forward(std::move(problem), call.options);
-      Tensors all = listed(done.loss);
-      std::ranges::move(done.saved.release(), std::back_inserter(all));
-      context.saved = std::move(done.saved);
-      return all;
+      return context.keep(listed(done.loss), std::move(done.saved));
     });
   } catch (...) {
     report_overwrite();
@@ -76,14 +82,20 @@ nb::tuple forward(const nb::dict& fields, const nb::object& on_overwrite) {
   return nb::make_tuple(results, std::move(context));
 }
 
+losses::Saved restored(const Context& context, const nb::sequence& saved) {
+  kernels::throw_if_faulted(context.saved.problem.device, context.caller);
+  return context.saved.with(
+      [&](std::size_t i) { return view_of(saved[i], "backward", "a saved tensor"); });
+}
+
+Tensor upstream_of(nb::handle given) { return view_of(given, "backward", "the upstream gradient"); }
+
 nb::list backward(const Context& context, const nb::sequence& saved, nb::handle upstream,
                   bool retained) {
-  const Device device = context.saved.problem.device;
-  kernels::throw_if_faulted(device, context.caller);
-  const Tensor grad = view_of(upstream, "backward", "the upstream gradient");
-  const losses::Saved filled = context.saved.with(
-      [&](std::size_t i) { return view_of(saved[i], "backward", "a saved tensor"); });
-  return run(device, [&] { return listed(losses::fused_backward(filled, grad, retained)); });
+  const losses::Saved filled = restored(context, saved);
+  const Tensor grad = upstream_of(upstream);
+  return run(filled.problem.device,
+             [&] { return listed(losses::fused_backward(filled, grad, retained)); });
 }
 
 /// The gradients of Method::dense, which fusel's own tape finds while `differentiate` runs.
@@ -108,7 +120,7 @@ Tensors reference_gradients(const losses::Problem& problem,
 
 nb::list gradients(const nb::dict& fields, nb::handle upstream) {
   Call call(fields);
-  const Tensor grad = view_of(upstream, "backward", "the upstream gradient");
+  const Tensor grad = upstream_of(upstream);
   const kernels::MutedAlarms muted;
   return run(call.device, [&] {
     losses::Problem problem = call.problem();
@@ -132,27 +144,38 @@ nb::list forward_with_gradients(const nb::dict& fields) {
   });
 }
 
-nb::list log_probs_forward(const nb::dict& fields) {
+nb::tuple log_probs_forward(const nb::dict& fields) {
   const RowsCall call("log_probs", fields);
   kernels::throw_if_faulted(call.device);
-  return run(call.device, [&] {
+  Context context;
+  const nb::list results = run(call.device, [&] {
     const losses::Problem problem = call.log_probs_problem();
-    const LogProbs found = problem.method == Method::dense
-                               ? losses::reference_log_probs(problem, call.options.entropy)
-                               : losses::log_probs_forward(problem, call.options.entropy);
-    return Tensors{found.values, found.argmax, found.entropy};
+    if (problem.method == Method::dense)
+      return listed(losses::reference_log_probs(problem, call.options.entropy));
+    losses::LogProbsForward done = losses::log_probs_forward(problem, call.options.entropy);
+    return context.keep(listed(done.result), std::move(done.saved));
   });
+  return nb::make_tuple(results, std::move(context));
+}
+
+nb::list log_probs_backward(const Context& context, const nb::sequence& saved, nb::handle values,
+                            nb::handle entropy, bool retained) {
+  const losses::Saved filled = restored(context, saved);
+  const LogProbs upstream{upstream_of(values), upstream_of(entropy)};
+  return run(filled.problem.device,
+             [&] { return listed(losses::log_probs_backward(filled, upstream, retained)); });
 }
 
 nb::list log_probs_gradients(const nb::dict& fields, nb::handle values, nb::handle entropy) {
   const RowsCall call("log_probs", fields);
-  const LogProbs upstream{view_of(values, "backward", "the upstream gradient"),
-                          view_of(entropy, "backward", "the upstream gradient")};
+  const LogProbs upstream{upstream_of(values), upstream_of(entropy)};
   const kernels::MutedAlarms muted;
   return run(call.device, [&] {
     const losses::Problem problem = call.log_probs_problem();
-    if (problem.method == Method::fused)
-      return listed(losses::log_probs_backward(problem, upstream));
+    if (problem.method == Method::fused) {
+      return listed(
+          losses::log_probs_backward({.problem = problem, .recompute = true}, upstream, true));
+    }
     return reference_gradients(problem, [&] {
       const LogProbs found = losses::reference_log_probs(problem, upstream.entropy.defined());
       const Tensor total = sum(found.values * upstream.values);
@@ -198,6 +221,8 @@ NB_MODULE(_core, module) {
   module.def("forward_with_gradients", &forward_with_gradients);
   module.def("gradients", &gradients);
   module.def("log_probs", &log_probs_forward);
+  module.def("log_probs_backward", &log_probs_backward, nb::arg("context"), nb::arg("saved"),
+             nb::arg("values").none(), nb::arg("entropy").none(), nb::arg("retained"));
   module.def("log_probs_gradients", &log_probs_gradients, nb::arg("fields"), nb::arg("values"),
              nb::arg("entropy").none());
   module.def("top_k", &select_top_k);

@@ -1,6 +1,8 @@
 // The hard cases of loss_cases_test.cpp, at the size and in the dtype that reach each path. Every
 // call asserts which path it took.
 
+#include <fusel/losses/kernels/math/quantizer.h>
+
 #include "loss_support.h"
 
 namespace fusel::test {
@@ -27,12 +29,18 @@ class LossPath : public OnDevice {
     return {each_row(ids(columns)), each_row(log(floats(probs, {std::ssize(probs)}))), tail};
   }
 
-  Path sparse_head_path() const {
-    return takes_exp_epilogue(device) ? Path::exp_epilogue : Path::chunked;
-  }
-  void check(const Call& call, Scale scale = Scale::tiny) const {
+  Path here(Path on_hopper) const { return has_epilogues(device) ? on_hopper : Path::chunked; }
+  Path sparse_head_path() const { return here(Path::exp_epilogue); }
+  void check(const Call& call, Scale scale = Scale::tiny, Path path = Path::exp_epilogue) const {
     EXPECT_TRUE(accurate(call, scale));
-    EXPECT_EQ(losses::last_path(), sparse_head_path());
+    EXPECT_EQ(losses::last_path(), here(path)) << describe(call);
+  }
+
+  /// A head whose logits may be infinite, as they stand in its weight. Only that learns.
+  Head weight_of(const Values& z) const {
+    const Tensor weight = zeros({std::ssize(z), 8}, DType::bf16, device);
+    select(weight, 1, 0).copy_(floats(z, {std::ssize(z)}));
+    return {ones({rows, 8}, DType::bf16, device), leaf(weight)};
   }
 };
 INSTANTIATE_TEST_SUITE_P(, LossPath, testing::Values(Where::cpu, Where::cuda, Where::portable),
@@ -44,6 +52,7 @@ TEST_P(LossPath, EachPathRuns) {
   for (const auto& [call, path] : {std::pair{Call{z, z.detach()}, Path::logits},
                                    {Call{head, z.detach()}, Path::chunked},
                                    {Call{z, head}, Path::chunked},
+                                   {Call{head, head_of({3, 1, 2})}, here(Path::quantized)},
                                    {Call{head, {}, {.labels = labels(1)}}, sparse_head_path()}}) {
     EXPECT_TRUE(accurate(call, Scale::tiny));
     EXPECT_EQ(losses::last_path(), path);
@@ -86,6 +95,104 @@ TEST_P(LossPath, GarbageInASkippedRowChangesNothingAndEachRowTakesItsOwnUpstream
          normal({rows})});
   EXPECT_TRUE(std::isnan(cross_entropy(head, labels(1)).value.item<double>()));
   EXPECT_EQ(losses::last_path(), sparse_head_path());
+}
+
+TEST_P(LossPath, BiasSoftcapAndMetricsStayOnTheExponentials) {
+  Head head = head_of({1, 200, -200, 4, 4, 0});
+  head.bias = leaf(floats({0.5, 0, 0, 1, 1, -inf}, {6}, DType::bf16));
+  for (const double softcap : {0, 30}) {
+    head.softcap = softcap;
+    check({head, {}, {.labels = labels(3), .metrics = true}});
+    check({head, top({1, 4}, {0.5, 0.25}), {.labels = labels(1), .hard_weight = 1, .metrics = true}});
+  }
+}
+
+TEST_P(LossPath, TheFirstOfEqualLogitsIsTheArgmax) {
+  Values z(600, -3);
+  for (const int column : {599, 340, 333, 270, 263}) z[column] = 5;
+  const Head head = weight_of(z);
+  for (const std::int64_t label : {263, 270, 599}) {
+    check({head, {}, {.labels = labels(label), .metrics = true}});
+    check({head, {}, {.labels = labels(label), .label_smoothing = 0.1, .metrics = true}},
+          Scale::tiny, Path::quantized);
+    check({head, head, {.labels = labels(label), .hard_weight = 1, .metrics = true}}, Scale::tiny,
+          Path::quantized);
+  }
+}
+
+TEST_P(LossPath, QuantizedLogitsKeepInfinitiesAndFarColumns) {
+  // The second tile has no mass at all.
+  Values own(520, -inf), other = own;
+  for (const auto& [column, z, t] : {std::tuple{0, 1.0, 2.0}, {1, 0.5, -1.0}, {2, -280.0, -200.0},
+                                     {7, -20.0, -300.0}, {519, 1.5, 0.0}}) {
+    own[column] = z, other[column] = t;
+  }
+  for (const Divergence divergence : divergences) {
+    if (kernels::traits_of(divergence).slope_jumps) continue;
+    for (const double temperature : {0.5, 1.0, 50.0}) {
+      check({weight_of(own),
+             weight_of(other),
+             {.divergence = divergence, .temperature = temperature, .labels = labels(519),
+              .hard_weight = 0.5, .label_smoothing = 0.1, .metrics = true}},
+            Scale::tiny, Path::quantized);
+    }
+  }
+  check({weight_of(own), top({0, 2}, {0.5, 0.25}),
+         {.temperature = 2, .labels = labels(1), .hard_weight = 1, .label_smoothing = 0.1}},
+        Scale::tiny, Path::quantized);
+  EXPECT_EQ(distill(weight_of({1, -inf}), weight_of({1, -200})).value.item<double>(), inf);
+}
+
+TEST_P(LossPath, ANanOrPlusInfinityOnEitherSideMakesTheLossNan) {
+  for (const double bad : {not_a_number, inf}) {
+    Values z(300, 0);
+    const Head good = weight_of(z);
+    z[280] = bad;
+    for (const auto& [call, path] :
+         {std::pair{Call{weight_of(z), good}, Path::quantized},
+          {Call{good, weight_of(z), {.divergence = Divergence::reverse_kl}}, Path::quantized},
+          {Call{weight_of(z), {}, {.labels = labels(0), .label_smoothing = 0.1}}, Path::quantized},
+          {Call{weight_of(z), {}, {.labels = labels(0), .metrics = true}}, Path::exp_epilogue}}) {
+      EXPECT_TRUE(std::isnan(call().value.item<double>())) << bad << '\n' << describe(call);
+      EXPECT_EQ(losses::last_path(), here(path));
+    }
+  }
+}
+
+TEST_P(LossPath, EachRowTakesItsUpstreamInChunksInOneChunkAndOnAFrozenHead) {
+  const Tensor weights = rand({2 * rows}, DType::f32, device) < 0.9;
+  for (const auto& [chunk_rows, frozen] : {std::pair{128, false}, {320, false}, {128, true}}) {
+    const auto drawn = [&](const Shape& shape, double deviation, bool learns) {
+      return normal(shape, deviation, DType::bf16).requires_grad_(learns);
+    };
+    const Head head{drawn({2 * rows, 16}, 1, true), drawn({301, 16}, 0.5, !frozen),
+                    drawn({301}, 1, !frozen)};
+    const Tensor asked = labels_for({2 * rows}, 301), upstream = normal({2 * rows});
+    check({head, {}, {.labels = asked, .weights = weights, .reduction = Reduction::none, .chunk_rows = chunk_rows}, upstream},
+          Scale::real);
+    const LogProbsCall call{head, unsqueeze(asked, 1),
+                            {.temperature = 0.7, .weights = weights, .chunk_rows = chunk_rows},
+                            {unsqueeze(upstream, 1)}};
+    EXPECT_TRUE(within(measure(call, Scale::real), promised(DType::bf16)));
+    EXPECT_EQ(losses::last_path(), sparse_head_path());
+  }
+}
+
+TEST(Quantizer, KeepsItsBoundAtEveryDepth) {
+  using kernels::Quantizer;
+  for (const auto& [deepest, bound] : {std::pair{1.F, 0.F}, {1.9F, 0x1p-17F}, {255.F, 0x1p-14F},
+                                       {65000.F, 0x1p-13F}, {Quantizer::deepest, 0x1p-10F}}) {
+    const Quantizer quantizer = Quantizer::up_to(deepest);
+    EXPECT_EQ(quantizer.decode(quantizer.encode(1) >> 16), 1);
+    EXPECT_GT(quantizer.encode(std::nextafter(1.F, 2.F)) >> 16, 0);
+    EXPECT_EQ(quantizer.encode(quantizer.decode(Quantizer::none)) >> 16, Quantizer::none);
+    for (int i = 0; i <= 9973; ++i) {
+      const float y = std::pow(deepest, static_cast<float>(i) / 9973);
+      const std::uint32_t code = quantizer.encode(y) >> 16;
+      ASSERT_LT(code, Quantizer::none);
+      ASSERT_LE(std::abs(quantizer.decode(code) - y), bound * y) << y << " of " << deepest;
+    }
+  }
 }
 
 }  // namespace

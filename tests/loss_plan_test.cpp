@@ -1,5 +1,7 @@
 // What choose_plan() decides for each option and each kind of device. It needs no GPU.
 
+#include <fusel/losses/detail/log_probs.h>
+
 #include "loss_support.h"
 
 namespace fusel::test {
@@ -46,7 +48,8 @@ TEST(LossPlan, ExpEpilogueServesLabelsAndTopK) {
                                      {.reduction = Reduction::none},
                                      {.divisor = 3},
                                      {.chunk_rows = 128},
-                                     {.overwrite_logits = true}}) {
+                                     {.overwrite_logits = true},
+                                     {.metrics = true}}) {
     EXPECT_EQ(plan(head(), {}, options).path, Path::exp_epilogue);
   }
   for (const Divergence divergence : divergences) {
@@ -55,9 +58,25 @@ TEST(LossPlan, ExpEpilogueServesLabelsAndTopK) {
     EXPECT_EQ(plan(head(), top(), {.divergence = divergence, .hard_weight = 1}).path,
               Path::exp_epilogue);
   }
+  const auto [hidden, weight, bias, scale, softcap] = head();
+  EXPECT_EQ(plan(Head{hidden, weight, shaped({vocab}), 0.5, 30}).path, Path::exp_epilogue);
   // A teacher whose term has no weight is not looked at.
   EXPECT_EQ(plan(head(), head(), {.temperature = 2, .soft_weight = 0, .hard_weight = 1}).path,
             Path::exp_epilogue);
+}
+
+TEST(LossPlan, QuantizedLogitsServeTwoHeadsAndOtherSparseLosses) {
+  const auto [hidden, weight, bias, scale, softcap] = head();
+  const Head capped{hidden, weight, {}, 0.5, 30};
+  const std::vector<Plan> plans{
+      plan(head(), head()),
+      plan(capped, capped, {.divergence = Divergence::jsd, .temperature = 2, .hard_weight = 1}),
+      plan(head(), head(), {.hard_weight = 1, .label_smoothing = 0.1, .metrics = true}),
+      plan(head(), {}, {.label_smoothing = 0.1}),
+      plan(head(), top(), {.temperature = 2, .hard_weight = 1}),
+      plan(head(), top(), {.temperature = 2, .metrics = true})};
+  for (std::size_t i = 0; i < plans.size(); ++i)
+    EXPECT_EQ(plans[i].path, Path::quantized) << "case " << i;
 }
 
 TEST(LossPlan, AnythingElseOnAHeadIsChunked) {
@@ -67,16 +86,17 @@ TEST(LossPlan, AnythingElseOnAHeadIsChunked) {
       plan(head(), {}, {}, cpu),
       plan(head(), {}, {}, hopper, 127),
       plan(head(), {}, {.chunk_rows = 127}),
-      plan(head(), {}, {.label_smoothing = 0.1}),
-      plan(head(), {}, {.metrics = true}),
-      plan(head(), top(), {.temperature = 2, .hard_weight = 1}),
-      plan(head(), head()),
+      plan(head(), head(), {}, ampere),
+      plan(head(), head(DType::f32)),
+      plan(head(), head(), {.divergence = Divergence::total_variation}),
+      plan(head(), Head{hidden, weight, shaped({vocab})}),
+      plan(Head{hidden, weight, shaped({vocab})}, {}, {.label_smoothing = 0.1}),
       plan(head(), shaped({num_rows, vocab})),
       plan(head(), Probs{shaped({num_rows, vocab})}),
       plan(shaped({num_rows, vocab}), head()),
-      plan(Head{hidden, weight, shaped({vocab})}),
       plan(Head{hidden, weight, {}, -1}),
-      plan(Head{hidden, weight, {}, 1, 30}),
+      plan(Head{hidden, weight, {}, 1, 101}),
+      plan(Head{hidden, weight, {}, 1, 30}, top(), {.temperature = 0.25}),
       plan(head(DType::f16)),
       plan(head(DType::f32)),
       plan(head(DType::bf16, 12)),
@@ -101,6 +121,22 @@ TEST(LossPlan, BackwardRecomputesOnlyWhereScalingWouldBeInexact) {
   EXPECT_TRUE(plan(shaped({127, 9})).recompute);
   EXPECT_TRUE(plan(head(DType::f16)).recompute);
   EXPECT_TRUE(plan(head(), {}, {.reduction = Reduction::none}).recompute);
+}
+
+TEST(LossPlan, EachRowsLossTakesNoFourthGemmInOneChunkOrOnAFrozenHead) {
+  const Plan whole = plan(head(), {}, {.reduction = Reduction::none, .chunk_rows = num_rows});
+  EXPECT_TRUE(whole.keeps_chunk && !whole.recompute);
+  for (const std::int64_t k : {1, 2}) {
+    losses::Problem problem =
+        losses::log_probs_problem(head(), shaped({num_rows, k}, DType::i64), {});
+    problem.wanted = {.values = true};
+    const Plan frozen = losses::choose_plan(problem, hopper, num_rows);
+    EXPECT_EQ(frozen.path, Path::exp_epilogue);
+    EXPECT_FALSE(frozen.keeps_chunk);
+    EXPECT_EQ(frozen.recompute, k > 1);
+    problem.entropy_gradient = true;
+    EXPECT_EQ(losses::choose_plan(problem, hopper, num_rows).path, Path::quantized);
+  }
 }
 
 TEST(LossPlan, OnlyWholeLogitsOfTheStudentsOwnAreOverwritten) {

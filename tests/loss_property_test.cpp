@@ -21,15 +21,21 @@ class Drawer {
     manual_seed(seed);
   }
 
+  /// From now on every call has a bf16 head that is likely to suit our Hopper GEMM.
+  Drawer& for_epilogues() {
+    share_for_epilogues_ = 1;
+    return *this;
+  }
+
   Call call() {
     draw_sizes();
-    const int target = plain_ ? pick({0, 4, 4}) : pick({0, 1, 2, 3, 4, 4, 4});
+    const int target = plain_ ? pick({0, 2, 4}) : pick({0, 1, 2, 3, 4, 4, 4});
     Call call;
     draw_rows(call.options, target == 0);
     call.student = plain_ || chance(0.5) ? Student(head(dtype_, true))
                                          : Student(logits(dtype_).requires_grad_());
     if (target > 0) draw_objective(call.options);
-    const DType theirs = chance(0.6) ? dtype_ : pick(float_dtypes);
+    const DType theirs = chance(0.6) || (plain_ && target == 2) ? dtype_ : pick(float_dtypes);
     if (target == 1) call.teacher = logits(theirs);
     if (target == 2) call.teacher = head(theirs, false);
     if (target == 3) call.teacher = probs(theirs, call.options);
@@ -49,14 +55,14 @@ class Drawer {
     if (counted_ < batch_.numel() || chance(0.2))
       o.weights = place(where(skipped_, 0, 0.25 + rand(batch_)), DType::f32);
     call.student =
-        chance(0.5) ? Student(head(dtype_, true)) : Student(logits(dtype_).requires_grad_());
+        plain_ || chance(0.5) ? Student(head(dtype_, true)) : Student(logits(dtype_).requires_grad_());
     const Shape slots = batch_.appending(chance(0.03) ? max_top_k : pick<Int>({1, 1, 2, 7, 40}));
     const Tensor ids = where(mask(slots, pick({0.0, 0.3})), -1, live_columns(slots));
     call.ids = place(where(unsqueeze(skipped_, -1), -77, ids), pick({DType::i64, DType::i32}));
     o.temperature = pick({1.0, 1.0, 2.0, 0.6});
     o.entropy = chance(0.5);
     if (padded_) o.vocab_size = vocab_;
-    if (chance(0.6)) o.chunk_rows = between(1, batch_.numel() + 2);
+    if (chance(0.6)) o.chunk_rows = between(plain_ ? 128 : 1, batch_.numel() + 2);
     call.upstream = {place(randn(slots), compute_dtype(dtype_)),
                      place(randn(batch_), compute_dtype(dtype_))};
     return call;
@@ -66,7 +72,7 @@ class Drawer {
 
  private:
   bool chance(double p) { return static_cast<double>(random_() >> 11) * 0x1p-53 < p; }
-  bool rare(double p) { return !plain_ && chance(p); }
+  bool rare(double p) { return chance(plain_ ? p / 2 : p); }
   Int between(Int low, Int high) { return low + static_cast<Int>(random_() % (high - low + 1)); }
   template <class T>
   T pick(const std::vector<T>& choices) {
@@ -80,7 +86,7 @@ class Drawer {
   Tensor mask(const Shape& shape, double p) { return rand(shape) < p; }
   Tensor place(const Tensor& x, DType dtype) {
     const Tensor moved = x.to(dtype).to(device_);
-    return chance(0.3) ? strided(moved, static_cast<int>(between(0, 3))) : moved;
+    return chance(plain_ ? 0.05 : 0.3) ? strided(moved, static_cast<int>(between(0, 3))) : moved;
   }
   /// Whatever a skipped row holds must not matter.
   Tensor spoil(const Tensor& x) {
@@ -92,14 +98,14 @@ class Drawer {
   }
 
   void draw_sizes() {
-    plain_ = chance(0.08);
+    plain_ = chance(share_for_epilogues_);
     dtype_ = plain_ ? DType::bf16 : pick(float_dtypes);
     const int size = plain_ ? 2 : pick({0, 0, 0, 1, 1, 1, 2, 2, 3});
     vocab_ = size == 0   ? between(1, 12)
              : size == 1 ? between(13, 700)
-             : size == 2 ? between(200, 1500)
+             : size == 2 ? between(200, plain_ ? 800 : 1500)
                          : between(4000, 70000);
-    const Int rows = plain_      ? between(200, 600)
+    const Int rows = plain_      ? between(200, 450)
                      : size == 2 ? between(60, 330)
                      : size == 3 ? between(1, 4)
                                  : between(1, 24);
@@ -147,7 +153,7 @@ class Drawer {
   }
 
   Head head(DType dtype, bool learns) {
-    const Int hidden = plain_ ? pick<Int>({16, 64, 72}) : pick<Int>({1, 3, 8, 16, 21, 64, 72}),
+    const Int hidden = plain_ ? (chance(0.03) ? 584 : pick<Int>({16, 16, 32, 72})) : pick<Int>({1, 3, 8, 16, 21, 64, 72}),
               rows = width();
     const double deviation = pick({1.0, 3.0}) / std::sqrt(hidden);
     Head head{place(spoil(randn(batch_.appending(hidden))), dtype),
@@ -156,7 +162,7 @@ class Drawer {
       head.bias = place(without_dead(randn({rows})), dtype).requires_grad_(learns && chance(0.8));
     }
     if (chance(0.3)) head.scale = pick({0.4, 1.5});
-    if (rare(0.2)) head.softcap = pick({5.0, 30.0});
+    if (chance(0.2)) head.softcap = pick({5.0, 30.0});
     head.hidden.requires_grad_(chance(0.85));
     head.weight.requires_grad_(chance(0.85));
     cancels_ |= learns && hidden < 8;
@@ -209,9 +215,12 @@ class Drawer {
     if (padded_) o.vocab_size = vocab_;
     o.reduction = pick({Reduction::mean, Reduction::mean, Reduction::sum, Reduction::none});
     if (o.reduction == Reduction::mean && chance(0.3)) o.divisor = 37.5;
-    if (chance(0.6)) o.chunk_rows = between(1, batch_.numel() / pick({1, 8}) + 2);
+    if (chance(0.6)) {
+      o.chunk_rows = plain_ ? between(128, batch_.numel() + 2)
+                            : between(1, batch_.numel() / pick({1, 8}) + 2);
+    }
     o.overwrite_logits = chance(0.3);
-    o.metrics = rare(0.2);
+    o.metrics = chance(0.2);
     const Tensor upstream =
         o.reduction == Reduction::none ? randn(batch_) : full({}, pick({1.0, 0.37, -2.0}));
     call.upstream = place(upstream, compute_dtype(dtype_));
@@ -223,7 +232,8 @@ class Drawer {
   DType dtype_{};
   Shape batch_;
   Int vocab_ = 0, counted_ = 0;
-  bool plain_ = false;  // a bf16 head that is likely to suit the exponential epilogue
+  double share_for_epilogues_ = 0.08;
+  bool plain_ = false;  // Whether this call is among that share.
   bool padded_ = false, cancels_ = false;
   Tensor dead_, skipped_;
 };
@@ -235,51 +245,68 @@ Errors promised_of_dense(DType dtype) {
 
 ON_EACH_PATH(LossProperty);
 
-TEST_P(LossProperty, MatchesTheOracle) {
+/// Calls `check` for each seed, and returns the number of paths that the calls took.
+std::size_t for_seeds(Int count, const std::function<Errors(Int)>& check) {
   const Int first = environment_number("FUSEL_PROPERTY_SEED", 0);
-  const Int cases = environment_number("FUSEL_PROPERTY_CASES", 400);
-  std::map<DType, Errors> worst;
-  std::map<losses::Path, Int> runs;
-  for (Int seed = first; seed < first + cases && !HasFailure(); ++seed) {
-    Drawer drawer(seed, device);
-    const Call call = drawer.call();
-    const DType dtype = call.inputs()[0].dtype();
-    const Scale scale = drawer.is_real() && !is_at_its_ceiling(call) ? Scale::real : Scale::tiny;
-    SCOPED_TRACE(fmt::format("FUSEL_PROPERTY_SEED={}\n{}", seed, describe(call)));
+  std::map<losses::Path, std::pair<Int, Errors>> paths;
+  for (Int seed = first; seed < first + count && !testing::Test::HasFailure(); ++seed) {
+    SCOPED_TRACE(fmt::format("FUSEL_PROPERTY_SEED={}", seed));
+    const Errors share = check(seed);
+    auto& [runs, worst] = paths[losses::last_path()];
+    ++runs;
+    worst = {std::max(worst.loss, share.loss), std::max(worst.gradient, share.gradient)};
+  }
+  for (const auto& [path, found] : paths) {
+    fmt::print("{}: {} cases; the worst loss took {:.2f} of its bound, and gradient {:.2f}\n",
+               to_string(path), found.first, found.second.loss, found.second.gradient);
+  }
+  return paths.size();
+}
 
-    // Dense goes first, as fused may overwrite the logits.
-    EXPECT_TRUE(within(measure(call.with(Method::dense), scale), promised_of_dense(dtype)))
-        << "dense";
-    const Errors errors = measure(call, scale);
-    EXPECT_TRUE(within(errors, promised(dtype))) << "fused";
-    ++runs[losses::last_path()];
-    worst[dtype] = {std::max(worst[dtype].loss, errors.loss),
-                    std::max(worst[dtype].gradient, errors.gradient)};
-  }
-  for (const auto& [dtype, errors] : worst) {
-    fmt::print("worst {}: loss {:.1e}, gradient {:.1e}\n", to_string(dtype), errors.loss,
-               errors.gradient);
-  }
-  for (const auto& [path, count] : runs) fmt::print("{}: {} cases\n", to_string(path), count);
-  if (cases >= 400 && !HasFailure()) {
-    EXPECT_EQ(runs.size(), takes_exp_epilogue(device) ? 3 : 2) << "a path was never taken";
+/// Checks both methods, and returns the fused one's errors as shares of their bounds.
+template <class AnyCall>
+Errors check_methods(AnyCall call, const Call& described, Scale scale) {
+  SCOPED_TRACE(describe(described));
+  const DType dtype = described.inputs()[0].dtype();
+  // Dense goes first, as fused may overwrite the logits.
+  call.options.method = Method::dense;
+  EXPECT_TRUE(within(measure(call, scale), promised_of_dense(dtype))) << "dense";
+  call.options.method = Method::fused;
+  const Errors errors = measure(call, scale), bounds = promised(dtype);
+  EXPECT_TRUE(within(errors, bounds)) << "fused";
+  return {errors.loss / bounds.loss, errors.gradient / bounds.gradient};
+}
+
+Errors check_loss(Drawer drawer) {
+  const Call call = drawer.call();
+  return check_methods(call, call,
+                       drawer.is_real() && !is_at_its_ceiling(call) ? Scale::real : Scale::tiny);
+}
+
+Errors check_log_probs(Drawer drawer) {
+  const LogProbsCall call = drawer.log_probs_call();
+  return check_methods(call, {call.student}, drawer.is_real() ? Scale::real : Scale::tiny);
+}
+
+Int num_cases() { return environment_number("FUSEL_PROPERTY_CASES", 400); }
+
+TEST_P(LossProperty, MatchesTheOracle) {
+  const std::size_t paths =
+      for_seeds(num_cases(), [&](Int seed) { return check_loss(Drawer(seed, device)); });
+  if (num_cases() >= 400 && !HasFailure()) {
+    EXPECT_EQ(paths, has_epilogues(device) ? 4 : 2) << "a path was never taken";
   }
 }
 
 TEST_P(LossProperty, LogProbsMatchTheOracle) {
-  const Int first = environment_number("FUSEL_PROPERTY_SEED", 0);
-  const Int cases = environment_number("FUSEL_PROPERTY_CASES", 400) / 2 + 1;
-  for (Int seed = first; seed < first + cases && !HasFailure(); ++seed) {
-    Drawer drawer(seed, device);
-    LogProbsCall call = drawer.log_probs_call();
-    const Call student{call.student};
-    const DType dtype = student.inputs()[0].dtype();
-    const Scale scale = drawer.is_real() ? Scale::real : Scale::tiny;
-    SCOPED_TRACE(fmt::format("FUSEL_PROPERTY_SEED={}\n{}", seed, describe(student)));
-    EXPECT_TRUE(within(measure(call, scale), promised(dtype))) << "fused";
-    call.options.method = Method::dense;
-    EXPECT_TRUE(within(measure(call, scale), promised_of_dense(dtype))) << "dense";
-  }
+  for_seeds(num_cases() / 2 + 1, [&](Int seed) { return check_log_probs(Drawer(seed, device)); });
+}
+
+TEST_P(LossProperty, EpiloguesMatchTheOracle) {
+  if (!has_epilogues(device)) GTEST_SKIP() << "they need Hopper";
+  for_seeds(num_cases() / 4 + 1, [&](Int seed) {
+    return (seed % 5 == 0 ? check_log_probs : check_loss)(Drawer(seed, device).for_epilogues());
+  });
 }
 
 TEST_P(LossProperty, JsdAtItsCeilingIsHeldToTheSizeOfItsTerms) {

@@ -218,7 +218,7 @@ bool is_at_its_ceiling(const Call& call) {
   return exact.soft[0] > (1 - 1e-3) * ceiling * exact.weight_sum;
 }
 
-bool takes_exp_epilogue(Device device) { return losses::capabilities_of(device).hopper; }
+bool has_epilogues(Device device) { return losses::capabilities_of(device).hopper; }
 
 Errors promised(DType dtype) {
   return dtype == DType::f64   ? Errors{1e-12, 1e-10}

@@ -2,7 +2,7 @@
 // backward only scales them. Where that cannot be exact, backward makes a pass of its own.
 
 #include <fusel/losses/detail/fused.h>
-#include <fusel/losses/detail/pass.h>
+#include <fusel/losses/detail/head.h>
 #include <fusel/losses/kernels/bookkeeping.h>
 #include <fusel/ops/detail/raw.h>
 #include <fusel/tensor/backend/launch.h>
@@ -16,7 +16,8 @@ auto tensors_of(Saved& saved) {
       &p.student.values,        &p.student.weight,      &p.student.bias,  &p.teacher.values,
       &p.teacher.weight,        &p.teacher.bias,        &p.ids,           &p.tail_logprob,
       &p.mask.labels,           &p.mask.weights,        &p.mask.scale,    &saved.unit_grads.values,
-      &saved.unit_grads.weight, &saved.unit_grads.bias, &saved.label_grad};
+      &saved.unit_grads.weight, &saved.unit_grads.bias, &saved.label_grad,
+      &saved.kept.gradient, &saved.kept.row_factors};
 }
 
 /// Allocates what summarize() fills. That is done before the pass, which may overwrite the logits,
@@ -51,23 +52,6 @@ void summarize(const Problem& p, const Tensor& report, Loss& loss) {
   loss.soft = row_of(kernels::soft);
 }
 
-Saved save(Pass& pass, PerInput<bool> wanted) {
-  Saved saved{.problem = std::move(pass.problem),
-              .recompute = pass.plan.recompute,
-              .unit_grads = pass.grads,
-              .label_grad = pass.label_grad};
-  Problem& p = saved.problem;
-  p.wanted = wanted;
-  const auto dtype = [](const Tensor& x) { return x.defined() ? x.dtype() : DType{}; };
-  saved.dtypes = {dtype(p.student.values), dtype(p.student.weight), dtype(p.student.bias)};
-  p.overwrite_logits = pass.plan.in_place;  // Backward may overwrite only what forward has taken.
-  if (saved.recompute && wanted.any()) return saved;
-  p.student = p.teacher = {};
-  p.ids = p.tail_logprob = {};
-  p.mask = {.labels = saved.label_grad.defined() ? p.mask.labels : Tensor{}};
-  return saved;
-}
-
 /// unit * upstream in `dtype`.
 Tensor rescale(const Saved& saved, const Tensor& unit, DType dtype, const Tensor& upstream,
                bool retained) {
@@ -75,13 +59,16 @@ Tensor rescale(const Saved& saved, const Tensor& unit, DType dtype, const Tensor
   const Problem& p = saved.problem;
   Tensor grad = !retained && unit.dtype() == dtype ? unit : p.new_result(unit.shape(), dtype);
   const Index size = unit.numel();
-  // The runs are few and long, so that a launch with nothing to do ends quickly.
-  const Index run =
-      saved.label_grad.defined() ? unit.size(-1) : kernels::round_up(size / 4096 + 1, 1 << 15);
+  const bool by_row = p.reduction == Reduction::none;
+  // Otherwise the runs are few and long, so that a launch with nothing to do ends quickly.
+  const Index run = by_row || saved.label_grad.defined()
+                        ? std::max<Index>(unit.size(-1), 1)
+                        : kernels::round_up(size / 4096 + 1, 1 << 15);
+  const Tensor factors = packed(upstream);
   launch(p.device, {kernels::ceil_div(size, run), run, compute_dtype(unit.dtype())},
          kernels::Rescale{.in = span(unit),
                           .out = span(grad),
-                          .upstream = span(upstream),
+                          .upstream = span(factors).at(0, by_row ? 1 : 0),
                           .size = size,
                           .labels = static_cast<const Index*>(span(p.mask.labels).data),
                           .label_gradient = span(saved.label_grad)});
@@ -100,6 +87,24 @@ Saved Saved::with(const std::function<Tensor(std::size_t)>& tensor) const {
   Saved filled = *this;
   for (std::size_t i = 0; Tensor * x : tensors_of(filled)) *x = tensor(i++);
   return filled;
+}
+
+Saved save(Pass& pass, PerInput<bool> wanted, bool keeps_inputs) {
+  Saved saved{.problem = std::move(pass.problem),
+              .recompute = pass.plan.recompute,
+              .unit_grads = pass.grads,
+              .label_grad = pass.label_grad,
+              .kept = pass.kept};
+  Problem& p = saved.problem;
+  p.wanted = wanted;
+  const auto dtype = [](const Tensor& x) { return x.defined() ? x.dtype() : DType{}; };
+  saved.dtypes = {dtype(p.student.values), dtype(p.student.weight), dtype(p.student.bias)};
+  p.overwrite_logits = pass.plan.in_place;  // Backward may overwrite only what forward has taken.
+  if ((saved.recompute || pass.plan.keeps_chunk || keeps_inputs) && wanted.any()) return saved;
+  p.student = p.teacher = {};
+  p.ids = p.tail_logprob = {};
+  p.mask = {.labels = saved.label_grad.defined() ? p.mask.labels : Tensor{}};
+  return saved;
 }
 
 Forward fused_forward(Problem problem, const LossOptions& options) try {
@@ -123,6 +128,8 @@ Forward fused_forward(Problem problem, const LossOptions& options) try {
 }
 
 PerInput<Tensor> fused_backward(Saved saved, const Tensor& upstream, bool retained) try {
+  const kernels::MutedAlarms muted;
+  if (saved.kept.gradient.defined()) return finish_kept_chunk(saved.problem, saved.kept, upstream);
   if (!saved.recompute) {
     const auto& [values, weight, bias] = saved.unit_grads;
     return {rescale(saved, values, saved.dtypes.values, upstream, retained),
@@ -130,7 +137,6 @@ PerInput<Tensor> fused_backward(Saved saved, const Tensor& upstream, bool retain
             rescale(saved, bias, saved.dtypes.bias, upstream, retained)};
   }
   saved.problem.overwrite_logits &= !retained;
-  const kernels::MutedAlarms muted;
   Pass pass(saved.problem, upstream);
   pass.run();
   return pass.grads;

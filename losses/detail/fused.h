@@ -2,7 +2,7 @@
 // Method::fused as a stateless pair of functions. Neither knows of a tape: record() wraps the pair
 // in losses.cpp, a torch.autograd.Function wraps it in Python, and each keeps the saved tensors.
 
-#include <fusel/losses/detail/problem.h>
+#include <fusel/losses/detail/pass.h>
 
 #include <array>
 
@@ -10,19 +10,24 @@ namespace fusel::losses {
 
 /// What backward needs of a forward pass.
 struct Saved {
-  /// It keeps its tensors only if backward must recompute, and its labels if there is a label_grad.
+  /// It keeps its tensors only if backward may read them, and its labels if there is a label_grad.
   Problem problem;
   bool recompute = false;
   PerInput<DType> dtypes{};
-  /// Unless backward recomputes, these are the gradients for an upstream of 1.
+  /// Unless backward recomputes, it has either the gradients for an upstream of 1, or a kept chunk.
   PerInput<Tensor> unit_grads{};
   Tensor label_grad{};
+  KeptChunk kept{};
 
   /// Moves all tensors out, for a tape to keep. Some are undefined.
   std::vector<Tensor> release();
   /// A copy with the tensors back in their places. `tensor(i)` gives the i-th of release().
   Saved with(const std::function<Tensor(std::size_t)>& tensor) const;
 };
+
+/// Takes from a finished forward pass what backward will need for the `wanted` gradients. It leaves
+/// the problem's tensors in if backward reads them, or if `keeps_inputs`.
+Saved save(Pass& pass, PerInput<bool> wanted, bool keeps_inputs = false);
 
 struct Forward {
   Loss loss;

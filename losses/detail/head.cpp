@@ -1,5 +1,7 @@
+#include <fusel/autograd/grad_mode.h>
 #include <fusel/losses/detail/head.h>
 #include <fusel/losses/kernels/bookkeeping.h>
+#include <fusel/losses/kernels/head_gemm.h>
 #include <fusel/ops/detail/raw.h>
 #include <fusel/ops/views.h>
 #include <fusel/tensor/backend/launch.h>
@@ -15,7 +17,7 @@ void move_rows(Chunk chunk, Tensor from, Tensor to, bool into_chunk, const Tenso
   const kernels::MoveRows kernel{.chunk = chunk,
                                  .from = rows_of(from, !into_chunk),
                                  .to = rows_of(to, into_chunk),
-                                 .factors = static_cast<const float*>(span(factors).data)};
+                                 .factors = span(factors)};
   launch(to.device(), {chunk.count, to.size(-1), compute_dtype(to.dtype())}, kernel);
 }
 
@@ -52,16 +54,32 @@ Tensor HeadChunk::gather(Chunk chunk) {
   return first_rows(hidden, chunk.count);
 }
 
+Tensor room_for_gradient(Pass& pass) {
+  const Problem& p = pass.problem;
+  const Shape shape{pass.plan.chunk_rows,
+                    kernels::round_up(p.vocab, kernels::HeadGemm::tile_columns)};
+  const DType dtype = p.student.weight.dtype();
+  if (pass.plan.keeps_chunk) pass.kept.gradient = p.new_result(shape, dtype);
+  return narrow(pass.plan.keeps_chunk ? pass.kept.gradient : empty(shape, dtype, p.device), 1, 0,
+                p.vocab);
+}
+
 HeadGradients::HeadGradients(Pass& pass, const HeadChunk& head, Tensor grad_logits)
-    : head_(head), grads_(pass.grads), grad_logits_(std::move(grad_logits)) {
+    : head_(head),
+      grads_(pass.grads),
+      kept_(pass.plan.keeps_chunk ? &pass.kept : nullptr),
+      grad_logits_(std::move(grad_logits)) {
   const Problem& p = pass.problem;
   const double unit = gradient_unit(p, pass.order);
   factor_ = unit * p.student.scale;
   pass.args.factor = 1 / unit;
   pass.args.gradient = rows_of(grad_logits_, true);
+  if (kept_ != nullptr) return;
 
   if (p.wanted.values) {
-    grads_.values = gradient_for(p, p.student.values, false);
+    // Each row's upstream is not 1 as a rule, and would round a 16-bit gradient again.
+    const bool scaled_later = p.reduction == Reduction::none && !pass.is_backward();
+    grads_.values = gradient_for(p, p.student.values, scaled_later);
     move_rows(pass.order.skipped(), {}, grads_.values, false);
     grad_hidden_ = workspace(pass.plan.chunk_rows, head.weight.size(1), p.compute, p.device);
   }
@@ -72,11 +90,18 @@ HeadGradients::HeadGradients(Pass& pass, const HeadChunk& head, Tensor grad_logi
   }
   if (p.wanted.bias) {
     grads_.bias = p.new_result(p.student.bias.shape(), p.compute).zero_();
-    ones_ = ones({1, pass.plan.chunk_rows}, head.weight.dtype(), p.device);
+    bias_factors_ = ones({1, pass.plan.chunk_rows}, head.weight.dtype(), p.device);
   }
 }
 
 void HeadGradients::add(Chunk chunk, const Tensor& row_factors) {
+  if (kept_ != nullptr) {
+    kept_->row_factors = row_factors;
+    return;
+  }
+  if (row_factors.defined() && grads_.weight.defined())
+    move_rows({nullptr, 0, chunk.count}, head_.hidden, head_.hidden, true, row_factors);
+  if (row_factors.defined() && grads_.bias.defined()) bias_factors_.copy_(row_factors);
   const Tensor grad = first_rows(grad_logits_, chunk.count), high = grad.to(head_.weight.dtype());
   add_gemms(high, chunk.first == 0, false);
   if (grad.dtype() != high.dtype()) add_gemms(high.copy_(grad.add_(high, -1)), false, true);
@@ -93,13 +118,28 @@ void HeadGradients::add_gemms(const Tensor& grad, bool first_chunk, bool low_hal
                 first > 0 || low_half ? 1 : 0);
     }
     if (grads_.bias.defined())
-      gemm_into(unsqueeze(part(grads_.bias), 0), narrow(ones_, 1, 0, rows), g, factor_, 1);
+      gemm_into(unsqueeze(part(grads_.bias), 0), narrow(bias_factors_, 1, 0, rows), g, factor_, 1);
     // A sum in 16 bits would lose more by another rounding than the low half holds.
     if (grads_.weight.defined() && (!low_half || grads_.weight.dtype() != g.dtype())) {
       gemm_into(part(grads_.weight), transpose(g, 0, 1), first_rows(head_.hidden, rows), factor_,
                 first_chunk ? 0 : 1);
     }
   });
+}
+
+PerInput<Tensor> finish_kept_chunk(const Problem& problem, const KeptChunk& kept,
+                                   const Tensor& upstream) {
+  const NoGrad no_grad;
+  Pass pass(problem, upstream);
+  HeadChunk head(problem.student, pass);
+  HeadGradients gradients(pass, head, narrow(kept.gradient, 1, 0, problem.vocab));
+  const Chunk chunk = pass.order.chunk(0, pass.order.counted);
+  const Tensor factors = empty({chunk.count}, problem.compute, problem.device);
+  move_rows(chunk, reshape(upstream, {problem.rows, 1}), unsqueeze(factors, 1), true,
+            kept.row_factors);
+  head.gather(chunk);
+  gradients.add(chunk, factors);
+  return pass.grads;
 }
 
 }  // namespace fusel::losses

@@ -18,14 +18,17 @@ struct HeadChunk {
   Tensor hidden;  // [chunk_rows, H]
 };
 
-/// Fills pass.grads for a student that is a head.
+/// Memory for a chunk's gradient of logits in the head's dtype, with rows of whole GEMM tiles. If
+/// the plan keeps the chunk, it is pass.kept.
+Tensor room_for_gradient(Pass& pass);
+
+/// Fills pass.grads for a student that is a head, unless the plan leaves that to backward.
 class HeadGradients {
  public:
   /// Tells the pass's kernels to write each chunk's gradient of logits to `grad_logits`.
   HeadGradients(Pass& pass, const HeadChunk& head, Tensor grad_logits);
 
-  /// If `row_factors` is given, each row of the gradient of logits lacks its factor, and the
-  /// head's chunk of hidden states has it.
+  /// If `row_factors` is given, each row of the gradient of logits lacks its factor.
   void add(kernels::Chunk chunk, const Tensor& row_factors = {});
 
  private:
@@ -34,8 +37,13 @@ class HeadGradients {
 
   const HeadChunk& head_;
   PerInput<Tensor>& grads_;
+  KeptChunk* kept_;  // It is null unless the plan keeps the chunk.
   double factor_;
-  Tensor grad_logits_, grad_hidden_, ones_;
+  Tensor grad_logits_, grad_hidden_, bias_factors_;
 };
+
+/// The backward of a forward pass that kept its chunk. `upstream` has an entry for each row.
+PerInput<Tensor> finish_kept_chunk(const Problem& problem, const KeptChunk& kept,
+                                   const Tensor& upstream);
 
 }  // namespace fusel::losses

@@ -1,7 +1,7 @@
 #pragma once
 // log_probs() as a stateless pair of functions, for the reason that fused.h gives.
 
-#include <fusel/losses/detail/problem.h>
+#include <fusel/losses/detail/fused.h>
 #include <fusel/losses/log_probs.h>
 
 namespace fusel::losses {
@@ -10,9 +10,15 @@ namespace fusel::losses {
 Problem log_probs_problem(const Student& student, const Tensor& ids,
                           const LogProbsOptions& options);
 
-LogProbs log_probs_forward(const Problem& problem, bool with_entropy);
+struct LogProbsForward {
+  LogProbs result;
+  Saved saved;
+};
 
-/// Forms the gradients that problem.wanted asks for. Either upstream may be undefined.
-PerInput<Tensor> log_probs_backward(const Problem& problem, const LogProbs& upstream);
+/// Prepares the gradients that problem.wanted asks for, where the plan allows that.
+LogProbsForward log_probs_forward(const Problem& problem, bool with_entropy);
+
+/// If forward gave an entropy, either upstream may be undefined.
+PerInput<Tensor> log_probs_backward(Saved saved, const LogProbs& upstream, bool retained);
 
 }  // namespace fusel::losses

@@ -58,6 +58,7 @@ Pass::Pass(Problem given, const Tensor& upstream)
   if (p.student.is_head() || p.teacher.is_head()) order = RowOrder(p);
   plan = choose_plan(p, capabilities_of(p.device), order.counted);
   if (plan.recompute && !upstream.defined()) p.wanted = {};
+  plan.keeps_chunk &= !upstream.defined();
   report = empty({kernels::statistics, p.rows}, p.compute, p.device);
 
   args.objective = p.objective;
@@ -99,6 +100,7 @@ void Pass::run() {
     case Path::logits: run_logits(*this); break;
     case Path::chunked: run_chunked(*this); break;
     case Path::exp_epilogue: run_exp_epilogue(*this); break;
+    case Path::quantized: run_quantized(*this); break;
   }
   // The kernels leave out the columns past vocab_size.
   const Index padding = problem.student.columns() - problem.vocab;

@@ -22,6 +22,12 @@ struct RowOrder {
   double scale = 1;
 };
 
+/// What forward leaves under Plan::keeps_chunk: the gradient of logits for an upstream of 1.
+struct KeptChunk {
+  Tensor gradient{};     // [counted rows, the vocabulary with padding]
+  Tensor row_factors{};  // If it is defined, each row of the gradient lacks its entry here.
+};
+
 class Pass {
  public:
   /// Without an upstream gradient this is the forward pass, which forms the wanted gradients unless
@@ -32,6 +38,7 @@ class Pass {
 
   // What the paths work with.
 
+  bool is_backward() const { return upstream_.defined(); }
   /// Launches the row kernel on these rows.
   void row_loss(kernels::Chunk chunk);
   /// Calls f for each chunk of the counted rows, and then settles the skipped ones.
@@ -47,6 +54,7 @@ class Pass {
   Tensor report;           // [statistics, rows]
   PerInput<Tensor> grads;  // A head's may be wider than its dtype.
   Tensor label_grad;       // [rows]; see kernels::Rescale.
+  KeptChunk kept;
   bool wrote_logits = false;
 
  private:
@@ -58,6 +66,7 @@ class Pass {
 void run_logits(Pass& pass);
 void run_chunked(Pass& pass);
 void run_exp_epilogue(Pass& pass);
+void run_quantized(Pass& pass);
 
 /// The path of this thread's latest pass, by which tests know what they have covered.
 Path last_path();

@@ -1,4 +1,5 @@
 #include <fusel/losses/detail/plan.h>
+#include <fusel/losses/kernels/math/divergences.h>
 #include <fusel/tensor/backend/runtime.h>
 #include <fusel/tensor/detail/fail.h>
 #include <fusel/tensor/detail/impl.h>
@@ -18,34 +19,48 @@ enum Feature : std::uint16_t {
   student_head = 1 << 0,
   bias = 1 << 1,
   softcap = 1 << 2,
-  negative_scale = 1 << 3,
-  top_k_teacher = 1 << 4,
-  full_teacher = 1 << 5,  // The teacher has a value for every column.
+  wide_softcap = 1 << 3,  // The epilogues' tanh, whose error grows with the cap, would not do.
+  negative_scale = 1 << 4,
+  top_k_teacher = 1 << 5,
   teacher_head = 1 << 6,
-  two_temperatures = 1 << 7,
-  smoothing = 1 << 8,
-  z_loss = 1 << 9,
-  metrics = 1 << 10,
-  log_probs = 1 << 11,
+  teacher_in_memory = 1 << 7,  // It has logits or probabilities.
+  slope_jumps = 1 << 8,        // A column's slope does, as in total variation between two heads.
+  two_temperatures = 1 << 9,
+  smoothing = 1 << 10,
+  z_loss = 1 << 11,
+  metrics = 1 << 12,
+  log_probs = 1 << 13,
+  entropy_gradient = 1 << 14,
 };
 
-constexpr unsigned exp_epilogue_features = student_head | top_k_teacher | z_loss;
+constexpr unsigned epilogue_features =
+    student_head | softcap | top_k_teacher | z_loss | metrics | log_probs;
+constexpr unsigned exp_epilogue_features = epilogue_features | bias;
+/// A bias that masks a column by -1e9 would coarsen the codes of its whole tile.
+constexpr unsigned quantized_features =
+    epilogue_features | teacher_head | two_temperatures | smoothing | entropy_gradient;
+
+constexpr unsigned when(bool asked, Feature feature) { return asked ? unsigned{feature} : 0U; }
+
+unsigned features_of(const Side& side, double inv_temperature) {
+  // These bindings stop compiling when a field is added, which leads its author here.
+  const auto& [values, weight, head_bias, scale, cap] = side;
+  return when(head_bias.defined(), bias) | when(cap != 0, softcap) |
+         when(cap * std::max(inv_temperature, 1.0) > 100, wide_softcap) |
+         when(scale < 0, negative_scale);
+}
 
 unsigned features_of(const Problem& p) {
-  // These bindings stop compiling when a field is added, which leads its author here.
   const auto& [divergence, tail, beta, inv_temperature, soft_weight, hard_weight, label_smoothing,
                z_weight, wants_metrics, takes_any_mass, least_tail] = p.objective;
-  const auto& [values, weight, head_bias, scale, cap] = p.student;
-  const auto when = [](bool asked, Feature feature) { return asked ? unsigned{feature} : 0U; };
-  const bool soft = p.target != Target::none && p.target != Target::ids;
-  return when(weight.defined(), student_head) | when(head_bias.defined(), bias) |
-         when(cap != 0, softcap) | when(scale < 0, negative_scale) |
-         when(p.target == Target::top_k, top_k_teacher) |
-         when(soft && p.target != Target::top_k, full_teacher) |
-         when(p.teacher.is_head(), teacher_head) |
-         when(soft && hard_weight != 0 && inv_temperature != 1, two_temperatures) |
-         when(label_smoothing != 0, smoothing) | when(z_weight != 0, z_loss) |
-         when(wants_metrics, metrics) | when(p.target == Target::ids, log_probs);
+  const bool full = p.target == Target::logits || p.target == Target::probs;
+  return features_of(p.student, inv_temperature) | features_of(p.teacher, inv_temperature) |
+         when(p.student.is_head(), student_head) | when(p.target == Target::top_k, top_k_teacher) |
+         when(full, p.teacher.is_head() ? teacher_head : teacher_in_memory) |
+         when(full && kernels::traits_of(divergence).slope_jumps, slope_jumps) |
+         when(p.has_two_temperatures(), two_temperatures) | when(label_smoothing != 0, smoothing) |
+         when(z_weight != 0, z_loss) | when(wants_metrics, metrics) |
+         when(p.target == Target::ids, log_probs) | when(p.entropy_gradient, entropy_gradient);
 }
 
 /// TMA needs contiguous rows that start on 16-byte boundaries, and our GEMM is for bf16.
@@ -59,19 +74,25 @@ Path choose_path(const Problem& p, Capabilities device, Index counted) {
   if (!p.student.is_head()) return p.teacher.is_head() ? Path::chunked : Path::logits;
   // Fewer rows would leave most of the GEMM's tile idle.
   const bool fills_a_tile = std::min(counted, p.chunk_rows.value_or(counted)) >= 128;
-  const bool supported = (features_of(p) & ~exp_epilogue_features) == 0;
-  return device.hopper && supported && fills_a_tile && suits_tma(p.student.weight)
-             ? Path::exp_epilogue
-             : Path::chunked;
+  if (!device.hopper || !fills_a_tile || !suits_tma(p.student.weight) ||
+      (p.teacher.is_head() && !suits_tma(p.teacher.weight)))
+    return Path::chunked;
+  const unsigned asked = features_of(p);
+  if ((asked & ~exp_epilogue_features) == 0) return Path::exp_epilogue;
+  return (asked & ~quantized_features) == 0 ? Path::quantized : Path::chunked;
 }
 
-/// A gradient that is formed before its upstream is known cannot serve in three cases. Each row may
-/// have its own upstream; f16 would underflow before the loss scale arrives; and bf16 logits would
-/// be rounded twice, which takes many rows to average out.
-bool needs_upstream_first(const Problem& p) {
+/// A gradient cannot be formed before its upstream is known if f16 would underflow before the loss
+/// scale arrives, or if bf16 logits would be rounded twice, which takes many rows to average out.
+bool rounding_needs_upstream(const Problem& p) {
   const DType dtype = p.student.values.dtype();
-  return p.reduction == Reduction::none || dtype == DType::f16 ||
-         (dtype == DType::bf16 && !p.student.is_head() && p.rows < 128);
+  return dtype == DType::f16 || (dtype == DType::bf16 && !p.student.is_head() && p.rows < 128);
+}
+
+/// Whether each row of a head has one upstream number, which may be applied after the row's gradient
+/// is rounded. That scales a row of dX, but it must go into dW before the rows are summed.
+bool may_scale_rows(const Problem& p, Index counted) {
+  return p.student.is_head() && counted >= 128 && (p.target != Target::ids || p.ids.size(-1) == 1);
 }
 
 /// Logits are overwritten only whole, and only if the teacher is no view of them.
@@ -86,11 +107,11 @@ bool may_overwrite(const Problem& p) {
 }
 
 /// Each chunk reads and writes the whole weight gradient, so on a GPU fewer than about 1024 rows
-/// leave that GEMM bound by memory. Exponentials take half the room of f32 logits, and so get twice
+/// leave that GEMM bound by memory. Our epilogues store half the bytes of f32 logits, and so get twice
 /// the rows. The chunks are then evened out, in whole tiles of the GEMM.
 Index choose_chunk_rows(const Problem& p, Capabilities device, Path path, Index counted) {
   if (p.chunk_rows || counted == 0) return std::min(p.chunk_rows.value_or(0), counted);
-  const bool narrow = path == Path::exp_epilogue;
+  const bool narrow = path != Path::chunked;
   const Index usual = narrow ? 2048 : device.gpu ? 1024 : 256, tile = narrow ? 256 : 128;
   const Index most = std::clamp((usual << 18) / p.vocab / tile * tile, tile, usual);
   return std::min(round_up(ceil_div(counted, ceil_div(counted, most)), tile), counted);
@@ -104,10 +125,14 @@ Capabilities capabilities_of(Device device) {
 
 Plan choose_plan(const Problem& p, Capabilities device, Index counted) {
   Plan plan{.path = choose_path(p, device, counted),
-            .recompute = needs_upstream_first(p),
+            .recompute = rounding_needs_upstream(p),
             .in_place = may_overwrite(p)};
-  if (plan.path == Path::logits) return plan;
-  plan.chunk_rows = choose_chunk_rows(p, device, plan.path, counted);
+  if (plan.path != Path::logits) plan.chunk_rows = choose_chunk_rows(p, device, plan.path, counted);
+  if (p.reduction == Reduction::none && !plan.recompute) {
+    const bool frozen = !p.wanted.weight && !p.wanted.bias;
+    plan.recompute = !may_scale_rows(p, counted) || (!frozen && counted > plan.chunk_rows);
+    plan.keeps_chunk = !plan.recompute && !frozen;
+  }
   if (!p.student.is_head()) return plan;
   // The roundings of a few rows' gradients do not average out.
   plan.split_gradient = counted < 32;
@@ -122,15 +147,17 @@ std::string to_string(Path path) {
     case Path::logits: return "logits";
     case Path::chunked: return "chunked";
     case Path::exp_epilogue: return "exp_epilogue";
+    case Path::quantized: return "quantized";
   }
   fail("there is no path {}", static_cast<int>(path));
 }
 
 std::string to_string(const Plan& plan) {
   return fmt::format(
-      "path={} chunk_rows={} recompute={} in_place={} split_gradient={} wide_weight_gradient={}",
-      to_string(plan.path), plan.chunk_rows, plan.recompute, plan.in_place, plan.split_gradient,
-      plan.wide_weight_gradient);
+      "path={} chunk_rows={} recompute={} keeps_chunk={} in_place={} split_gradient={} "
+      "wide_weight_gradient={}",
+      to_string(plan.path), plan.chunk_rows, plan.recompute, plan.keeps_chunk, plan.in_place,
+      plan.split_gradient, plan.wide_weight_gradient);
 }
 
 }  // namespace fusel::losses

@@ -9,6 +9,7 @@ enum class Path : std::uint8_t {
   logits,        ///< Neither side is a head, so one row kernel does all.
   chunked,       ///< For each chunk of rows, GEMMs make f32 logits for the row kernel.
   exp_epilogue,  ///< For each chunk, our Hopper GEMM stores exponentials, and no logits exist.
+  quantized,     ///< For each chunk, it stores 16-bit logits, and one or two passes stream them.
 };
 
 /// All that a plan depends on about the device.
@@ -24,6 +25,9 @@ struct Plan {
   /// Whether backward runs the path again, knowing the upstream gradient. Otherwise forward forms
   /// the gradients for an upstream of 1, and backward only scales them.
   bool recompute = false;
+  /// Whether forward stops at the gradient of logits of a head's only chunk, and backward runs the
+  /// two GEMMs from there with each row's upstream.
+  bool keeps_chunk = false;
   /// Whether the gradient of the logits is written over them.
   bool in_place = false;
   Index chunk_rows = 0;

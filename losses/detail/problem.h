@@ -58,7 +58,15 @@ struct Problem {
   Target target = Target::none;  // It is `none` too if the soft term has weight 0.
   Side teacher;
   Tensor ids, tail_logprob;  // A top-k teacher has these, and log_probs() the first.
+  bool entropy_gradient = false;  // Whether log_probs()'s entropy has an upstream gradient.
   RowMask mask;
+
+  bool uses_temperature() const { return target != Target::none || objective.metrics; }
+  /// Whether the student's softmax is needed both at a temperature and at 1.
+  bool has_two_temperatures() const {
+    return uses_temperature() && objective.inv_temperature != 1 &&
+           (objective.hard_weight != 0 || objective.metrics);
+  }
 
   /// Makes the tensors that outlive the call. The PyTorch binding puts torch.empty here.
   std::function<Tensor(const Shape&, DType, Device)> allocate = empty;

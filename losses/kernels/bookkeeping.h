@@ -153,13 +153,13 @@ struct Totals {
 struct MoveRows {
   Chunk chunk;
   Rows from, to;
-  const float* factors = nullptr;
+  Span factors{};
 
   template <class T, int Width>
   FUSEL_HD void tile(Tile<T, Width> tile) const {
     const RowId id = chunk[tile.row];
     if (!from) return tile.map(to[id], [] { return T{0}; });
-    const T factor = factors != nullptr ? factors[tile.row] : 1;
+    const T factor = factors ? factors.get<T>(tile.row) : 1;
     tile.map(to[id], [=](T x) { return x * factor; }, from[id]);
   }
 };
@@ -168,7 +168,8 @@ struct MoveRows {
 /// 1, but the host cannot know that without waiting. So the kernel looks, and if it works in place
 /// it then touches no other memory.
 struct Rescale {
-  Span in, out, upstream;
+  Span in, out;
+  Span upstream;  // It has an entry for each run, or a stride of 0.
   Index size;
   // If these are set, each run is a row of bf16 logits. The label's entry is the largest of its row
   // and nearly the same in every row, so a second rounding of it would not average out. It is
@@ -178,7 +179,7 @@ struct Rescale {
 
   template <class R, class T = typename R::Value>
   FUSEL_HD void row(R row) const {
-    const T factor = upstream.get<T>(0);
+    const T factor = upstream.get<T>(row.index);
     if (factor == 1 && in.data == out.data) return;
     const Index start = row.index * row.cols;
     if (row.cols > size - start) row.cols = size - start;

@@ -36,7 +36,10 @@ struct TopKView {
 
   FUSEL_HD Slot slot(RowId row, Index i) const {
     const auto id = ids[row].get<Index>(i);
-    const double logprob = logprobs ? logprobs[row].get<double>(i) : 0;
+    // Read in its own dtype, an f32 costs no call, and so loads together with the id.
+    const double logprob = !logprobs                          ? 0
+                           : logprobs.base.dtype == DType::f64 ? logprobs[row].get<double>(i)
+                                                               : logprobs[row].get<float>(i);
     if (id == -1 || logprob == -infinity<double>() || (cut && id >= vocab)) {
       return {-1, -infinity<double>()};
     }
@@ -58,11 +61,12 @@ enum Statistic : std::uint8_t {
   statistics
 };
 
-/// The results of log_probs(), or in backward their upstream gradients. Each is contiguous and in
-/// the compute type, and the last two may be null.
+/// The results of log_probs(), which are null in backward, and their upstream gradients. Each is
+/// contiguous and in the compute type. A null `grad_values` counts as 1, and `grad_entropy` as 0.
 struct LogProbsView {
-  Span values, entropy;
-  Index* argmax;
+  Span values{}, entropy{};
+  Index* argmax = nullptr;
+  Span grad_values{}, grad_entropy{};
 };
 
 struct RowLoss {

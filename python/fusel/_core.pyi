@@ -26,8 +26,17 @@ def forward_with_gradients(fields: dict[str, Any]) -> list[Any]:
 def gradients(fields: dict[str, Any], upstream: Tensor) -> list[Any]:
     """As backward(), but computed from the call's inputs alone."""
 
-def log_probs(fields: dict[str, Any]) -> list[Any]:
-    """The values, the argmax, and the entropy or None."""
+def log_probs(fields: dict[str, Any]) -> tuple[list[Any], Context]:
+    """The values, the argmax, the entropy or None, and then the tensors to save."""
+
+def log_probs_backward(
+    context: Context,
+    saved: Sequence[Tensor | None],
+    values: Tensor | None,
+    entropy: Tensor | None,
+    retained: bool,
+) -> list[Any]:
+    """As backward(), from the upstream gradients of the values and the entropy."""
 
 def log_probs_gradients(
     fields: dict[str, Any], values: Tensor, entropy: Tensor | None

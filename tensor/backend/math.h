@@ -96,6 +96,15 @@ FUSEL_HD T fast_log_of_normal(T x) {
   return fast_log(x);
 }
 
+/// For a divisor that is neither subnormal nor huge. A GPU then needs two instructions.
+template <class T>
+FUSEL_HD T fast_divide(T a, T b) {
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(T) == 4) return __fdividef(a, b);
+#endif
+  return a / b;
+}
+
 FUSEL_HD_CALLED double fast_tanh(double x) { return std::tanh(x); }
 
 FUSEL_HD float fast_tanh(float x) {

@@ -71,3 +71,24 @@ def test_errors_name_the_cause(device):
     }.items():
         with pytest.raises(Error, match=message):
             call()
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("entropy_weight", [0, 0.5])
+def test_one_id_a_row_with_an_entropy_that_is_logged_or_learnt(device, frozen, entropy_weight):
+    """With this many rows, forward does a part of backward's work."""
+    head = draw("head", device, torch.bfloat16, rows=(2, 80))
+    head.weight.requires_grad_(not frozen)
+    ids = torch.randint(30, (2, 80, 1), device=device)
+    wide = in_f64(head)
+    log_q = logits_of(wide).log_softmax(-1)
+
+    def gradients(student, values, entropy):
+        total = values.sin().sum() + (entropy_weight and entropy_weight * entropy.sum())
+        learning = [student.hidden] if frozen else [student.hidden, student.weight]
+        return torch.autograd.grad(total, learning, retain_graph=True)
+
+    exact = gradients(wide, log_q.gather(-1, ids), -(log_q.exp() * log_q).sum(-1))
+    found = log_probs(head, ids, entropy=True)
+    for _ in range(2):
+        assert max(map(error, gradients(head, found.values, found.entropy), exact)) < 5e-3

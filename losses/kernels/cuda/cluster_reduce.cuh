@@ -10,6 +10,32 @@ namespace fusel::kernels {
 
 inline constexpr int most_block_threads = 512, most_cluster_blocks = 16;
 
+/// Runs f on the threads that are `chosen`, of which one `stores` its result. Each f has its own
+/// place for that in shared memory, which all threads may read after a barrier.
+template <class F>
+__device__ const auto& shared_result(bool chosen, bool stores, F f) {
+  using Result = decltype(f());
+  __shared__ __align__(16) std::byte result[sizeof(Result)];
+  if (chosen) {
+    const Result own = f();
+    if (stores) *reinterpret_cast<Result*>(result) = own;
+  }
+  return *reinterpret_cast<const Result*>(result);
+}
+
+/// A block's first warp, or all of it. Choosing at run time spares a second copy of the code.
+struct WarpOrBlock {
+  bool whole;
+
+  __device__ static int lane() { return threadIdx.x; }
+  __device__ int lanes() const { return whole ? blockDim.x : 32; }
+  template <class V, class Combine>
+  __device__ V all(V value, Combine combine) const {
+    value = Warp::all(value, combine);
+    return whole ? ThreadBlock::across_warps(value, combine) : value;
+  }
+};
+
 /// Reduces values of up to `Bytes` over a block, or over a cluster of `blocks`. The total ends in
 /// the first warp of every block:
 ///
@@ -40,6 +66,22 @@ class ClusterReduce {
 #endif
   }
 
+  /// Gives f(group, total) to every thread.
+  template <class V, class Combine, class F>
+  __device__ const auto& all(V own, V identity, Combine combine, int blocks, WarpOrBlock group, F f) {
+    V sum = total(own, identity, combine, blocks);
+    if (group.whole) {
+      const V& first = shared_result(threadIdx.x == 0, true, [&] { return sum; });
+      __syncthreads();
+      sum = first;
+    }
+    const auto& result = shared_result(group.lane() < group.lanes(), threadIdx.x == 0,
+                                       [&] { return f(group, sum); });
+    __syncthreads();
+    return result;
+  }
+
+ private:
   /// The block must meet at a barrier before the next call.
   template <class V, class Combine>
   __device__ V total(V own, V identity, Combine combine, [[maybe_unused]] int blocks) {
@@ -72,7 +114,6 @@ class ClusterReduce {
     return own;
   }
 
- private:
   template <class V, class Combine>
   __device__ static V over_warp(V value, Combine combine) {
     if constexpr (requires { combine.all(Warp{}, value); }) {

@@ -1,116 +1,92 @@
-// E = 2^(to_exponent · X · Wᵀ - offset), for X [rows, H] and W [V, H] in bf16, as an epilogue of
-// hopper_gemm.cuh. It also sums each row of each tile, and takes the slots' logits aside;
-// exp_epilogue.h says why.
+// E = 2^(to_exponent · x - offset), for x = X · Wᵀ with X [rows, H] and W [V, H] in bf16, as an
+// epilogue of hopper_gemm.cuh. Under a softcap, E is stored times the cap's derivative. head_gemm.h
+// says what else it finds, and why.
 
-#include <fusel/losses/kernels/exp_epilogue.h>
-#include <fusel/tensor/backend/cuda/hopper_gemm.cuh>
+#include <fusel/losses/kernels/cuda/head_epilogue.cuh>
 
 namespace fusel::kernels {
 namespace {
 
 using namespace hopper;
 
-struct Args {
-  CUtensorMap weight, out;
-  ExpScratch scratch;
-  int vocab;
-  bool stores;
-};
-
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-constexpr int tile_columns = ExpEpilogue::tile_columns;
-
-/// One of a thread's two rows of a tile. Four neighbouring lanes share it, with 64 columns each.
-template <int Half>
-struct TileRow {
-  int row = 0;
-  bool real = false;
-  int entry = -1, following = -1;
+/// `Peaks` asks for the argmax and the entropy's sum.
+template <int Half, bool Peaks, bool Capped>
+struct ExpRow : TileRow<Half> {
   float offset = 0, sum = 0;
+  float moment = 0, max = 0;
+  int argmax = 0, argmax_in_box = 0;
 
-  __device__ static float& at(Accumulator& acc, int i) {
-    return acc.d[i / 2 * 4 + 2 * Half + i % 2];
-  }
-
-  TileRow() = default;
-  /// This runs during the main loop, which hides the latency of its loads.
-  __device__ TileRow(const GemmSizes& sizes, const ExpScratch& scratch, int warp_row, int tile)
-      : row(warp_row + 8 * Half + threadIdx.x % 32 / 4), real(row < sizes.rows) {
-    if (!real) return;
-    entry = scratch.first_entry[Index{row} * sizes.tiles + tile];
-    offset = scratch.shift[row];
-  }
-
-  /// This is called while the last wgmma runs, for the same reason.
-  __device__ void look_ahead(const ExpScratch& scratch) {
-    if (entry >= 0) following = scratch.next_entry[Index{row} * scratch.slots + (entry >> 8)];
-  }
-
-  /// Moves the slots' logits to `captured`, and leaves -inf. Registers cannot be indexed, so each
-  /// is compared with the slot's column.
-  __device__ void capture(Accumulator& acc, const ExpScratch& scratch) {
-    while (entry >= 0) {
-      const Index slot = Index{row} * scratch.slots + (entry >> 8);
-      const int column = entry & 255;
-      entry = following;
-      look_ahead(scratch);
-      const int own = column / 2 % 4 == threadIdx.x % 4 ? column / 8 * 2 + column % 2 : -1;
-      float logit = 0;
-#pragma unroll
-      for (int i = 0; i < 64; ++i) {
-        logit = i == own ? at(acc, i) : logit;
-        at(acc, i) = i == own ? -infinity<float>() : at(acc, i);
-      }
-      if (own >= 0) scratch.captured[slot] = logit;
-    }
-    __syncwarp();
+  __device__ void start(const HeadGemm& head, TileCoord place) {
+    TileRow<Half>::start(head, place);
+    offset = this->row < head.rows ? head.row_factors[this->row] : 0;
   }
 
   /// All tiles of a row share one offset if they can. A tile whose largest value lies more than
-  /// 2^56 from it would leave the range of bf16, so it takes its own, and solve_rows() rescales it.
+  /// 2^56 from it would leave the range of bf16, so it takes its own, and is rescaled afterwards.
   __device__ void choose_offset(Accumulator& acc, float to_exponent) {
-    float maxima[4]{at(acc, 0), at(acc, 1), at(acc, 2), at(acc, 3)};
+    max = this->maximum(acc);
+    const float highest = max * to_exponent;
+    if (!(fabsf(highest - offset) <= 56)) offset = highest == -infinity<float>() ? 0 : ceilf(highest);
+    sum = moment = 0;
+    argmax = argmax_in_box = tile_columns;
+  }
+
+  /// Of four neighbouring accumulators two are this row's, from `column` on. Returns their part of E.
+  /// A box's columns come from the last to the first, so that the first of equal maxima wins.
+  __device__ std::uint32_t exponentiate(const float* four, int column, const HeadArgs& args) {
+    float e[2];
 #pragma unroll
-    for (int i = 4; i < 64; ++i) maxima[i % 4] = fmaxf(maxima[i % 4], at(acc, i));
-    float tile_max = fmaxf(fmaxf(maxima[0], maxima[1]), fmaxf(maxima[2], maxima[3]));
-    tile_max = fmaxf(tile_max, __shfl_xor_sync(~0U, tile_max, 1));
-    tile_max = fmaxf(tile_max, __shfl_xor_sync(~0U, tile_max, 2)) * to_exponent;
-    if (!(fabsf(tile_max - offset) <= 56))
-      offset = tile_max == -infinity<float>() ? 0 : ceilf(tile_max);
+    for (int k = 1; k >= 0; --k) {
+      const float x = four[2 * Half + k], exponent = fmaf(x, args.to_exponent, -offset);
+      e[k] = fast_exp2(exponent);
+      if (!Peaks) continue;
+      moment = fmaf(e[k], fmaxf(exponent, -256), moment);  // The bound keeps 0 · -inf out.
+      if (x == max) argmax_in_box = column + k;
+    }
+    if (column % 64 == 0) argmax = min(argmax, argmax_in_box);
+    sum += e[0] + e[1];
+#pragma unroll
+    for (int k = 0; Capped && k < 2; ++k) {
+      const float tanh = four[2 * Half + k] * args.inverse_cap;
+      e[k] *= __saturatef(1 - tanh * tanh);
+    }
+    return BFloat16::pair(e[0], e[1]);
   }
 
-  /// Of four neighbouring accumulators two are this row's. Returns their exponentials as two bf16.
-  __device__ std::uint32_t exponentiate(const float* four, float to_exponent) {
-    const float a = fast_exp2(fmaf(four[2 * Half], to_exponent, -offset));
-    const float b = fast_exp2(fmaf(four[2 * Half + 1], to_exponent, -offset));
-    sum += a + b;
-    return BFloat16::pair(a, b);
-  }
-
-  __device__ void finish(const GemmSizes& sizes, const ExpScratch& scratch, int tile) {
-    sum += __shfl_xor_sync(~0U, sum, 1);
-    sum += __shfl_xor_sync(~0U, sum, 2);
-    if (real && threadIdx.x % 4 == 0)
-      scratch.partials[Index{row} * sizes.tiles + tile] = {offset, sum};
+  __device__ void finish(const HeadArgs& args, int tile) {
+    const HeadGemm& head = args.head;
+    const auto store = [&](float* field, float value) {
+      store_sum(head, field, this->row, tile, value);
+    };
+    sum = over_row(sum, Add{});
+    store(head.sums.origin, sum == 0 ? -infinity<float>() : offset * args.from_exponent);
+    store(head.sums.sum[0], sum);
+    if (!Peaks) return;
+    store(head.sums.moment[0], over_row(moment, Add{}) * std::numbers::ln2_v<float>);
+    store(head.sums.max, max * head.scale);
+    const int column = over_row(argmax + lane_column(), [](int a, int b) { return min(a, b); });
+    store(head.sums.argmax, static_cast<float>(tile * tile_columns + column));
   }
 };
 
 /// A tile leaves in four boxes of 64 columns, and a warp has staging memory for two. It keeps the
 /// other two in registers, and sends them during the next tile's wgmma.
+template <bool Peaks, bool Capped>
 struct Exponentials {
-  const Args& args;
+  const HeadArgs& args;
   const GemmSizes& sizes;
   Outbox outbox;
   // By these steps the staging memory has drained, and the next tile's loads still have time.
   int third = min(3, (sizes.steps - 1) / 4), fourth = min(7, (sizes.steps - 1) / 2);
   int first_row = 0, tile = -1;
-  TileRow<0> upper{};
-  TileRow<1> lower{};
+  ExpRow<0, Peaks, Capped> upper{};
+  ExpRow<1, Peaks, Capped> lower{};
   float kept[64]{};
 
-  __device__ static WeightBox weight_box(const Args& args, int tile, int half) {
-    return {args.weight, tile * tile_columns + half * 128};
+  __device__ static WeightBox weight_box(const HeadArgs& args, int tile, int half) {
+    return head_weight_box(args, tile, half);
   }
 
   template <class Place>
@@ -121,29 +97,22 @@ struct Exponentials {
     const TileCoord next = place();
     first_row = next.row;
     tile = next.tile;
-    upper = {sizes, args.scratch, first_row, tile};
-    lower = {sizes, args.scratch, first_row, tile};
+    upper.start(args.head, next);
+    lower.start(args.head, next);
   }
 
   __device__ void before_last_wait() {
-    upper.look_ahead(args.scratch);
-    lower.look_ahead(args.scratch);
+    upper.look_ahead(args.head.lists);
+    lower.look_ahead(args.head.lists);
   }
 
-  /// Masks the slots and the columns past the vocabulary, and chooses the offsets.
   template <class Place>
   __device__ void take(Accumulator& acc, Place) {
-    if (const int real = args.vocab - tile * tile_columns; real < tile_columns) {
-      const int own = real - static_cast<int>(threadIdx.x % 4 * 2);
-#pragma unroll
-      for (int i = 0; i < 128; ++i) {
-        if (i / 4 * 8 + i % 2 >= own) acc.d[i] = -infinity<float>();
-      }
-    }
-    upper.capture(acc, args.scratch);
-    lower.capture(acc, args.scratch);
-    upper.choose_offset(acc, args.scratch.to_exponent);
-    lower.choose_offset(acc, args.scratch.to_exponent);
+    finish_logits<Capped>(acc, args, tile);
+    upper.capture(acc, args.head);
+    lower.capture(acc, args.head);
+    upper.choose_offset(acc, args.to_exponent);
+    lower.choose_offset(acc, args.to_exponent);
     send(0, acc.d);
     send(1, acc.d + 32);
 #pragma unroll
@@ -158,41 +127,35 @@ struct Exponentials {
   __device__ void send(int box, const float* sums) {
     std::uint32_t pairs[4][4];
 #pragma unroll
-    for (int j = 0; j < 8; ++j) {
-      pairs[j / 2][j % 2 * 2] = upper.exponentiate(sums + 4 * j, args.scratch.to_exponent);
-      pairs[j / 2][j % 2 * 2 + 1] = lower.exponentiate(sums + 4 * j, args.scratch.to_exponent);
+    for (int j = 7; j >= 0; --j) {
+      const int column = 64 * box + 8 * j;
+      pairs[j / 2][j % 2 * 2] = upper.exponentiate(sums + 4 * j, column, args);
+      pairs[j / 2][j % 2 * 2 + 1] = lower.exponentiate(sums + 4 * j, column, args);
     }
-    if (args.stores)
-      outbox.send(box % 2, pairs, args.out, first_row, tile * tile_columns + 64 * box);
+    if (args.head.out) outbox.send(box % 2, pairs, args.out, first_row, tile * tile_columns + 64 * box);
     if (box < 3) return;
-    upper.finish(sizes, args.scratch, tile);
-    lower.finish(sizes, args.scratch, tile);
+    upper.finish(args, tile);
+    lower.finish(args, tile);
   }
 };
 
 #endif
 
+template <bool Peaks, bool Capped>
 __global__ void __launch_bounds__(gemm_threads, 1)
-    exp_gemm_kernel(const __grid_constant__ CUtensorMap hidden, const __grid_constant__ Args args,
-                    const GemmSizes sizes) {
+    exp_gemm_kernel(const __grid_constant__ CUtensorMap hidden,
+                    const __grid_constant__ HeadArgs args, const GemmSizes sizes) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  run_gemm<Exponentials>(hidden, args, sizes);
+  run_gemm<Exponentials<Peaks, Capped>>(hidden, args, sizes);
 #endif
 }
 
 }  // namespace
 
-void exp_gemm(Stream stream, const ExpEpilogue& e, const ExpScratch& scratch) {
-  const auto map = [](const Rows& x, Index rows, Index columns, unsigned box_rows) {
-    return x ? map_of(x.base.data, rows, columns, x.row_stride, box_rows) : CUtensorMap{};
-  };
-  const Args args{.weight = map(e.weight, e.vocab, e.hidden_size, 128),
-                  .out = map(e.out, e.rows, e.vocab, 16),
-                  .scratch = scratch,
-                  .vocab = static_cast<int>(e.vocab),
-                  .stores = static_cast<bool>(e.out)};
-  launch_gemm(stream, exp_gemm_kernel, map(e.hidden, e.rows, e.hidden_size, 128), args, e.rows,
-              e.hidden_size, e.tiles());
+void exp_gemm(Stream stream, const HeadGemm& head) {
+  const std::array kernels{exp_gemm_kernel<false, false>, exp_gemm_kernel<false, true>,
+                           exp_gemm_kernel<true, false>, exp_gemm_kernel<true, true>};
+  launch_head_gemm(stream, kernels[2 * (head.sums.max != nullptr) + (head.softcap > 0)], head);
 }
 
 }  // namespace fusel::kernels

@@ -62,7 +62,8 @@ class GpuTeam {
 
   template <class F>
   __device__ static const auto& prepare(F f) {
-    return on_warp(blockDim.x > 64 ? blockDim.x / 32 - 2 : 0, f);
+    return shared_result(threadIdx.x / 32 == (blockDim.x > 64 ? blockDim.x / 32 - 2 : 0),
+                         Warp::lane() == 0, f);
   }
 
   __device__ static int column(Tile<T, Width> tile, int k) { return tile.first + offset_of(k); }
@@ -75,12 +76,11 @@ class GpuTeam {
     return total;
   }
 
+  /// Many slots are worth the whole block's barriers.
   template <class V, class Combine, class F>
   __device__ const auto& all_reduce(V own, V identity, Combine combine, F f) {
-    const V total = reduce_.total(own, identity, combine, split_.blocks);
-    const auto& result = on_warp(0, [&] { return f(Warp{}, total); });
-    __syncthreads();
-    return result;
+    const WarpOrBlock group{!Full && args_.top_k.k > 64};
+    return reduce_.all(own, identity, combine, split_.blocks, group, f);
   }
 
   /// The slopes replace the teacher's slice in shared memory if that is resident and has their
@@ -156,19 +156,6 @@ class GpuTeam {
   static constexpr int offset_of(int k) { return k % 4 + k / 4 * 128; }
 
   __device__ static bool fetches() { return threadIdx.x >= blockDim.x - 32; }
-
-  /// Runs f on one warp. Each f has its own place in shared memory for the result, which the other
-  /// warps may read after a barrier.
-  template <class F>
-  __device__ static const auto& on_warp(unsigned warp, F f) {
-    using Result = decltype(f());
-    __shared__ __align__(16) std::byte result[sizeof(Result)];
-    if (threadIdx.x / 32 == warp) {
-      const Result own = f();
-      if (Warp::lane() == 0) *reinterpret_cast<Result*>(result) = own;
-    }
-    return *reinterpret_cast<const Result*>(result);
-  }
 
   __device__ __noinline__ static void replace_slice(const RowLoss& args, const RowSplit& split,
                                                     Masked masked, int first) {

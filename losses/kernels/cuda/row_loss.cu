@@ -89,8 +89,10 @@ void launch_rows(Stream stream, const RowLoss& args) {
   const RowSplit split =
       split_for(args, stream.device(), room - slot_bytes, 32 * pack_width<T, full>);
 
-  const auto warps = static_cast<int>(
-      std::min<Index>(ceil_div(split.slots_offset, warp_bytes), most_block_threads / 32));
+  // A thread's slots wait for each other, so it gets few. Two blocks of 12 warps still share an SM.
+  const Index for_slots = std::min<Index>(args.top_k.k / 64, 12);
+  const auto warps = static_cast<int>(std::min<Index>(
+      std::max(ceil_div(split.slots_offset, warp_bytes), for_slots), most_block_threads / 32));
   launch_clusters<static_bytes>(
       stream, row_loss_kernel<T, program>,
       {args.chunk.count, split.blocks, 32 * warps, split.slots_offset + slot_bytes}, args, split);

@@ -44,12 +44,16 @@ struct DivergenceTraits {
   /// What a divergence from the mixture becomes at either end of β. If it has only one of these,
   /// it is 0 at the other end.
   bool forward_kl_at_0 = false, reverse_kl_at_1 = false;
+  /// Whether s = -p, so that Σ s is known without a pass.
+  bool slope_is_minus_p = false;
+  /// Whether s jumps somewhere, so that a small error in the logits can make a large one in it.
+  bool slope_jumps = false;
 };
 
 /// f = -p log q, and s = -p.
 struct CrossEntropy {
   static constexpr DivergenceTraits traits() {
-    return {.name = "cross_entropy", .takes_any_mass = true};
+    return {.name = "cross_entropy", .takes_any_mass = true, .slope_is_minus_p = true};
   }
 
   template <class T>
@@ -61,7 +65,7 @@ struct CrossEntropy {
 /// f = p log(p / q), and s = -p.
 struct ForwardKl {
   static constexpr DivergenceTraits traits() {
-    return {.name = "forward_kl", .takes_any_mass = true};
+    return {.name = "forward_kl", .takes_any_mass = true, .slope_is_minus_p = true};
   }
 
   template <class T>
@@ -86,7 +90,7 @@ struct ReverseKl {
 
 /// f = ½ |p - q|, and s = ½ q · sign(q - p), which is 0 where they are equal.
 struct TotalVariation {
-  static constexpr DivergenceTraits traits() { return {.name = "total_variation"}; }
+  static constexpr DivergenceTraits traits() { return {.name = "total_variation", .slope_jumps = true}; }
 
   template <class T>
   FUSEL_HD Term<T> operator()(Prob<T> p, Prob<T> q) const {
@@ -124,7 +128,7 @@ struct Mixture {
     const T lead_term = -lead * fast_log_of_normal(relative);
     const T other_term = ratio * (lead_term - lead * gap);
     return {p_leads ? lead_term : other_term, p_leads ? other_term : lead_term,
-            lead * (ratio / relative)};
+            lead * fast_divide(ratio, relative)};
   }
 };
 

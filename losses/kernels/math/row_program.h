@@ -35,6 +35,46 @@ FUSEL_HD SoftmaxState<T> with_probs(SoftmaxState<T> state, Tile tile, const T* p
   return {0, state.sum_exp + tile.fold(T{0}, Add{}, checked)};
 }
 
+/// The temperature of a sparse row's gradient outside its slots. A hard term at another one is
+/// among the corrections.
+template <class T>
+FUSEL_HD T sparse_inv_temperature(const RowLoss& args) {
+  return args.top_k.k > 0 ? T(args.objective.inv_temperature) : 1;
+}
+
+/// Reports the loss of a sparse row whose sums are known, and sets its slots' gradients.
+template <class T, class Team, class Group>
+FUSEL_HD GradCoefficients<T> solve_sparse_row(const Team& team, Group group, const RowLoss& args,
+                                              const RowContext<T>& context, Slots<T> slots,
+                                              RestOfRow<T> rest, RowStats<T> stats) {
+  if (args.objective.metrics) stats.teacher_argmax = slots.likeliest(group);
+  const Solution<T> solution = slots.solve(group, args, context, rest, stats);
+  if (team.reports()) report(args, context, solution.hard_loss, solution.soft_loss, stats);
+  const bool tempered = sparse_inv_temperature<T>(args) != 1;
+  return {.coef_q = solution.coef_soft + (tempered ? 0 : solution.coef_hard),
+          .corrections{tempered ? solution.coef_hard : 0, finite_or_zero(rest.max),
+                       solution.uniform, inverse_cap<T>(args.student)}};
+}
+
+template <class T, class Team>
+FUSEL_HD void write_sparse_gradient(Team& team, const RowLoss& args, const RowContext<T>& context,
+                                    Slots<T> slots, const GradCoefficients<T>& coefs) {
+  const T coef_exp = coefs.coef_q, max = coefs.corrections.max;
+  const T inv_temperature = sparse_inv_temperature<T>(args);
+  team.write([](T, T) { return T{0}; },
+             [=](T z, T) { return coef_exp * fast_exp(z - max, inv_temperature); },
+             coefs.corrections);
+  team.group().sync();
+  slots.each(team.group(), slots.k + 1, [&](int i) {
+    if (!team.owns(slots.id[i])) return;
+    const T gradient = coefs.corrections.through_cap(slots.gradient[i], slots.logit[i]);
+    team.patch(slots.id[i], gradient);
+    if (args.label_gradient && slots.id[i] == context.label) {
+      args.label_gradient.set(context.id.batch, gradient);
+    }
+  });
+}
+
 /// A row whose targets are a label, a top k, or both. It takes two passes:
 ///
 ///   1. With the slots masked out, find the softmax state of the rest. Slots::solve() then gives
@@ -48,12 +88,11 @@ FUSEL_HD void sparse_row(Team& team, const RowLoss& args, RowId id, Slots<T> slo
   slots.load(team.group(), args, id,
              [&](int, int column) { return args.student.get<T>(id, column); });
   team.await();
-  RowStats<T> stats = row_stats<T, false>(team, args.objective);
+  const RowStats<T> stats = row_stats<T, false>(team, args.objective);
   team.mask(slots.id, slots.k + 1);
 
-  const T inv_temperature = slots.k > 0 ? T(args.objective.inv_temperature) : 1;
-  const bool two_temperatures = inv_temperature != 1 && args.objective.hard_weight != 0;
-  const MergeStates<T> merge{inv_temperature};
+  const MergeStates<T> merge{sparse_inv_temperature<T>(args)};
+  const bool two_temperatures = merge.inv_temperature != 1 && args.objective.hard_weight != 0;
   const SoftmaxState<T> own =
       team.fold(SoftmaxState<T>{}, [=](SoftmaxState<T> total, auto tile, const T* z, const T*) {
         return merge.with(total, tile, z);
@@ -67,31 +106,11 @@ FUSEL_HD void sparse_row(Team& team, const RowLoss& args, RowId id, Slots<T> slo
 
   const GradCoefficients<T>& coefs =
       team.all_reduce(own, SoftmaxState<T>{}, merge, [&](auto group, SoftmaxState<T> state) {
-        if (args.objective.metrics) stats.teacher_argmax = slots.likeliest(group);
-        const Solution<T> solution = slots.solve(
-            group, args, context,
-            {state.max, state.sum_exp, two_temperatures ? hard_sum : state.sum_exp}, stats);
-        if (team.reports()) report(args, context, solution.hard_loss, solution.soft_loss, stats);
-        return GradCoefficients<T>{
-            .coef_q = solution.coef_soft + (two_temperatures ? 0 : solution.coef_hard),
-            .corrections{two_temperatures ? solution.coef_hard : 0, finite_or_zero(state.max),
-                         solution.uniform, inverse_cap<T>(args.student)}};
+        const RestOfRow<T> rest{state.max, state.sum_exp,
+                                two_temperatures ? hard_sum : state.sum_exp};
+        return solve_sparse_row(team, group, args, context, slots, rest, stats);
       });
-  if (!args.gradient) return;
-
-  const T coef_exp = coefs.coef_q, max = coefs.corrections.max;
-  team.write([](T, T) { return T{0}; },
-             [=](T z, T) { return coef_exp * fast_exp(z - max, inv_temperature); },
-             coefs.corrections);
-  team.group().sync();
-  slots.each(team.group(), slots.k + 1, [&](int i) {
-    if (!team.owns(slots.id[i])) return;
-    const T gradient = coefs.corrections.through_cap(slots.gradient[i], slots.logit[i]);
-    team.patch(slots.id[i], gradient);
-    if (args.label_gradient && slots.id[i] == context.label) {
-      args.label_gradient.set(context.id.batch, gradient);
-    }
-  });
+  if (args.gradient) write_sparse_gradient(team, args, context, slots, coefs);
 }
 
 /// One side's distribution at the soft temperature: log prob = (z - max) / T - log_sum.
@@ -131,15 +150,46 @@ FUSEL_HD T nan_if_any(const RowLoss& args, Softmax<T> q, Softmax<T> p) {
   return 0 * (q.log_sum + (as_given ? p.sum : p.log_sum + 1 / p.sum));
 }
 
-/// The last pass of full_row(). The label's entry is patched afterwards, which spares every other
-/// column a comparison.
-template <class T, class Team, class F>
+/// What is known of a full row before its terms are summed.
+template <class T>
+struct FullRow {
+  Softmax<T> q, p;
+  T hard_sum;  // This is the student's Σ exp(z - max) at T = 1.
+  Pair<T> at_label;
+  RowStats<T> stats;
+
+  FUSEL_HD Hard<T> hard(const Objective& objective) const {
+    if (objective.hard_weight == 0) return {};
+    return {objective, q.max, std::log(hard_sum), at_label.first, stats};
+  }
+
+  FUSEL_HD void report_loss(const RowLoss& args, const RowContext<T>& context, T sum_of_terms) const {
+    report(args, context, hard(args.objective).loss, sum_of_terms + nan_if_any(args, q, p), stats);
+  }
+
+  FUSEL_HD GradCoefficients<T> coefficients(const RowLoss& args, const RowContext<T>& context,
+                                            T sum_of_slopes) const {
+    const Objective& objective = args.objective;
+    const Hard<T> own = hard(objective);
+    const T coef_hard = context.factor * T(objective.hard_weight);
+    const T coef_slope = context.factor * T(objective.soft_weight) * T(objective.inv_temperature);
+    const bool tempered = T(objective.inv_temperature) != 1;
+    return {.coef_q = (tempered ? 0 : coef_hard * own.coef_q) - coef_slope * sum_of_slopes,
+            .coef_slope = coef_slope,
+            .coef_label = coef_hard * own.coef_label,
+            .corrections{tempered ? coef_hard * own.coef_q / hard_sum : 0, q.max,
+                         coef_hard * own.uniform, inverse_cap<T>(args.student)}};
+  }
+};
+
+/// The last pass of a full row, whose `slope(z, t)` may do more than term(z, t).slope. The label's
+/// entry is patched afterwards, which spares every other column a comparison.
+template <class T, class Team, class F, class Slope>
 FUSEL_HD void write_full_gradient(Team& team, const RowLoss& args, const RowContext<T>& context,
-                                  Softmax<T> q, F term, const GradCoefficients<T>& coefs,
-                                  const Pair<T>& at_label) {
+                                  Softmax<T> q, F term, Slope slope,
+                                  const GradCoefficients<T>& coefs, const Pair<T>& at_label) {
   const T inv_temperature = T(args.objective.inv_temperature);
   const T coef_slope = coefs.coef_slope, coef_q = coefs.coef_q;
-  const auto slope = [=](T z, T t) { return term(z, t).slope; };
   const auto gradient = [=](T z, T slope) {
     return coef_slope * slope + coef_q * q.at(z, inv_temperature).value;
   };
@@ -148,7 +198,7 @@ FUSEL_HD void write_full_gradient(Team& team, const RowLoss& args, const RowCont
   team.group().sync();
   if (team.group().lane() != 0) return;
   const auto [z, t] = at_label;
-  const T entry = coefs.corrections(gradient(z, slope(z, t)) - coefs.coef_label, z);
+  const T entry = coefs.corrections(gradient(z, term(z, t).slope) - coefs.coef_label, z);
   team.patch(context.label, entry);
   if (args.label_gradient) args.label_gradient.set(context.id.batch, entry);
 }
@@ -195,24 +245,14 @@ FUSEL_HD void full_row(Team& team, const RowLoss& args, RowId id) {
   with_terms(args, q, p, [&](auto term) { own = team.keep_slopes(term); });
   const GradCoefficients<T>& coefs =
       team.all_reduce(own, Pair<T>{}, Add{}, [&](auto, Pair<T> total) {
-        Hard<T> hard;
-        const T log_sum = two_temperatures ? std::log(hard_sum) : q.log_sum;
-        if (has_hard) hard = Hard<T>(objective, q.max, log_sum, at_label.first, stats);
-        if (team.reports())
-          report(args, context, hard.loss, total.first + nan_if_any(args, q, p), stats);
-        const T coef_hard = context.factor * T(objective.hard_weight);
-        const T coef_slope = context.factor * T(objective.soft_weight) * inv_temperature;
-        return GradCoefficients<T>{
-            .coef_q =
-                (inv_temperature == 1 ? coef_hard * hard.coef_q : 0) - coef_slope * total.second,
-            .coef_slope = coef_slope,
-            .coef_label = coef_hard * hard.coef_label,
-            .corrections{two_temperatures ? coef_hard * hard.coef_q / hard_sum : 0, q.max,
-                         has_hard ? coef_hard * hard.uniform : 0, inverse_cap<T>(args.student)}};
+        const FullRow<T> row{q, p, hard_sum, at_label, stats};
+        if (team.reports()) row.report_loss(args, context, total.first);
+        return row.coefficients(args, context, total.second);
       });
   if (!args.gradient) return;
   with_terms(args, q, p, [&](auto term) {
-    write_full_gradient(team, args, context, q, term, coefs, at_label);
+    const auto slope = [=](T z, T t) { return term(z, t).slope; };
+    write_full_gradient(team, args, context, q, term, slope, coefs, at_label);
   });
 }
 

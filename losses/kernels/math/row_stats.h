@@ -43,24 +43,28 @@ FUSEL_HD Peak<T> row_peak(Team& team) {
                     [](T z, T, int column) { return Peak<T>{z, T(column)}; });
 }
 
+/// With u = (z - max) / T, and others = Σ exp(u) over all columns but the one at `max`:
+///
+///   log_sum = log1p(others),   log q = u - log_sum,   entropy = log_sum - Σ exp(u) · u / (1 + others)
+///
+/// Leaving that column's 1 out of the sum keeps all three exact for a confident row.
 template <class T>
 struct Entropy {
-  T value, log_sum;  // log q = (z - max) / T - log_sum.
+  T max, log_sum, value;
+
+  FUSEL_HD Entropy(T max, T log_sum, T value) : max(max), log_sum(log_sum), value(value) {}
+  /// `sums` has `others` and Σ exp(u) · u.
+  FUSEL_HD Entropy(T max, Pair<T> sums)
+      : max(max), log_sum(std::log1p(sums.first)), value(log_sum - sums.second / (1 + sums.first)) {}
 };
 
-/// With u = (z - max) / T, and others = Σ exp(u) over all columns but the peak's:
-///
-///   log_sum = log1p(others),   entropy = log_sum - Σ exp(u) · u / (1 + others)
-///
-/// Leaving the peak's 1 out of the sum keeps both exact for a confident row.
 template <class T, class Team>
 FUSEL_HD Entropy<T> row_entropy(Team& team, Peak<T> peak, T inv_temperature) {
   const Pair<T> sums = row_reduce(team, Pair<T>{}, Add{}, [=](T z, T, int column) {
     const auto e = Prob<T>::from_log((z - peak.value) * inv_temperature);
     return Pair<T>{T(column) == peak.column ? e.log : e.value, e.times(e.log)};
   });
-  const T log_sum = std::log1p(sums.first);
-  return {log_sum - sums.second / (1 + sums.first), log_sum};
+  return {peak.value, sums};
 }
 
 /// The extra passes for label smoothing and metrics. `Full` says that t is the teacher's.

@@ -7,6 +7,7 @@
 // The slots are kept out of the sum over the rest. Otherwise q[label] - 1 and the student's tail
 // 1 - Σ q would be differences of nearly equal numbers just when the student is good.
 
+#include <fusel/losses/kernels/math/repeats.h>
 #include <fusel/losses/kernels/math/row_stats.h>
 
 namespace fusel::kernels {
@@ -34,10 +35,12 @@ struct Slots {
   int k;
   double* stored;                 // These are the teacher's log-probabilities as it gave them.
   T *logprob, *logit, *gradient;  // `logprob` is summed over the slots of one id.
-  int *stored_id, *id;  // `id` is -1 for an empty slot, and for a repeat of an earlier one.
+  int* id;  // It is -1 for an empty slot, and for a repeat of an earlier one.
+  Repeats repeats;
 
   static constexpr std::size_t bytes(int k) {
-    return round_up((k + 1) * static_cast<Index>(16 + 3 * sizeof(T)), 16);
+    const Index each = sizeof(double) + 3 * sizeof(T) + (1 + Repeats::words_per_id) * sizeof(int);
+    return round_up((k + 1) * each, 16);
   }
 
   FUSEL_HD Slots(void* memory, int k)
@@ -46,8 +49,8 @@ struct Slots {
         logprob(reinterpret_cast<T*>(stored + k + 1)),
         logit(logprob + k + 1),
         gradient(logit + k + 1),
-        stored_id(reinterpret_cast<int*>(gradient + k + 1)),
-        id(stored_id + k + 1) {}
+        id(reinterpret_cast<int*>(gradient + k + 1)),
+        repeats{k + 1, id + k + 1} {}
 
   /// Calls f(i) for this lane's share of the slots in use among the first `count`.
   template <class Group, class F>
@@ -73,25 +76,16 @@ struct Slots {
           static_cast<int>(args.objective.hard_weight != 0 ? args.labels[row.batch] : -1);
       const auto slot =
           i < k ? args.top_k.slot(row, i) : TopKView::Slot{label, -infinity<double>()};
-      stored_id[i] = slot.id;
+      id[i] = slot.id;
       stored[i] = slot.logprob;
     }
-    group.sync();
+    repeats.find(group, id);
     FUSEL_ROLLED
     for (int i = group.lane(); i <= k; i += group.lanes()) {
-      const int own = stored_id[i];
-      const T z = own >= 0 ? logit_of(i, own) : 0;  // The search below hides this load.
-      int duplicates = 0;
-      for (int j = 0; j < k; ++j) duplicates += stored_id[j] == own;
-      id[i] = own;
+      if (repeats.first(i) < i) id[i] = -1;
+      logit[i] = id[i] >= 0 ? logit_of(i, id[i]) : -infinity<T>();
       logprob[i] = T(stored[i]);
-      FUSEL_ROLLED
-      for (int j = 0; own >= 0 && duplicates > (i < k ? 1 : 0) && j < k; ++j) {
-        if (j == i || stored_id[j] != own) continue;
-        if (j < i) id[i] = -1;
-        logprob[i] = log_add_exp(logprob[i], T(stored[j]));
-      }
-      logit[i] = id[i] >= 0 ? z : -infinity<T>();
+      repeats.each_after(i, [&](int j) { logprob[i] = log_add_exp(logprob[i], T(stored[j])); });
       gradient[i] = 0;
     }
     group.sync();

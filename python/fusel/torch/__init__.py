@@ -235,8 +235,8 @@ def log_probs(
 ) -> LogProbs:
     """The student's log-probabilities at `ids` [..., K], where -1 is an empty slot.
 
-    The logits of a Head never exist whole, and backward computes them again. The options are as in
-    `distill`; a row's weight multiplies its values and its entropy.
+    The logits of a Head exist a chunk of rows at a time. The options are as in `distill`; a
+    row's weight multiplies its values and its entropy.
     """
     fields = _student("log_probs", student) | {"ids": ids, "weights": weights, "method": method}
     fields |= {"temperature": temperature, "vocab_size": vocab_size, "chunk_rows": chunk_rows}

@@ -19,33 +19,45 @@ def refuse_create_graph() -> None:
         raise _core.Error("backward: a loss has no gradient of its gradient; turn create_graph off")
 
 
+def graph_is_retained() -> bool:
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
 class FuselLoss(torch.autograd.Function):
-    """Gives a value that is computed already its history, as record() does in C++."""
+    """Gives values that are computed already their history, as record() does in C++."""
 
     @staticmethod
-    def forward(ctx: Any, recording: tuple[Tensor, list[Any], Any], *student: Any) -> Tensor:
-        value, saved, ctx.gradients = recording
+    def forward(ctx: Any, recording: tuple[Any, list[Any], Any], *student: Any) -> Any:
+        values, saved, ctx.gradients = recording
         # An inference tensor cannot be saved, but neither can it be written to.
         ctx.constants = {i: x for i, x in enumerate(saved) if x is not None and x.is_inference()}
         for i in ctx.constants:
             saved[i] = None
         ctx.save_for_backward(*saved)
-        return value
+        if isinstance(values, tuple):
+            ctx.set_materialize_grads(False)  # An entropy that is only logged then costs nothing.
+        return values
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *upstreams: Tensor | None) -> tuple[Tensor | None, ...]:
         refuse_create_graph()
         saved = list(ctx.saved_tensors)
         for i, x in ctx.constants.items():
             saved[i] = x
-        return None, *ctx.gradients(saved, upstream)
+        return None, *ctx.gradients(saved, *upstreams)
+
+
+def record(fields: dict[str, Any], values: Any, saved: list[Any], gradients: Any) -> Any:
+    """`values` is a tensor or a tuple of them, and gradients(saved, *upstreams) their backward."""
+    attach: Any = FuselLoss.apply
+    student = fields["values"], fields.get("weight"), fields.get("bias")
+    return attach((values, saved, gradients), *student)
 
 
 def fused_gradients(
     context: _core.Context, guard: _overwrite.Guard | None, saved: Sequence[Any], upstream: Tensor
 ) -> list[Any]:
-    retained = torch._C._autograd._get_current_graph_task_keep_graph()
-    grads = _core.backward(context, saved, upstream, retained)
+    grads = _core.backward(context, saved, upstream, graph_is_retained())
     if guard is not None and guard.armed:
         grads[0] = grads[0].detach()  # It may be the very tensor of the logits.
         guard.own_address = grads[0].data_ptr()
@@ -77,7 +89,5 @@ def loss(fields: dict[str, Any]) -> list[Any]:
             tensors = {name: x for name, x in fields.items() if isinstance(x, Tensor)}
             options = {name: x for name, x in fields.items() if name not in tensors}
             saved, gradients = [*tensors.values()], partial(dense_gradients, options, [*tensors])
-        attach: Any = FuselLoss.apply
-        student = values, fields.get("weight"), fields.get("bias")
-        results[0] = attach((results[0], saved, gradients), *student)
+        results[0] = record(fields, results[0], saved, gradients)
     return results[:LOSS_FIELDS]

@@ -1,4 +1,4 @@
-"""log_probs and top_k. Backward needs only the inputs, so eager mode uses the same operators."""
+"""log_probs and top_k. Their operators keep only the inputs, from which backward starts afresh."""
 
 from typing import Any
 
@@ -8,8 +8,8 @@ from torch import Tensor
 from fusel import _core
 
 from . import _overwrite
-from ._eager import refuse_create_graph
-from ._schema import STUDENT, Fields, Schema, gradient_shapes, learning, wanted
+from ._eager import graph_is_retained, record, refuse_create_graph
+from ._schema import STUDENT, WANTS_NOTHING, Fields, Schema, gradient_shapes, learning, wanted
 
 SCHEMA = Schema(
     (*STUDENT, "ids", "weights"),
@@ -29,7 +29,7 @@ def new_rows(fields: Fields, *columns: int, dtype: torch.dtype | None = None) ->
 
 
 def log_probs(fields: Fields) -> list[Tensor]:
-    return [x for x in _core.log_probs(fields) if x is not None]
+    return [x for x in _core.log_probs(fields | WANTS_NOTHING)[0][:3] if x is not None]
 
 
 def log_probs_shapes(fields: Fields) -> list[Tensor]:
@@ -68,9 +68,24 @@ SCHEMA.define("fusel::top_k", _core.top_k, top_k_shapes)
 torch.library.register_autograd("fusel::log_probs", differentiate, setup_context=remember)
 
 
+def log_probs_on_tape(fields: Fields) -> list[Tensor]:
+    """Outside the compiler, forward may do a part of backward's work and save a GEMM."""
+    (values, argmax, entropy, *saved), context = _core.log_probs(fields)
+
+    def gradients(saved: list[Any], values: Tensor | None, entropy: Tensor | None = None) -> Any:
+        return _core.log_probs_backward(context, saved, values, entropy, graph_is_retained())
+
+    if entropy is None:
+        return [record(fields, values, saved, gradients), argmax]
+    values, entropy = record(fields, (values, entropy), saved, gradients)
+    return [values, argmax, entropy]
+
+
 def evaluate(op: str, fields: Fields) -> list[Tensor]:
     if not torch.compiler.is_compiling():
         _core.check_rows_call(fields, op)  # The dispatcher would convert what it should refuse.
         if _overwrite.given_up:
             _overwrite.refuse_if_given_up(fields["values"])
+        if op == "log_probs" and fields["method"] == "fused" and learning(fields):
+            return log_probs_on_tape(fields)
     return list(getattr(torch.ops.fusel, op)(*SCHEMA.flatten(fields)))

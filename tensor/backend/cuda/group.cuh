@@ -35,8 +35,14 @@ struct ThreadBlock {
 
   template <class V, class Combine>
   __device__ static V all(V value, Combine combine) {
-    __shared__ V per_warp[32];
-    value = Warp::all(value, combine);
+    return across_warps(Warp::all(value, combine), combine);
+  }
+
+  /// The same, of a value that each warp's lanes have in common.
+  template <class V, class Combine>
+  __device__ static V across_warps(V value, Combine combine) {
+    static_assert(sizeof(V) <= sizeof(uint4));
+    V* per_warp = reinterpret_cast<V*>(room_for_warps());
     if (blockDim.x == 32) return value;
     __syncthreads();  // the last reduction may still be reading
     if (Warp::lane() == 0) per_warp[threadIdx.x / 32] = value;
@@ -59,6 +65,13 @@ struct ThreadBlock {
     __syncthreads();
     for (unsigned warp = 0; warp < threadIdx.x / 32; ++warp) through += per_warp[warp];
     return through - count;
+  }
+
+ private:
+  /// Every type shares this, since a row kernel has little shared memory to spare.
+  __device__ static uint4* room_for_warps() {
+    __shared__ uint4 memory[32];
+    return memory;
   }
 };
 

@@ -1,0 +1,138 @@
+#pragma once
+
+#include <fusel/losses/kernels/head_gemm.h>
+#include <fusel/losses/kernels/math/quantizer.h>
+#include <fusel/losses/kernels/math/terms.h>
+#include <fusel/tensor/backend/cuda/cluster.cuh>
+#include <fusel/tensor/backend/cuda/group.cuh>
+
+namespace fusel::kernels {
+
+/// One side's row of quantized logits. A warp takes a tile at a time, with 8 columns for each lane.
+class QuantizedLogits {
+ public:
+  struct Codes {
+    uint4 pairs;
+    float origin, quantizer;
+  };
+
+  __device__ QuantizedLogits(const HeadGemm& head, Index row)
+      : codes_(static_cast<uint4*>(head.out.base.data) + row * (head.out.row_stride / 8)),
+        origins_(head.sums.origin + row * head.tiles),
+        quantizers_(head.sums.quantizer + row * head.tiles),
+        unit_(1 / head.quantized_rate()) {}
+
+  __device__ uint4* place(int tile) const { return codes_ + tile * 32 + Warp::lane(); }
+  __device__ BFloat16* entry(int column) const { return reinterpret_cast<BFloat16*>(codes_) + column; }
+
+  /// The last read is marked evict-first, which leaves L2 to the rows that will be read again.
+  template <bool Last>
+  __device__ Codes load(int tile) const {
+    return {Last ? __ldcs(place(tile)) : __ldcg(place(tile)), origins_[tile], quantizers_[tile]};
+  }
+
+  __device__ std::array<float, 8> decode(const Codes& tile) const {
+    const auto pairs = bit_cast<std::array<std::uint32_t, 4>>(tile.pairs);
+    const auto code = [&](int k) { return k % 2 == 0 ? pairs[k / 2] & 0xffff : pairs[k / 2] >> 16; };
+    std::array<float, 8> z;
+#pragma unroll
+    for (int k = 0; k < 8; ++k) z[k] = finite_logit(tile, code(k));
+    if (tile.quantizer > 0) return z;
+#pragma unroll
+    for (int k = 0; k < 8; ++k) z[k] = code(k) == Quantizer::none ? -infinity<float>() : z[k];
+    return z;
+  }
+
+  __device__ float at(int column) const {
+    const int tile = column / HeadGemm::tile_columns;
+    const std::uint32_t code = entry(column)->bits;
+    return code == Quantizer::none ? -infinity<float>()
+                                   : finite_logit({{}, origins_[tile], quantizers_[tile]}, code);
+  }
+
+ private:
+  __device__ float finite_logit(const Codes& tile, std::uint32_t code) const {
+    const Quantizer quantizer{fabsf(tile.quantizer)};
+    return fmaf(1 - quantizer.decode(code), unit_, tile.origin);
+  }
+
+  uint4* codes_;
+  const float *origins_, *quantizers_;
+  float unit_;
+};
+
+/// As much of a Team (row_program.h) as is needed once the tiles' sums are known. Each block of a
+/// cluster streams its own tiles of the row from device memory. `Full` says that there is a teacher.
+template <bool Full>
+class QuantizedTeam {
+ public:
+  __device__ QuantizedTeam(const HeadGemm& student, const HeadGemm& teacher, Index row, int blocks)
+      : student_(student, row),
+        teacher_(teacher, row),
+        begin_(student.tiles * block_in_cluster() / blocks),
+        end_(student.tiles * (block_in_cluster() + 1) / blocks) {}
+
+  __device__ static ThreadBlock group() { return {}; }
+  __device__ static bool reports() { return block_in_cluster() == 0 && threadIdx.x == 0; }
+
+  /// Gives this thread's part of Σ f(z, t).
+  template <class F>
+  __device__ Pair<float> sum(F f) const {
+    Pair<float> total{};
+    each_tile<false>([&](int, const Pack& z, const Pack& t) {
+      Pair<float> own = f(z[0], t[0]);
+#pragma unroll
+      for (int k = 1; k < 8; ++k) own = own + f(z[k], t[k]);
+      total = total + own;
+    });
+    return total;
+  }
+
+  template <class Slope, class F>
+  __device__ void write(Slope slope, F f, const GradCorrections<float>& corrections) const {
+    const bool extended = corrections.any();
+    each_tile<true>([&](int tile, const Pack& z, Pack pack) {
+#pragma unroll
+      for (int k = 0; k < 8; ++k) pack[k] = f(z[k], slope(z[k], pack[k]));
+      if (extended) {
+#pragma unroll
+        for (int k = 0; k < 8; ++k) pack[k] = corrections(pack[k], z[k]);
+      }
+      __stcs(student_.place(tile), bit_cast<uint4>(narrowed<8, BFloat16>(pack.data())));
+    });
+  }
+
+  __device__ bool owns(int column) const {
+    return begin_ * HeadGemm::tile_columns <= column && column < end_ * HeadGemm::tile_columns;
+  }
+  __device__ void patch(int column, float value) const { *student_.entry(column) = BFloat16(value); }
+
+ private:
+  using Pack = std::array<float, 8>;
+
+  /// Calls f(tile, z, t), with the next tile's loads in flight. The last pass goes backwards, so that
+  /// it starts with what an earlier one has left in L2.
+  template <bool Last, class F>
+  __device__ void each_tile(F f) const {
+    const int warps = blockDim.x / 32, count = end_ - begin_;
+    const auto tile_of = [&](int i) { return Last ? end_ - 1 - i : begin_ + i; };
+    QuantizedLogits::Codes student{}, teacher{};
+    const auto request = [&](int i) {
+      if (i >= count) return;
+      student = student_.load<Last>(tile_of(i));
+      if (Full) teacher = teacher_.load<Last>(tile_of(i));
+    };
+    request(threadIdx.x / 32);
+#pragma unroll 1
+    for (int i = threadIdx.x / 32; i < count; i += warps) {
+      const Pack z = student_.decode(student), t = Full ? teacher_.decode(teacher) : Pack{};
+      request(i + warps);
+      f(tile_of(i), z, t);
+    }
+  }
+
+  QuantizedLogits student_, teacher_;
+  int begin_, end_;
+};
+
+}  // namespace fusel::kernels

@@ -1,0 +1,79 @@
+#pragma once
+// A bf16 head on Hopper, whose logits never reach memory in f32. Our GEMM's epilogue takes the slots'
+// logits aside, sums the other columns of each tile, and stores 16 bits for each column:
+//
+// Exponentials. Outside a row's slots, a sparse loss's gradient is exp(z / T) times one number r. So
+// E = exp((z - origin) / T) is stored in bf16, which is QuACK's idea. Once the row is solved and the
+// slots' entries are patched, the gradient is diag(r) · E, and no pass over the row has been made.
+//
+// Quantized logits (math/quantizer.h). Any other gradient is written over them in one pass, as the
+// tiles' sums have given the normalisers. Some divergences need a pass before it for Σ s.
+
+#include <fusel/losses/kernels/row_loss.h>
+
+#include <numbers>
+
+namespace fusel::kernels {
+
+/// What the epilogue finds of a tile's columns outside the slots. Each field is [rows, tiles], and
+/// all but `origin` and `sum[0]` are null unless the loss needs them.
+struct TileSums {
+  float* origin;  // u = (z - origin) / T. It is -inf if all the columns are.
+  /// These are Σ exp(u) and Σ exp(u) · u. Only quantized logits have the second of each, at T = 1.
+  float *sum[2], *moment[2];
+  float *max, *argmax;
+  // Only quantized logits have the rest. Their `max` is `origin` itself.
+  float *finite_columns, *depth;  // The latter is Σ (origin - z) over the former.
+  float* quantizer;
+};
+
+/// Each row's slots, linked into one list for each tile.
+struct SlotLists {
+  /// Packs a slot as an entry of its tile's list. A negative entry ends the list.
+  static constexpr int entry(int slot, int column) { return slot << 8 | column % 256; }
+
+  int slots;   // It is 0 if the teacher has every column.
+  int* first;  // [rows, tiles]
+  int* next;   // [rows, slots]
+  float* logits;  // [rows, slots]
+};
+
+/// One side's logits for one chunk. Rows are contiguous and aligned to 16 bytes.
+struct HeadGemm {
+  static constexpr int tile_columns = 256;
+
+  int rows, vocab, hidden_size, tiles;
+  Rows hidden, weight;
+  const float* bias = nullptr;     // It is null, or padded to whole tiles.
+  float scale, softcap;  // The scale must be positive.
+  float inv_temperature;
+
+  Rows out;  // This is [rows, vocab] with room for whole tiles, or null if nothing will read it.
+  TileSums sums{};
+  SlotLists lists{};
+  /// Only exponentials have this. Before the GEMM it holds a whole number for each row, which is
+  /// origin / (T ln 2) for every tile that lies near enough. Afterwards it holds r.
+  float* row_factors;
+
+  /// The sums of X · Wᵀ times this are the exponents of 2.
+  constexpr float to_exponent() const {
+    return scale * inv_temperature * std::numbers::log2e_v<float>;
+  }
+  /// Quantized logits are exponents of 2 at the lower of their temperatures.
+  constexpr float quantized_rate() const {
+    const bool colder = sums.sum[1] != nullptr && inv_temperature < 1;
+    return (colder ? 1 : inv_temperature) * std::numbers::log2e_v<float>;
+  }
+};
+
+/// These do for one chunk what GEMMs followed by row_loss() would. The gradient is left in
+/// student.out, where it lacks the row factors if there are any.
+void sparse_head_loss(Stream stream, const RowLoss& loss, const HeadGemm& student);
+void two_heads_loss(Stream stream, const RowLoss& loss, const HeadGemm& student,
+                    const HeadGemm& teacher, void* scratch);
+inline constexpr Index two_heads_scratch_bytes = 128;  // for each row
+
+void exp_gemm(Stream stream, const HeadGemm& head);
+void quantized_gemm(Stream stream, const HeadGemm& head);
+
+}  // namespace fusel::kernels
