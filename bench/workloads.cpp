@@ -108,8 +108,10 @@ Workloads on_gpu() {
   add(b, [](Workload& w) {
     w.rows = 8192, w.divergence = Divergence::forward_kl, w.soft_only = true, w.group = "trainer";
   });
-  for (const Int n : {1024, 4096, 8192}) add(b, [=](Workload& w) { w.rows = n, w.group = "trainer"; });
-  add({Kind::topk_logits, e.dtype, 4096, 32000, 0, 0, 1024}, [](Workload& w) { w.group = "trainer"; });
+  for (const Int n : {1024, 4096, 8192})
+    add(b, [=](Workload& w) { w.rows = n, w.group = "trainer"; });
+  add({Kind::topk_logits, e.dtype, 4096, 32000, 0, 0, 1024},
+      [](Workload& w) { w.group = "trainer"; });
   add(all[1], [](Workload& w) { w.k = 1024, w.group = "trainer"; });
   add(all[6], [](Workload& w) { w.group = "trainer"; });
   for (Int chunk = 64; chunk <= 16384; chunk *= 2) {
@@ -183,7 +185,8 @@ Loss Call::operator()() const {
   }
   if (teacher) return distill(student, *teacher, options);
   if (per_row && options.method == Method::fused) {
-    const Tensor values = log_probs(student, unsqueeze(options.labels, 1), {.chunk_rows = options.chunk_rows}).values;
+    const Tensor values =
+        log_probs(student, unsqueeze(options.labels, 1), {.chunk_rows = options.chunk_rows}).values;
     return {.value = -mean(values), .weight_sum = full({}, static_cast<double>(values.numel()))};
   }
   LossOptions rest = options;

@@ -77,6 +77,16 @@ TEST_P(Attention, FlashMatchesTheGeneralPath) {
   }
 }
 
+// Some versions of cuDNN get these wrong, and must then be passed over.
+TEST_P(Attention, WideHeadsOfPackedDocumentsHaveRightGradients) {
+  const AttentionMask mask{.documents = {1, 200, 311, 129, 383}};
+  const Tensor qkv = leaf(normal({2, 512, 4, 256}, 1, DType::bf16)),
+               wide = leaf(qkv.to(DType::f32));
+  const Tensor upstream = normal({2, 512, 2, 256}, 1, DType::bf16);
+  for (const Tensor& x : {qkv, wide}) packed_attention(x, 1, {}, mask).backward(upstream);
+  EXPECT_LT(relative_error(qkv.grad(), values(wide.grad())), 5e-3);
+}
+
 TEST_P(Attention, DeterministicBackwardGivesTheSameBits) {
   const Int time = device.is_cuda() ? 2048 : 64;
   set_deterministic(true);

@@ -23,23 +23,25 @@ TEST_P(LossAtSize, StudentCloseToItsTeacher) {
       const Call call{student, teacher, {.divergence = divergence}};
       EXPECT_TRUE(within(measure(call, Scale::real), {1e-3, promised(dtype).gradient}))
           << describe(call);
-      const bool quantized = has_epilogues(device) && dtype == DType::bf16 && std::holds_alternative<Head>(teacher);
+      const bool quantized =
+          has_epilogues(device) && dtype == DType::bf16 && std::holds_alternative<Head>(teacher);
       EXPECT_EQ(losses::last_path() == losses::Path::quantized, quantized);
     }
   }
 }
 
-// The hidden states differ by little more than their own rounding, and the likeliest columns share a tile.
+// The hidden states differ by little more than their own rounding, and the likeliest columns share
+// a tile.
 TEST_P(LossAtSize, StudentTenTimesCloser) {
   const std::int64_t rows = 128, vocab = 250, hidden = 64;
   const Tensor weight = normal({vocab, hidden}, 6 / std::sqrt(hidden), DType::bf16);
   const Tensor theirs = normal({rows, hidden}, 1, DType::bf16);
   const Head student{leaf((theirs + normal({rows, hidden}, 0.005)).to(DType::bf16)), leaf(weight)};
-  for (const Divergence divergence : {Divergence::forward_kl, Divergence::reverse_kl, Divergence::jsd}) {
+  for (const Divergence divergence :
+       {Divergence::forward_kl, Divergence::reverse_kl, Divergence::jsd}) {
     const Call call{student, Head{theirs, weight}, {.divergence = divergence}};
-    const Errors errors = measure(call, Scale::real);
-    std::printf("closer: %g %g\n", errors.loss, errors.gradient);
-    EXPECT_TRUE(within(errors, {1e-3, promised(DType::bf16).gradient})) << describe(call);
+    EXPECT_TRUE(within(measure(call, Scale::real), {1e-3, promised(DType::bf16).gradient}))
+        << describe(call);
     EXPECT_EQ(losses::last_path() == losses::Path::quantized, has_epilogues(device));
   }
 }
@@ -55,8 +57,10 @@ TEST_P(LossAtSize, LogitsOfSeveralHundred) {
     EXPECT_TRUE(accurate({student, teacher}));
     const Head other{normal({rows, 1024}, 1, dtype), normal({vocab, 1024}, 1, dtype)};
     for (const Divergence divergence : {Divergence::forward_kl, Divergence::reverse_kl}) {
-      EXPECT_TRUE(accurate({student, other, {.divergence = divergence, .reduction = Reduction::none}}));
-      EXPECT_EQ(losses::last_path() == losses::Path::quantized, has_epilogues(device) && dtype == DType::bf16);
+      EXPECT_TRUE(
+          accurate({student, other, {.divergence = divergence, .reduction = Reduction::none}}));
+      EXPECT_EQ(losses::last_path() == losses::Path::quantized,
+                has_epilogues(device) && dtype == DType::bf16);
     }
   }
 }
@@ -192,7 +196,7 @@ TEST_P(LossAtSize, SameBitsOnEveryRun) {
                   leaf(normal({40000, 64}, 0.4, DType::bf16))};
   const Tensor teacher = normal({300, 40000}, 3), labels = labels_for({300}, 40000);
   for (const Teacher& target : {Teacher(teacher), Teacher(top_k_of(teacher, 32)),
- Teacher(Head{normal({300, 64}, 1, DType::bf16), head.weight})}) {
+                                Teacher(Head{normal({300, 64}, 1, DType::bf16), head.weight})}) {
     const auto run = [&] {
       head.hidden.set_grad({});
       head.weight.set_grad({});

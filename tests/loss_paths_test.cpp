@@ -103,7 +103,8 @@ TEST_P(LossPath, BiasSoftcapAndMetricsStayOnTheExponentials) {
   for (const double softcap : {0, 30}) {
     head.softcap = softcap;
     check({head, {}, {.labels = labels(3), .metrics = true}});
-    check({head, top({1, 4}, {0.5, 0.25}), {.labels = labels(1), .hard_weight = 1, .metrics = true}});
+    check(
+        {head, top({1, 4}, {0.5, 0.25}), {.labels = labels(1), .hard_weight = 1, .metrics = true}});
   }
 }
 
@@ -123,8 +124,11 @@ TEST_P(LossPath, TheFirstOfEqualLogitsIsTheArgmax) {
 TEST_P(LossPath, QuantizedLogitsKeepInfinitiesAndFarColumns) {
   // The second tile has no mass at all.
   Values own(520, -inf), other = own;
-  for (const auto& [column, z, t] : {std::tuple{0, 1.0, 2.0}, {1, 0.5, -1.0}, {2, -280.0, -200.0},
-                                     {7, -20.0, -300.0}, {519, 1.5, 0.0}}) {
+  for (const auto& [column, z, t] : {std::tuple{0, 1.0, 2.0},
+                                     {1, 0.5, -1.0},
+                                     {2, -280.0, -200.0},
+                                     {7, -20.0, -300.0},
+                                     {519, 1.5, 0.0}}) {
     own[column] = z, other[column] = t;
   }
   for (const Divergence divergence : divergences) {
@@ -132,12 +136,17 @@ TEST_P(LossPath, QuantizedLogitsKeepInfinitiesAndFarColumns) {
     for (const double temperature : {0.5, 1.0, 50.0}) {
       check({weight_of(own),
              weight_of(other),
-             {.divergence = divergence, .temperature = temperature, .labels = labels(519),
-              .hard_weight = 0.5, .label_smoothing = 0.1, .metrics = true}},
+             {.divergence = divergence,
+              .temperature = temperature,
+              .labels = labels(519),
+              .hard_weight = 0.5,
+              .label_smoothing = 0.1,
+              .metrics = true}},
             Scale::tiny, Path::quantized);
     }
   }
-  check({weight_of(own), top({0, 2}, {0.5, 0.25}),
+  check({weight_of(own),
+         top({0, 2}, {0.5, 0.25}),
          {.temperature = 2, .labels = labels(1), .hard_weight = 1, .label_smoothing = 0.1}},
         Scale::tiny, Path::quantized);
   EXPECT_EQ(distill(weight_of({1, -inf}), weight_of({1, -200})).value.item<double>(), inf);
@@ -168,9 +177,16 @@ TEST_P(LossPath, EachRowTakesItsUpstreamInChunksInOneChunkAndOnAFrozenHead) {
     const Head head{drawn({2 * rows, 16}, 1, true), drawn({301, 16}, 0.5, !frozen),
                     drawn({301}, 1, !frozen)};
     const Tensor asked = labels_for({2 * rows}, 301), upstream = normal({2 * rows});
-    check({head, {}, {.labels = asked, .weights = weights, .reduction = Reduction::none, .chunk_rows = chunk_rows}, upstream},
+    check({head,
+           {},
+           {.labels = asked,
+            .weights = weights,
+            .reduction = Reduction::none,
+            .chunk_rows = chunk_rows},
+           upstream},
           Scale::real);
-    const LogProbsCall call{head, unsqueeze(asked, 1),
+    const LogProbsCall call{head,
+                            unsqueeze(asked, 1),
                             {.temperature = 0.7, .weights = weights, .chunk_rows = chunk_rows},
                             {unsqueeze(upstream, 1)}};
     EXPECT_TRUE(within(measure(call, Scale::real), promised(DType::bf16)));
@@ -180,8 +196,11 @@ TEST_P(LossPath, EachRowTakesItsUpstreamInChunksInOneChunkAndOnAFrozenHead) {
 
 TEST(Quantizer, KeepsItsBoundAtEveryDepth) {
   using kernels::Quantizer;
-  for (const auto& [deepest, bound] : {std::pair{1.F, 0.F}, {1.9F, 0x1p-17F}, {255.F, 0x1p-14F},
-                                       {65000.F, 0x1p-13F}, {Quantizer::deepest, 0x1p-10F}}) {
+  for (const auto& [deepest, bound] : {std::pair{1.F, 0.F},
+                                       {1.9F, 0x1p-17F},
+                                       {255.F, 0x1p-14F},
+                                       {65000.F, 0x1p-13F},
+                                       {Quantizer::deepest, 0x1p-10F}}) {
     const Quantizer quantizer = Quantizer::up_to(deepest);
     EXPECT_EQ(quantizer.decode(quantizer.encode(1) >> 16), 1);
     EXPECT_GT(quantizer.encode(std::nextafter(1.F, 2.F)) >> 16, 0);

@@ -54,8 +54,8 @@ class Drawer {
     counted_ = sum(logical_not(skipped_)).item<Int>();
     if (counted_ < batch_.numel() || chance(0.2))
       o.weights = place(where(skipped_, 0, 0.25 + rand(batch_)), DType::f32);
-    call.student =
-        plain_ || chance(0.5) ? Student(head(dtype_, true)) : Student(logits(dtype_).requires_grad_());
+    call.student = plain_ || chance(0.5) ? Student(head(dtype_, true))
+                                         : Student(logits(dtype_).requires_grad_());
     const Shape slots = batch_.appending(chance(0.03) ? max_top_k : pick<Int>({1, 1, 2, 7, 40}));
     const Tensor ids = where(mask(slots, pick({0.0, 0.3})), -1, live_columns(slots));
     call.ids = place(where(unsqueeze(skipped_, -1), -77, ids), pick({DType::i64, DType::i32}));
@@ -153,7 +153,8 @@ class Drawer {
   }
 
   Head head(DType dtype, bool learns) {
-    const Int hidden = plain_ ? (chance(0.03) ? 584 : pick<Int>({16, 16, 32, 72})) : pick<Int>({1, 3, 8, 16, 21, 64, 72}),
+    const Int hidden = plain_ ? (chance(0.03) ? 584 : pick<Int>({16, 16, 32, 72}))
+                              : pick<Int>({1, 3, 8, 16, 21, 64, 72}),
               rows = width();
     const double deviation = pick({1.0, 3.0}) / std::sqrt(hidden);
     Head head{place(spoil(randn(batch_.appending(hidden))), dtype),
@@ -216,8 +217,8 @@ class Drawer {
     o.reduction = pick({Reduction::mean, Reduction::mean, Reduction::sum, Reduction::none});
     if (o.reduction == Reduction::mean && chance(0.3)) o.divisor = 37.5;
     if (chance(0.6)) {
-      o.chunk_rows = plain_ ? between(128, batch_.numel() + 2)
-                            : between(1, batch_.numel() / pick({1, 8}) + 2);
+      o.chunk_rows =
+          plain_ ? between(128, batch_.numel() + 2) : between(1, batch_.numel() / pick({1, 8}) + 2);
     }
     o.overwrite_logits = chance(0.3);
     o.metrics = chance(0.2);

@@ -43,7 +43,8 @@ struct Errors {
 /// rounding is then 1e-7 / g of it. So past g = 1e-3 it cancels.
 bool is_at_its_ceiling(const Call& call);
 
-/// Whether this device has the two paths for bf16 heads, which tests must then show that they reach.
+/// Whether this device has the two paths for bf16 heads, which tests must then show that they
+/// reach.
 bool has_epilogues(Device device);
 
 /// The accuracy that the fused losses promise.

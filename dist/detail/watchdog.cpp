@@ -10,6 +10,13 @@ namespace {
 
 constexpr std::chrono::milliseconds period(100);
 
+std::string waited(const char* who, std::chrono::duration<double> timeout) {
+  return fmt::format(
+      "{} has waited {} s for the other ranks; one has died or is stuck, or the timeout is too "
+      "short",
+      who, timeout.count());
+}
+
 /// A thread that asks `check` in every period, and ends the process if that gives a cause.
 std::jthread keep_checking(int rank, std::function<std::string()> check) {
   return std::jthread([rank, check = std::move(check)](const std::stop_token& stop) {
@@ -37,8 +44,7 @@ Watchdog::Watchdog(int rank, Device device, std::chrono::duration<double> timeou
   // This counts periods and reads no clock, so a job that was suspended is not taken for stuck.
   timer_ = keep_checking(rank, [this]() -> std::string {
     if (++periods_since_look_ * period < timeout_ + 10 * period) return {};
-    return fmt::format("the GPU's driver has not answered for {} s; another rank may be stuck",
-                       timeout_.count());
+    return waited("the GPU", timeout_);
   });
 }
 
@@ -47,12 +53,8 @@ std::string Watchdog::look() try {
   while (!calls_.empty() && has_ended(calls_.front())) calls_.pop_front();
   if (calls_.empty()) return {};
   const Call& oldest = calls_.front();
-  if (std::chrono::steady_clock::now() - oldest.began > timeout_) {
-    return fmt::format(
-        "{} has waited {} s for the other ranks; one has died or is stuck, or the timeout is too "
-        "short",
-        oldest.name, timeout_.count());
-  }
+  if (std::chrono::steady_clock::now() - oldest.began > timeout_)
+    return waited(oldest.name, timeout_);
   return failure_ ? failure_() : "";
 } catch (const Error& error) {
   return error.what();

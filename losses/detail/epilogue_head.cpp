@@ -49,15 +49,14 @@ EpilogueHead::EpilogueHead(Pass& pass, Role role)
   const bool peaks = o.metrics || pass.args.log_probs.values, own = role == student;
   const bool at_1 = own && p.has_two_temperatures(), smoothing = own && o.smoothing > 0;
   float* origin = field_if(true);
-  gemm_.sums = {
-      .origin = origin,
-      .sum{field_if(true), field_if(at_1)},
-      .moment{field_if(own && (peaks || p.entropy_gradient)), field_if(at_1 && peaks)},
-      .max = quantized ? origin : field_if(peaks),
-      .argmax = field_if(peaks),
-      .finite_columns = field_if(smoothing),
-      .depth = field_if(smoothing),
-      .quantizer = field_if(quantized)};
+  gemm_.sums = {.origin = origin,
+                .sum{field_if(true), field_if(at_1)},
+                .moment{field_if(own && (peaks || p.entropy_gradient)), field_if(at_1 && peaks)},
+                .max = quantized ? origin : field_if(peaks),
+                .argmax = field_if(peaks),
+                .finite_columns = field_if(smoothing),
+                .depth = field_if(smoothing),
+                .quantizer = field_if(quantized)};
 }
 
 const kernels::HeadGemm& EpilogueHead::operator()(kernels::Chunk chunk) {

@@ -5,7 +5,8 @@
 
 namespace fusel::losses {
 
-/// A head that goes through our Hopper GEMM, with the memory for what its epilogue stores of a chunk.
+/// A head that goes through our Hopper GEMM, with the memory for what its epilogue stores of a
+/// chunk.
 class EpilogueHead {
  public:
   enum Role : std::uint8_t { student, teacher };

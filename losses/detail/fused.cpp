@@ -12,12 +12,23 @@ namespace {
 
 auto tensors_of(Saved& saved) {
   Problem& p = saved.problem;
-  return std::array{
-      &p.student.values,        &p.student.weight,      &p.student.bias,  &p.teacher.values,
-      &p.teacher.weight,        &p.teacher.bias,        &p.ids,           &p.tail_logprob,
-      &p.mask.labels,           &p.mask.weights,        &p.mask.scale,    &saved.unit_grads.values,
-      &saved.unit_grads.weight, &saved.unit_grads.bias, &saved.label_grad,
-      &saved.kept.gradient, &saved.kept.row_factors};
+  return std::array{&p.student.values,
+                    &p.student.weight,
+                    &p.student.bias,
+                    &p.teacher.values,
+                    &p.teacher.weight,
+                    &p.teacher.bias,
+                    &p.ids,
+                    &p.tail_logprob,
+                    &p.mask.labels,
+                    &p.mask.weights,
+                    &p.mask.scale,
+                    &saved.unit_grads.values,
+                    &saved.unit_grads.weight,
+                    &saved.unit_grads.bias,
+                    &saved.label_grad,
+                    &saved.kept.gradient,
+                    &saved.kept.row_factors};
 }
 
 /// Allocates what summarize() fills. That is done before the pass, which may overwrite the logits,

@@ -89,8 +89,8 @@ bool rounding_needs_upstream(const Problem& p) {
   return dtype == DType::f16 || (dtype == DType::bf16 && !p.student.is_head() && p.rows < 128);
 }
 
-/// Whether each row of a head has one upstream number, which may be applied after the row's gradient
-/// is rounded. That scales a row of dX, but it must go into dW before the rows are summed.
+/// Whether each row of a head has one upstream number, which may be applied after the row's
+/// gradient is rounded. That scales a row of dX, but it must go into dW before the rows are summed.
 bool may_scale_rows(const Problem& p, Index counted) {
   return p.student.is_head() && counted >= 128 && (p.target != Target::ids || p.ids.size(-1) == 1);
 }
@@ -107,8 +107,8 @@ bool may_overwrite(const Problem& p) {
 }
 
 /// Each chunk reads and writes the whole weight gradient, so on a GPU fewer than about 1024 rows
-/// leave that GEMM bound by memory. Our epilogues store half the bytes of f32 logits, and so get twice
-/// the rows. The chunks are then evened out, in whole tiles of the GEMM.
+/// leave that GEMM bound by memory. Our epilogues store half the bytes of f32 logits, and so get
+/// twice the rows. The chunks are then evened out, in whole tiles of the GEMM.
 Index choose_chunk_rows(const Problem& p, Capabilities device, Path path, Index counted) {
   if (p.chunk_rows || counted == 0) return std::min(p.chunk_rows.value_or(0), counted);
   const bool narrow = path != Path::chunked;

@@ -57,7 +57,7 @@ struct Problem {
   PerInput<bool> wanted;         // The caller sets which gradients to form.
   Target target = Target::none;  // It is `none` too if the soft term has weight 0.
   Side teacher;
-  Tensor ids, tail_logprob;  // A top-k teacher has these, and log_probs() the first.
+  Tensor ids, tail_logprob;       // A top-k teacher has these, and log_probs() the first.
   bool entropy_gradient = false;  // Whether log_probs()'s entropy has an upstream gradient.
   RowMask mask;
 

@@ -1,10 +1,11 @@
 #pragma once
-// A bf16 head on Hopper, whose logits never reach memory in f32. Our GEMM's epilogue takes the slots'
-// logits aside, sums the other columns of each tile, and stores 16 bits for each column:
+// A bf16 head on Hopper, whose logits never reach memory in f32. Our GEMM's epilogue takes the
+// slots' logits aside, sums the other columns of each tile, and stores 16 bits for each column:
 //
-// Exponentials. Outside a row's slots, a sparse loss's gradient is exp(z / T) times one number r. So
-// E = exp((z - origin) / T) is stored in bf16, which is QuACK's idea. Once the row is solved and the
-// slots' entries are patched, the gradient is diag(r) · E, and no pass over the row has been made.
+// Exponentials. Outside a row's slots, a sparse loss's gradient is exp(z / T) times one number r.
+// So E = exp((z - origin) / T) is stored in bf16, which is QuACK's idea. Once the row is solved and
+// the slots' entries are patched, the gradient is diag(r) · E, and no pass over the row has been
+// made.
 //
 // Quantized logits (math/quantizer.h). Any other gradient is written over them in one pass, as the
 // tiles' sums have given the normalisers. Some divergences need a pass before it for Σ s.
@@ -32,9 +33,9 @@ struct SlotLists {
   /// Packs a slot as an entry of its tile's list. A negative entry ends the list.
   static constexpr int entry(int slot, int column) { return slot << 8 | column % 256; }
 
-  int slots;   // It is 0 if the teacher has every column.
-  int* first;  // [rows, tiles]
-  int* next;   // [rows, slots]
+  int slots;      // It is 0 if the teacher has every column.
+  int* first;     // [rows, tiles]
+  int* next;      // [rows, slots]
   float* logits;  // [rows, slots]
 };
 
@@ -44,8 +45,8 @@ struct HeadGemm {
 
   int rows, vocab, hidden_size, tiles;
   Rows hidden, weight;
-  const float* bias = nullptr;     // It is null, or padded to whole tiles.
-  float scale, softcap;  // The scale must be positive.
+  const float* bias = nullptr;  // It is null, or padded to whole tiles.
+  float scale, softcap;         // The scale must be positive.
   float inv_temperature;
 
   Rows out;  // This is [rows, vocab] with room for whole tiles, or null if nothing will read it.
@@ -70,8 +71,7 @@ struct HeadGemm {
 /// student.out, where it lacks the row factors if there are any.
 void sparse_head_loss(Stream stream, const RowLoss& loss, const HeadGemm& student);
 void two_heads_loss(Stream stream, const RowLoss& loss, const HeadGemm& student,
-                    const HeadGemm& teacher, void* scratch);
-inline constexpr Index two_heads_scratch_bytes = 128;  // for each row
+                    const HeadGemm& teacher);
 
 void exp_gemm(Stream stream, const HeadGemm& head);
 void quantized_gemm(Stream stream, const HeadGemm& head);

@@ -37,7 +37,7 @@ struct TopKView {
   FUSEL_HD Slot slot(RowId row, Index i) const {
     const auto id = ids[row].get<Index>(i);
     // Read in its own dtype, an f32 costs no call, and so loads together with the id.
-    const double logprob = !logprobs                          ? 0
+    const double logprob = !logprobs                           ? 0
                            : logprobs.base.dtype == DType::f64 ? logprobs[row].get<double>(i)
                                                                : logprobs[row].get<float>(i);
     if (id == -1 || logprob == -infinity<double>() || (cut && id >= vocab)) {

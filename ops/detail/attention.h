@@ -49,6 +49,11 @@ class FlashAttention {
                         const Tensor& upstream, const Qkv& grads) const = 0;
 };
 
+/// Whether a plan's gradients are those of the general path, on random inputs of one row with these
+/// strides between tokens.
+bool has_right_gradients(const FlashAttention& plan, const AttentionProblem& problem,
+                         std::int64_t q_stride, std::int64_t kv_stride);
+
 /// What dlopen() gives for cuDNN, or null. Only a build with FUSEL_CUDNN defines this.
 void* open_cudnn();
 

@@ -56,8 +56,9 @@ void run_chunked(Pass& pass) {
   if (p.student.is_head()) student.emplace(p.student, pass);
   if (student && p.wanted.any()) {
     const DType dtype = pass.plan.split_gradient ? p.compute : p.student.weight.dtype();
-    gradients.emplace(pass, student->head,
-                      pass.plan.keeps_chunk ? room_for_gradient(pass) : student->reinterpreted(dtype));
+    gradients.emplace(
+        pass, student->head,
+        pass.plan.keeps_chunk ? room_for_gradient(pass) : student->reinterpreted(dtype));
   }
   pass.each_chunk([&](kernels::Chunk chunk) {
     if (teacher) pass.args.teacher = (*teacher)(chunk);

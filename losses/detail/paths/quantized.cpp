@@ -9,7 +9,6 @@
 
 #include <fusel/losses/detail/epilogue_head.h>
 #include <fusel/tensor/backend/runtime.h>
-#include <fusel/tensor/detail/impl.h>
 
 namespace fusel::losses {
 
@@ -23,10 +22,9 @@ void run_quantized([[maybe_unused]] Pass& pass) {
     if (p.wanted.any()) gradients.emplace(pass, student.head, student.out);
     pass.args.student.softcap = p.student.softcap;
     const Stream stream = current_stream(p.device);
-    const Storage scratch(pass.plan.chunk_rows * kernels::two_heads_scratch_bytes, p.device);
     pass.each_chunk([&](kernels::Chunk chunk) {
       pass.args.chunk = chunk;
-      teacher ? kernels::two_heads_loss(stream, pass.args, student(chunk), (*teacher)(chunk), scratch.data)
+      teacher ? kernels::two_heads_loss(stream, pass.args, student(chunk), (*teacher)(chunk))
               : kernels::sparse_head_loss(stream, pass.args, student(chunk));
       if (gradients) gradients->add(chunk);
     });

@@ -68,7 +68,8 @@ class ClusterReduce {
 
   /// Gives f(group, total) to every thread.
   template <class V, class Combine, class F>
-  __device__ const auto& all(V own, V identity, Combine combine, int blocks, WarpOrBlock group, F f) {
+  __device__ const auto& all(V own, V identity, Combine combine, int blocks, WarpOrBlock group,
+                             F f) {
     V sum = total(own, identity, combine, blocks);
     if (group.whole) {
       const V& first = shared_result(threadIdx.x == 0, true, [&] { return sum; });

@@ -28,13 +28,14 @@ struct ExpRow : TileRow<Half> {
   __device__ void choose_offset(Accumulator& acc, float to_exponent) {
     max = this->maximum(acc);
     const float highest = max * to_exponent;
-    if (!(fabsf(highest - offset) <= 56)) offset = highest == -infinity<float>() ? 0 : ceilf(highest);
+    if (!(fabsf(highest - offset) <= 56))
+      offset = highest == -infinity<float>() ? 0 : ceilf(highest);
     sum = moment = 0;
     argmax = argmax_in_box = tile_columns;
   }
 
-  /// Of four neighbouring accumulators two are this row's, from `column` on. Returns their part of E.
-  /// A box's columns come from the last to the first, so that the first of equal maxima wins.
+  /// Of four neighbouring accumulators two are this row's, from `column` on. Returns their part of
+  /// E. A box's columns come from the last to the first, so that the first of equal maxima wins.
   __device__ std::uint32_t exponentiate(const float* four, int column, const HeadArgs& args) {
     float e[2];
 #pragma unroll
@@ -132,7 +133,8 @@ struct Exponentials {
       pairs[j / 2][j % 2 * 2] = upper.exponentiate(sums + 4 * j, column, args);
       pairs[j / 2][j % 2 * 2 + 1] = lower.exponentiate(sums + 4 * j, column, args);
     }
-    if (args.head.out) outbox.send(box % 2, pairs, args.out, first_row, tile * tile_columns + 64 * box);
+    if (args.head.out)
+      outbox.send(box % 2, pairs, args.out, first_row, tile * tile_columns + 64 * box);
     if (box < 3) return;
     upper.finish(args, tile);
     lower.finish(args, tile);

@@ -1,6 +1,6 @@
 #pragma once
-// What the two epilogues of head_gemm.h share. They work on x = z / scale. A thread has a part of two
-// rows of a tile, and four neighbouring lanes share each row, with 64 columns each.
+// What the two epilogues of head_gemm.h share. They work on x = z / scale. A thread has a part of
+// two rows of a tile, and four neighbouring lanes share each row, with 64 columns each.
 
 #include <fusel/losses/kernels/head_gemm.h>
 #include <fusel/tensor/backend/cuda/hopper_gemm.cuh>
@@ -53,8 +53,8 @@ __device__ V over_row(V value, Combine combine) {
   return combine(value, __shfl_xor_sync(~0U, value, 2));
 }
 
-/// x = cap · tanh(x / cap) = cap · (1 - 2 / (exp(2x / cap) + 1)), to about 2e-7 of the cap. The GPU's
-/// own tanh has only 11 bits. Neighbours share one reciprocal, as 1 / a = b / (a b).
+/// x = cap · tanh(x / cap) = cap · (1 - 2 / (exp(2x / cap) + 1)), to about 2e-7 of the cap. The
+/// GPU's own tanh has only 11 bits. Neighbours share one reciprocal, as 1 / a = b / (a b).
 __device__ inline void apply_softcap(Accumulator& acc, const HeadArgs& args) {
   const float cap = args.cap, rate = 2 * std::numbers::log2e_v<float> * args.inverse_cap;
 #pragma unroll
@@ -146,7 +146,8 @@ struct TileRow {
 };
 
 /// Stores a row's entry in a field of TileSums, unless the field is null.
-__device__ inline void store_sum(const HeadGemm& head, float* field, int row, int tile, float value) {
+__device__ inline void store_sum(const HeadGemm& head, float* field, int row, int tile,
+                                 float value) {
   if (field != nullptr && row < head.rows && threadIdx.x % 4 == 0)
     field[Index{row} * head.tiles + tile] = value;
 }

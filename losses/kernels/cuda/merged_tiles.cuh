@@ -15,7 +15,8 @@ class MergedTiles {
   /// `slots` are loaded already. They are not looked at if the head has no lists.
   __device__ MergedTiles(const HeadGemm& head, Index row, Slots<float> slots)
       : head_(head), first_(row * head.tiles), slots_(slots) {
-    rest.max = over_tiles(-infinity<float>(), Larger{}, [&](Index i) { return head.sums.origin[i]; });
+    rest.max =
+        over_tiles(-infinity<float>(), Larger{}, [&](Index i) { return head.sums.origin[i]; });
     soft_ = hard_ = moments(0);
     if (head.sums.sum[1] != nullptr) hard_ = moments(1);
     rest.soft_sum = soft_.first;
@@ -35,13 +36,13 @@ class MergedTiles {
     const Peak<float> slot = highest_slot();
     const bool slot_leads = slot.value >= rest.max;
     const float max = slot_leads ? slot.value : rest.max;
-    const Pair<float> sums =
-        shifted(soft ? soft_ : hard_, rest.max, max, inv_temperature) +
-        over_slots(Pair<float>{}, Add{}, [&](int i) {
-          const auto e = Prob<float>::from_log((slots_.logit[i] - max) * inv_temperature);
-          const bool leads = slot_leads && slots_.id[i] == slot.column;
-          return Pair<float>{leads ? e.log : e.value, e.times(e.log)};
-        });
+    const Pair<float> sums = shifted(soft ? soft_ : hard_, rest.max, max, inv_temperature) +
+                             over_slots(Pair<float>{}, Add{}, [&](int i) {
+                               const auto e =
+                                   Prob<float>::from_log((slots_.logit[i] - max) * inv_temperature);
+                               const bool leads = slot_leads && slots_.id[i] == slot.column;
+                               return Pair<float>{leads ? e.log : e.value, e.times(e.log)};
+                             });
     if (slot_leads) return {max, sums};
     // No column need lie at `max`, so the sum may be too small to have 1 taken from it.
     const float log_sum = logf(sums.first);
@@ -58,13 +59,15 @@ class MergedTiles {
     if (objective.smoothing > 0) {
       const float max = larger(rest.max, highest_slot().value);
       const auto below = [=](float z, float count, float depth) {
-        return z == -infinity<float>() ? Pair<float>{} : Pair<float>{count, count * (z - max) - depth};
+        return z == -infinity<float>() ? Pair<float>{}
+                                       : Pair<float>{count, count * (z - max) - depth};
       };
       const TileSums& sums = head_.sums;
       const Pair<float> finite =
-          over_tiles(Pair<float>{}, Add{}, [&](Index i) {
-            return below(sums.origin[i], sums.finite_columns[i], sums.depth[i]);
-          }) +
+          over_tiles(Pair<float>{}, Add{},
+                     [&](Index i) {
+                       return below(sums.origin[i], sums.finite_columns[i], sums.depth[i]);
+                     }) +
           over_slots(Pair<float>{}, Add{}, [&](int i) { return below(slots_.logit[i], 1, 0); });
       stats.finite_columns = finite.first;
       stats.mean_logit = max + finite.second / finite.first;

@@ -1,8 +1,9 @@
-// The logits of X · Wᵀ, for X [rows, H] and W [V, H] in bf16, quantized to 16 bits in an epilogue of
-// hopper_gemm.cuh. head_gemm.h says what else it finds, and why.
+// The logits of X · Wᵀ, for X [rows, H] and W [V, H] in bf16, quantized to 16 bits in an epilogue
+// of hopper_gemm.cuh. head_gemm.h says what else it finds, and why.
 //
-// Codes take half the registers of the logits, so a whole tile's can wait for the next tile's wgmma.
-// They are summed and sent then. Sums of the codes also make a row's probabilities add up to 1.
+// Codes take half the registers of the logits, so a whole tile's can wait for the next tile's
+// wgmma. They are summed and sent then. Sums of the codes also make a row's probabilities add up
+// to 1.
 
 #include <fusel/losses/kernels/cuda/head_epilogue.cuh>
 #include <fusel/losses/kernels/math/quantizer.h>
@@ -38,7 +39,8 @@ struct QuantizedRow : TileRow<Half> {
     for (int i = 0; i < 64; ++i)
       at(acc, i) = fmaf(finite_or_zero(max) - at(acc, i), args.to_depth, 1);
     const std::uint32_t deepest = deepest_of([&](int i) { return __float_as_uint(at(acc, i)); });
-    const bool usual = __uint_as_float(deepest) >= 1 && __uint_as_float(deepest) <= Quantizer::deepest;
+    const bool usual =
+        __uint_as_float(deepest) >= 1 && __uint_as_float(deepest) <= Quantizer::deepest;
     if (__all_sync(~0U, usual)) {
       quantizer = Quantizer::up_to(__uint_as_float(deepest));
     } else {
@@ -56,7 +58,8 @@ struct QuantizedRow : TileRow<Half> {
 
     // A NaN or +inf among the logits spoils the origin, and through it the row's sums.
     const bool spoilt = deepest > __float_as_uint(infinity<float>());
-    store_sum(head, head.sums.origin, this->row, tile, spoilt ? not_a_number<float>() : max * head.scale);
+    store_sum(head, head.sums.origin, this->row, tile,
+              spoilt ? not_a_number<float>() : max * head.scale);
     // The sign says whether any code is `none`.
     store_sum(head, head.sums.quantizer, this->row, tile, usual ? quantizer.step : -quantizer.step);
   }
@@ -74,7 +77,8 @@ struct QuantizedRow : TileRow<Half> {
     }
   }
 
-  __device__ void sum(const Codes& codes, const HeadArgs& args, int row, int tile, int which) const {
+  __device__ void sum(const Codes& codes, const HeadArgs& args, int row, int tile,
+                      int which) const {
     const HeadGemm& head = args.head;
     const float ratio = args.ratios[which];
     float sums[2]{}, moments[2]{};
@@ -90,9 +94,12 @@ struct QuantizedRow : TileRow<Half> {
 
   __device__ static void find_argmax(const Codes& codes, const HeadGemm& head, int row, int tile) {
     std::uint32_t least = 0xffff0000;
-    each_code(codes, [&](int i, std::uint32_t code) { least = min(least, code << 16 | column_offset(i)); });
+    each_code(codes, [&](int i, std::uint32_t code) {
+      least = min(least, code << 16 | column_offset(i));
+    });
     least = over_row(least + lane_column(), [](auto a, auto b) { return min(a, b); });
-    store_sum(head, head.sums.argmax, row, tile, static_cast<float>(tile * tile_columns + least % 256));
+    store_sum(head, head.sums.argmax, row, tile,
+              static_cast<float>(tile * tile_columns + least % 256));
   }
 
   __device__ void sum_depths(const Codes& codes, const HeadArgs& args, int row, int tile) const {
@@ -171,7 +178,8 @@ struct Quantized {
     if (job == 0 && head.out) send(0), send(1);
     if (job == 4 && head.out) send(2), send(3);
     if (job % 4 == 1 && head.sums.sum[which] != nullptr) upper.sum(codes, args, row, tile, which);
-    if (job % 4 == 3 && head.sums.sum[which] != nullptr) lower.sum(codes, args, row + 8, tile, which);
+    if (job % 4 == 3 && head.sums.sum[which] != nullptr)
+      lower.sum(codes, args, row + 8, tile, which);
     if (job == 2 && head.sums.depth != nullptr) {
       upper.sum_depths(codes, args, row, tile);
       lower.sum_depths(codes, args, row + 8, tile);

@@ -3,7 +3,6 @@
 #include <fusel/losses/kernels/head_gemm.h>
 #include <fusel/losses/kernels/math/quantizer.h>
 #include <fusel/losses/kernels/math/terms.h>
-#include <fusel/tensor/backend/cuda/cluster.cuh>
 #include <fusel/tensor/backend/cuda/group.cuh>
 
 namespace fusel::kernels {
@@ -23,7 +22,9 @@ class QuantizedLogits {
         unit_(1 / head.quantized_rate()) {}
 
   __device__ uint4* place(int tile) const { return codes_ + tile * 32 + Warp::lane(); }
-  __device__ BFloat16* entry(int column) const { return reinterpret_cast<BFloat16*>(codes_) + column; }
+  __device__ BFloat16* entry(int column) const {
+    return reinterpret_cast<BFloat16*>(codes_) + column;
+  }
 
   /// The last read is marked evict-first, which leaves L2 to the rows that will be read again.
   template <bool Last>
@@ -33,7 +34,9 @@ class QuantizedLogits {
 
   __device__ std::array<float, 8> decode(const Codes& tile) const {
     const auto pairs = bit_cast<std::array<std::uint32_t, 4>>(tile.pairs);
-    const auto code = [&](int k) { return k % 2 == 0 ? pairs[k / 2] & 0xffff : pairs[k / 2] >> 16; };
+    const auto code = [&](int k) {
+      return k % 2 == 0 ? pairs[k / 2] & 0xffff : pairs[k / 2] >> 16;
+    };
     std::array<float, 8> z;
 #pragma unroll
     for (int k = 0; k < 8; ++k) z[k] = finite_logit(tile, code(k));
@@ -61,31 +64,29 @@ class QuantizedLogits {
   float unit_;
 };
 
-/// As much of a Team (row_program.h) as is needed once the tiles' sums are known. Each block of a
-/// cluster streams its own tiles of the row from device memory. `Full` says that there is a teacher.
+/// As much of a Team (row_program.h) as is needed once the tiles' sums are known. It is one block,
+/// which streams the row from device memory. `Full` says that there is a teacher.
 template <bool Full>
 class QuantizedTeam {
  public:
-  __device__ QuantizedTeam(const HeadGemm& student, const HeadGemm& teacher, Index row, int blocks)
-      : student_(student, row),
-        teacher_(teacher, row),
-        begin_(student.tiles * block_in_cluster() / blocks),
-        end_(student.tiles * (block_in_cluster() + 1) / blocks) {}
+  __device__ QuantizedTeam(const HeadGemm& student, const HeadGemm& teacher, Index row)
+      : student_(student, row), teacher_(teacher, row), tiles_(student.tiles) {}
 
   __device__ static ThreadBlock group() { return {}; }
-  __device__ static bool reports() { return block_in_cluster() == 0 && threadIdx.x == 0; }
+  __device__ static bool reports() { return threadIdx.x == 0; }
+  __device__ Pair<float> at(int column) const { return {student_.at(column), teacher_.at(column)}; }
 
-  /// Gives this thread's part of Σ f(z, t).
+  /// Sums the values and the slopes of the Terms f(z, t).
   template <class F>
   __device__ Pair<float> sum(F f) const {
     Pair<float> total{};
     each_tile<false>([&](int, const Pack& z, const Pack& t) {
-      Pair<float> own = f(z[0], t[0]);
-#pragma unroll
-      for (int k = 1; k < 8; ++k) own = own + f(z[k], t[k]);
-      total = total + own;
+      total = total + Tile<float, 8>{0, 0, 8}.fold(Pair<float>{}, Add{}, [&](int k) {
+        const auto [value, slope] = f(z[k], t[k]);
+        return Pair<float>{value, slope};
+      });
     });
-    return total;
+    return ThreadBlock::all(total, Add{});
   }
 
   template <class Slope, class F>
@@ -102,29 +103,29 @@ class QuantizedTeam {
     });
   }
 
-  __device__ bool owns(int column) const {
-    return begin_ * HeadGemm::tile_columns <= column && column < end_ * HeadGemm::tile_columns;
+  __device__ static bool owns(int column) { return column >= 0; }
+  __device__ void patch(int column, float value) const {
+    *student_.entry(column) = BFloat16(value);
   }
-  __device__ void patch(int column, float value) const { *student_.entry(column) = BFloat16(value); }
 
  private:
   using Pack = std::array<float, 8>;
 
-  /// Calls f(tile, z, t), with the next tile's loads in flight. The last pass goes backwards, so that
-  /// it starts with what an earlier one has left in L2.
+  /// Calls f(tile, z, t), with the next tile's loads in flight. The last pass goes backwards, so
+  /// that it starts with what an earlier one has left in L2.
   template <bool Last, class F>
   __device__ void each_tile(F f) const {
-    const int warps = blockDim.x / 32, count = end_ - begin_;
-    const auto tile_of = [&](int i) { return Last ? end_ - 1 - i : begin_ + i; };
+    const int warps = blockDim.x / 32;
+    const auto tile_of = [&](int i) { return Last ? tiles_ - 1 - i : i; };
     QuantizedLogits::Codes student{}, teacher{};
     const auto request = [&](int i) {
-      if (i >= count) return;
+      if (i >= tiles_) return;
       student = student_.load<Last>(tile_of(i));
       if (Full) teacher = teacher_.load<Last>(tile_of(i));
     };
     request(threadIdx.x / 32);
 #pragma unroll 1
-    for (int i = threadIdx.x / 32; i < count; i += warps) {
+    for (int i = threadIdx.x / 32; i < tiles_; i += warps) {
       const Pack z = student_.decode(student), t = Full ? teacher_.decode(teacher) : Pack{};
       request(i + warps);
       f(tile_of(i), z, t);
@@ -132,7 +133,7 @@ class QuantizedTeam {
   }
 
   QuantizedLogits student_, teacher_;
-  int begin_, end_;
+  int tiles_;
 };
 
 }  // namespace fusel::kernels

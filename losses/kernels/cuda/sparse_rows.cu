@@ -1,10 +1,11 @@
-// The kernels before and after the GEMM of head_gemm.h, for labels, a top k or log_probs(). Each has
-// a block for every row.
+// The kernels before and after the GEMM of head_gemm.h, for labels, a top k or log_probs(). Each
+// has a block for every row.
 
 #include <fusel/losses/kernels/cuda/merged_tiles.cuh>
 #include <fusel/losses/kernels/cuda/quantized_team.cuh>
 #include <fusel/losses/kernels/math/log_probs_row.h>
 #include <fusel/losses/kernels/math/row_program.h>
+#include <fusel/tensor/backend/cuda/cluster.cuh>
 
 namespace fusel::kernels {
 namespace {
@@ -20,13 +21,16 @@ __device__ Slots<float> shared_slots(const RowLoss& loss) {
   return {memory, loss.top_k.k};
 }
 
-/// A Team (row_program.h) over a row of exponentials. The gradient outside the slots is r · E for one
-/// number r, so write() only has to find r, and patch() makes the same true of the slots.
+/// A Team (row_program.h) over a row of exponentials. The gradient outside the slots is r · E for
+/// one number r, so write() only has to find r, and patch() makes the same true of the slots.
 class ExpTeam {
  public:
   /// `origin` is the highest of the row's tiles.
   __device__ ExpTeam(const HeadGemm& head, RowId id, float origin)
-      : head_(head), row_(id.chunk), out_(static_cast<BFloat16*>(head.out[id].data)), origin_(origin) {}
+      : head_(head),
+        row_(id.chunk),
+        out_(static_cast<BFloat16*>(head.out[id].data)),
+        origin_(origin) {}
 
   __device__ static ThreadBlock group() { return {}; }
   __device__ static bool reports() { return threadIdx.x == 0; }
@@ -50,8 +54,8 @@ class ExpTeam {
   __device__ void patch(int column, float value) const { out_[column] = BFloat16(value / r_); }
 
  private:
-  /// Multiplies each tile by factor_of(tile). As a rule all factors are 1, and it touches nothing; a
-  /// power of 2 adds no rounding.
+  /// Multiplies each tile by factor_of(tile). As a rule all factors are 1, and it touches nothing;
+  /// a power of 2 adds no rounding.
   template <class F>
   __device__ void rescale(F factor_of) const {
     for (int first = threadIdx.x / 32 * 32; first < head_.tiles; first += threads) {
@@ -122,7 +126,7 @@ __global__ void __launch_bounds__(threads)
   const MergedTiles sums(head, row, slots);
   auto team = [&] {
     if constexpr (Quantized) {
-      return QuantizedTeam<false>(head, head, row, 1);
+      return QuantizedTeam<false>(head, head, row);
     } else {
       return ExpTeam(head, context.id, sums.rest.max);
     }
@@ -131,8 +135,8 @@ __global__ void __launch_bounds__(threads)
     const int argmax = loss.log_probs.values ? sums.argmax() : -1;
     return finish_log_probs(team, loss, context.id, slots, sums.entropy(true), argmax);
   }
-  const GradCoefficients<float> coefs = solve_sparse_row(
-      team, ThreadBlock{}, loss, context, slots, sums.rest, sums.stats(loss.objective));
+  const GradCoefficients<float> coefs = solve_sparse_row(team, ThreadBlock{}, loss, context, slots,
+                                                         sums.rest, sums.stats(loss.objective));
   if (loss.gradient) write_sparse_gradient(team, loss, context, slots, coefs);
 #endif
 }

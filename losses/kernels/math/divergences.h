@@ -90,7 +90,9 @@ struct ReverseKl {
 
 /// f = ½ |p - q|, and s = ½ q · sign(q - p), which is 0 where they are equal.
 struct TotalVariation {
-  static constexpr DivergenceTraits traits() { return {.name = "total_variation", .slope_jumps = true}; }
+  static constexpr DivergenceTraits traits() {
+    return {.name = "total_variation", .slope_jumps = true};
+  }
 
   template <class T>
   FUSEL_HD Term<T> operator()(Prob<T> p, Prob<T> q) const {

@@ -19,7 +19,8 @@ struct Quantizer {
   static constexpr std::uint32_t none = 0xffff;
 
   /// A code is worth this many units in the last place of y. It is a power of 2, but as a float the
-  /// compiler cannot know that. It then emits one multiply-add where a shift and an add would be two.
+  /// compiler cannot know that. It then emits one multiply-add where a shift and an add would be
+  /// two.
   float step;
 
   /// The finest one that gives `depth` a code below `none`.
@@ -32,7 +33,8 @@ struct Quantizer {
   /// The code is the upper half of the result. It rounds up, so only the maximum gets 0.
   FUSEL_HD std::uint32_t encode(float y) const {
     const float ulp = 0x1p16F * bit_cast<float>(2 * one - bit_cast<std::uint32_t>(step));  // ÷ step
-    const auto unit = static_cast<std::uint32_t>(ulp), up = static_cast<std::uint32_t>(0x1p16F - ulp);
+    const auto unit = static_cast<std::uint32_t>(ulp),
+               up = static_cast<std::uint32_t>(0x1p16F - ulp);
     return bit_cast<std::uint32_t>(y) * unit + (-(one * unit) | up);
   }
 

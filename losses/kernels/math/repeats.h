@@ -1,6 +1,6 @@
 #pragma once
 
-#include <fusel/tensor/backend/portable.h>
+#include <fusel/tensor/backend/math.h>
 
 namespace fusel::kernels {
 
@@ -29,30 +29,35 @@ struct Repeats {
   FUSEL_HD void find(Group group, const int* ids) const {
     int* const table = link + count;
     const int size = 2 * count;
-    const auto each_id = [&](auto f) {
-      FUSEL_ROLLED
-      for (int i = group.lane(); i < count; i += group.lanes()) {
-        if (ids[i] >= 0) f(i);
-      }
-      group.sync();
-    };
     FUSEL_ROLLED
     for (int i = group.lane(); i < count; i += group.lanes())
       link[i] = i, table[2 * i] = table[2 * i + 1] = -1;
     group.sync();
-    // An entry belongs to the first id that comes to it, and holds a place of that id.
-    const auto entry_of = [&](int i) {
+    // An entry belongs to the first id that comes to it, and holds the least place of that id so
+    // far.
+    const auto insert = [&](int i) {
       const std::uint32_t hash = static_cast<std::uint32_t>(ids[i]) * 0x9e3779b1U;
-      for (auto at = static_cast<int>(std::uint64_t{hash} * size >> 32);; at = at + 1 < size ? at + 1 : 0) {
+      for (auto at = static_cast<int>(std::uint64_t{hash} * size >> 32);;
+           at = at + 1 < size ? at + 1 : 0) {
         const int held = claim(table + at, i);
-        if (held < 0 || ids[held] == ids[i]) return table + at;
+        if (held < 0) return i;
+        if (ids[held] != ids[i]) continue;
+        keep_least(table + at, i);
+        return held;
       }
     };
-    each_id([&](int i) { keep_least(entry_of(i), i); });
-    each_id([&](int i) {
-      const int least = claim(entry_of(i), i);
+    int repeated = 0;
+    FUSEL_ROLLED
+    for (int i = group.lane(); i < count; i += group.lanes())
+      repeated += ids[i] >= 0 && insert(i) != i;
+    group.sync();
+    if (group.all(repeated, Add{}) == 0) return;
+    FUSEL_ROLLED
+    for (int i = group.lane(); i < count; i += group.lanes()) {
+      const int least = ids[i] >= 0 ? insert(i) : i;
       if (least < i) link[i] = least, keep_greatest(link + least, i);
-    });
+    }
+    group.sync();
   }
 
  private:

@@ -163,7 +163,8 @@ struct FullRow {
     return {objective, q.max, std::log(hard_sum), at_label.first, stats};
   }
 
-  FUSEL_HD void report_loss(const RowLoss& args, const RowContext<T>& context, T sum_of_terms) const {
+  FUSEL_HD void report_loss(const RowLoss& args, const RowContext<T>& context,
+                            T sum_of_terms) const {
     report(args, context, hard(args.objective).loss, sum_of_terms + nan_if_any(args, q, p), stats);
   }
 

@@ -45,7 +45,8 @@ FUSEL_HD Peak<T> row_peak(Team& team) {
 
 /// With u = (z - max) / T, and others = Σ exp(u) over all columns but the one at `max`:
 ///
-///   log_sum = log1p(others),   log q = u - log_sum,   entropy = log_sum - Σ exp(u) · u / (1 + others)
+///   log_sum = log1p(others),   log q = u - log_sum,   entropy = log_sum - Σ exp(u) · u / (1 +
+///   others)
 ///
 /// Leaving that column's 1 out of the sum keeps all three exact for a confident row.
 template <class T>
@@ -55,7 +56,9 @@ struct Entropy {
   FUSEL_HD Entropy(T max, T log_sum, T value) : max(max), log_sum(log_sum), value(value) {}
   /// `sums` has `others` and Σ exp(u) · u.
   FUSEL_HD Entropy(T max, Pair<T> sums)
-      : max(max), log_sum(std::log1p(sums.first)), value(log_sum - sums.second / (1 + sums.first)) {}
+      : max(max),
+        log_sum(std::log1p(sums.first)),
+        value(log_sum - sums.second / (1 + sums.first)) {}
 };
 
 template <class T, class Team>

@@ -35,7 +35,7 @@ struct Slots {
   int k;
   double* stored;                 // These are the teacher's log-probabilities as it gave them.
   T *logprob, *logit, *gradient;  // `logprob` is summed over the slots of one id.
-  int* id;  // It is -1 for an empty slot, and for a repeat of an earlier one.
+  int* id;                        // It is -1 for an empty slot, and for a repeat of an earlier one.
   Repeats repeats;
 
   static constexpr std::size_t bytes(int k) {

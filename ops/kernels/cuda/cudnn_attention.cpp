@@ -4,6 +4,9 @@
 // cuDNN compiles a kernel for each shape, which takes up to a second. So only a batch of whole rows
 // whose length is a multiple of 128 gets a graph of its own shape. Any other takes a ragged graph,
 // whose sizes are rounded up to powers of two, and whose true lengths and offsets are data.
+//
+// A ragged backward can be wrong without a word, as that of cuDNN 9.14 is on Hopper for heads wider
+// than 128. So each is tried once on a few short documents before it is trusted.
 
 #include <fusel/ops/detail/attention.h>
 #include <fusel/tensor/backend/cuda/api.h>
@@ -21,6 +24,7 @@
 #include <bit>
 #include <map>
 #include <mutex>
+#include <numeric>
 
 void* cudnn_frontend::cudnn_dlhandle = nullptr;
 
@@ -61,12 +65,15 @@ struct Key {
   Int window;               // It is 0 for none.
   float scale;
   bool ragged, differentiable, deterministic;
+  bool padded_statistics = !ragged;  // Whether they have `time` entries for every sequence.
 
   auto operator<=>(const Key&) const = default;
 };
 
 struct Graphs {
   Graph forward, backward;
+  std::once_flag tried;
+  bool wrong = false;
 };
 
 // These are never destroyed, as at exit CUDA may be gone first.
@@ -156,8 +163,9 @@ class Builder {
     // Backward reads statistics rightly only if they are token-major when ragged, and else
     // head-major.
     if (id == statistics) node->set_data_type(fe::DataType_t::FLOAT);
-    if (id == statistics && !key_.ragged) node->set_stride({key_.time * token, key_.time, 1, 1});
-    if (key_.ragged)
+    const bool padded = id == statistics && key_.padded_statistics;
+    if (padded) node->set_stride({key_.time * token, key_.time, 1, 1});
+    if (key_.ragged && !padded)
       node->set_ragged_offset(list(is_kv              ? kv_offsets
                                    : is_q             ? q_offsets
                                    : id == statistics ? statistics_offsets
@@ -175,12 +183,17 @@ class Builder {
 };
 
 /// Both are null if cuDNN has no kernel for either.
-const Graphs& graphs_for(const Key& key) {
+Graphs& graphs_for(const Key& key) {
+  const std::scoped_lock lock(mutex);
   if (const auto found = cache.find(key); found != cache.end()) return found->second;
+  const runtime::DeviceScope scope(Device::cuda(key.device));
   cudnnHandle_t handle = handle_for(Device::cuda(key.device));
-  Graphs graphs{Builder(key).forward(handle), nullptr};
-  if (graphs.forward && key.differentiable) graphs.backward = Builder(key).backward(handle);
-  return cache[key] = graphs.backward || !key.differentiable ? graphs : Graphs{};
+  const Graph backward = key.differentiable ? Builder(key).backward(handle) : nullptr;
+  const Graph forward = backward || !key.differentiable ? Builder(key).forward(handle) : nullptr;
+  Graphs& graphs = cache[key];
+  graphs.forward = forward;
+  graphs.backward = forward ? backward : nullptr;
+  return graphs;
 }
 
 class Plan : public FlashAttention {
@@ -205,7 +218,8 @@ class Plan : public FlashAttention {
     Pointers pointers{{out, result.data_ptr()}};
     Tensor sums;
     if (key_.differentiable) {
-      sums = empty({key_.tokens, key_.heads}, DType::f32, result.device());
+      const Int entries = key_.padded_statistics ? key_.sequences * key_.time : key_.tokens;
+      sums = empty({entries, key_.heads}, DType::f32, result.device());
       pointers[statistics] = sums.data_ptr();
     }
     execute(graphs_.forward, inputs, pointers);
@@ -248,6 +262,40 @@ Int power_of_two_from(Int size) {
   return static_cast<Int>(std::bit_ceil(static_cast<std::uint64_t>(size)));
 }
 
+/// The key of a ragged graph for these documents, which fill `exact`'s rows.
+Key ragged_key(Key exact, const std::vector<Int>& documents, bool padded_statistics) {
+  Key key = exact;
+  key.ragged = true;
+  key.padded_statistics = padded_statistics;
+  key.sequences = power_of_two_from(std::ssize(documents));
+  key.time = std::max<Int>(128, power_of_two_from(exact.time));
+  key.tokens = key.differentiable ? exact.sequences * key.time : 0;  // Forward needs no such bound.
+  // These two take memory by sequences × time, which is worth a few more graphs.
+  if (padded_statistics || key.deterministic)
+    key.time = std::max<Int>(128, power_of_two_from(std::ranges::max(documents)));
+  if (key.window >= key.time) key.window = 0;
+  return key;
+}
+
+bool is_wrong(const Key& key, Graphs& graphs, AttentionProblem trial) {
+  if (!key.ragged || !key.differentiable) return false;
+  std::call_once(graphs.tried, [&] {
+    // Odd lengths end within cuDNN's tiles, where the next document begins.
+    trial.documents.clear();
+    for (const Int percent : {48, 1, 17, 31}) {
+      if (std::ssize(trial.documents) < key.sequences)
+        trial.documents.push_back(
+            std::min(key.time - 1, std::min<Int>(key.tokens, 512) * percent / 100) | 1);
+    }
+    trial.batch = 1;
+    trial.time = std::reduce(trial.documents.begin(), trial.documents.end());
+    trial.window = key.window > 0 ? std::min(key.window, trial.time) : trial.time;
+    graphs.wrong = !has_right_gradients(Plan(key, graphs, trial.documents), trial, key.q_stride,
+                                        key.kv_stride);
+  });
+  return graphs.wrong;
+}
+
 }  // namespace
 
 void* open_cudnn() {
@@ -276,24 +324,21 @@ std::shared_ptr<const FlashAttention> FlashAttention::plan(const AttentionProble
                   .deterministic = differentiable && deterministic()};
   const std::vector<Int> documents =
       p.documents.empty() ? std::vector<Int>(p.batch, p.time) : p.documents;
-  Key ragged = exact;
-  ragged.ragged = true;
-  ragged.sequences = power_of_two_from(std::ssize(documents));
-  ragged.time = std::max<Int>(128, power_of_two_from(p.time));
-  ragged.tokens = differentiable ? p.batch * ragged.time : 0;  // Forward needs no such bound.
-
-  // Some GPUs have no ragged backward, and whole rows can do without it.
   const bool whole_rows = std::ssize(documents) == p.batch;
   std::vector<Key> keys;
-  if (!whole_rows || p.time % 128 != 0) keys.push_back(ragged);
-  if (whole_rows) keys.push_back(exact);
-  const std::scoped_lock lock(mutex);
-  const runtime::DeviceScope scope(p.device);
+  if (!whole_rows || p.time % 128 != 0)
+    keys.push_back(ragged_key(exact, documents, std::getenv("TUNE_PADDED") != nullptr));
+  // Some GPUs have no backward with ragged statistics. Whole rows can do without a ragged graph.
+  keys.push_back(whole_rows ? exact : ragged_key(exact, documents, true));
+  std::string cause = "cuDNN has no kernel for this call on this GPU";
   for (const Key& key : keys) {
-    if (const Graphs& graphs = graphs_for(key); graphs.forward)
-      return std::make_shared<Plan>(key, graphs, documents);
+    Graphs& graphs = graphs_for(key);
+    if (!graphs.forward) continue;
+    if (!is_wrong(key, graphs, p)) return std::make_shared<Plan>(key, graphs, documents);
+    cause = fmt::format("cuDNN {} gives wrong gradients for packed rows with heads of {}",
+                        fe::detail::get_backend_version_string(), p.head_dim);
   }
-  warn_of_missing_cudnn("cuDNN has no kernel for this call on this GPU");
+  warn_of_missing_cudnn(cause);
   return nullptr;
 }
 

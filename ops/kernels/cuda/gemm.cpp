@@ -10,7 +10,7 @@
 #include <array>
 #include <map>
 #include <mutex>
-#include <span>
+#include <vector>
 
 namespace fusel::kernels {
 namespace {
@@ -67,6 +67,47 @@ cublasLtMatrixLayoutOpaque_t layout(const Matrix& x, Index rows, Index cols) {
   return result;
 }
 
+constexpr std::size_t lt_workspace = 64 << 10;
+
+/// A GEMM as cuBLASLt describes it.
+struct LtGemm {
+  cublasLtMatrixLayoutOpaque_t a, b, c;
+  cublasLtMatmulDescOpaque_t matmul{};
+
+  LtGemm(const Gemm& g, const void* bias)
+      : a(layout(g.a, g.m, g.k)), b(layout(g.b, g.k, g.n)), c(layout(g.c, g.m, g.n)) {
+    check(cublasLtMatmulDescInit(&matmul, CUBLAS_COMPUTE_32F, CUDA_R_32F));
+    const auto set = [&](cublasLtMatmulDescAttributes_t what, auto value) {
+      check(cublasLtMatmulDescSetAttribute(&matmul, what, static_cast<const void*>(&value),
+                                           sizeof value));
+    };
+    set(CUBLASLT_MATMUL_DESC_TRANSA, operation(g.b));
+    set(CUBLASLT_MATMUL_DESC_TRANSB, operation(g.a));
+    if (bias == nullptr) return;
+    set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
+    set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias);
+  }
+
+  /// The kernels that could run it, from the best down.
+  std::vector<cublasLtMatmulHeuristicResult_t> rank(cublasLtHandle_t handle) {
+    const std::uint32_t unsplit =
+        CUBLASLT_REDUCTION_SCHEME_NONE;  // parts of a sum might be rounded
+    cublasLtMatmulPreferenceOpaque_t limits;
+    check(cublasLtMatmulPreferenceInit(&limits));
+    const auto limit = [&](cublasLtMatmulPreferenceAttributes_t what, auto value) {
+      check(cublasLtMatmulPreferenceSetAttribute(&limits, what, &value, sizeof value));
+    };
+    limit(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, lt_workspace);
+    limit(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, unsplit);
+    std::vector<cublasLtMatmulHeuristicResult_t> ranked(8);
+    int found = 0;  // It stays 0 on failure.
+    cublasLtMatmulAlgoGetHeuristic(handle, &matmul, &b, &a, &c, &c, &limits,
+                                   static_cast<int>(ranked.size()), ranked.data(), &found);
+    ranked.resize(found);
+    return ranked;
+  }
+};
+
 /// Runs the first of the kernels that cuBLASLt ranks for which `accept(algorithm)` holds, and says
 /// whether there was one. beta multiplies `addend`, which may be c itself.
 template <class Accept>
@@ -77,42 +118,25 @@ bool multiply_lt(Stream stream, const Gemm& g, const void* bias, const void* add
     if (reinterpret_cast<std::uintptr_t>(data) % 256 != 0) return false;  // The ranking assumes so.
   }
   auto* const handle = reinterpret_cast<cublasLtHandle_t>(handle_for(stream));
-  auto a = layout(g.a, g.m, g.k), b = layout(g.b, g.k, g.n), c = layout(g.c, g.m, g.n);
+  LtGemm lt(g, bias);
 
-  cublasLtMatmulDescOpaque_t matmul;
-  check(cublasLtMatmulDescInit(&matmul, CUBLAS_COMPUTE_32F, CUDA_R_32F));
-  const auto set = [&](cublasLtMatmulDescAttributes_t what, auto value) {
-    check(cublasLtMatmulDescSetAttribute(&matmul, what, static_cast<const void*>(&value),
-                                         sizeof value));
+  // A ranking takes 160 µs, which is thirty times a GEMM of decoding, so it is kept.
+  const auto form = [](const Matrix& x) {
+    return std::tuple(x.base.dtype, x.transposed, x.leading);
   };
-  set(CUBLASLT_MATMUL_DESC_TRANSA, operation(g.b));
-  set(CUBLASLT_MATMUL_DESC_TRANSB, operation(g.a));
-  if (bias != nullptr) {
-    set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
-    set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias);
-  }
+  auto key = std::tuple(stream.device().index(), g.m, g.n, g.k, form(g.a), form(g.b), form(g.c),
+                        bias != nullptr);
+  static auto& rankings = *new std::map<decltype(key), decltype(lt.rank(handle))>;
+  if (rankings.size() > 4096) rankings.clear();
+  if (!rankings.contains(key)) rankings[key] = lt.rank(handle);
 
-  const std::size_t room = 64 << 10;
-  const std::uint32_t unsplit = CUBLASLT_REDUCTION_SCHEME_NONE;  // parts of a sum might be rounded
-  cublasLtMatmulPreferenceOpaque_t limits;
-  check(cublasLtMatmulPreferenceInit(&limits));
-  const auto limit = [&](cublasLtMatmulPreferenceAttributes_t what, auto value) {
-    check(cublasLtMatmulPreferenceSetAttribute(&limits, what, &value, sizeof value));
-  };
-  limit(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, room);
-  limit(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, unsplit);
-
-  std::array<cublasLtMatmulHeuristicResult_t, 8> ranked{};
-  int found = 0;  // stays 0 on failure
-  cublasLtMatmulAlgoGetHeuristic(handle, &matmul, &b, &a, &c, &c, &limits, ranked.size(),
-                                 ranked.data(), &found);
-  for (const auto& way : std::span(ranked).first(found)) {
+  for (const auto& way : rankings[key]) {
     if (!accept(way.algo)) continue;
     const auto alpha = static_cast<float>(g.alpha), beta = static_cast<float>(g.beta);
-    const Storage scratch(room, stream.device());
-    check(cublasLtMatmul(handle, &matmul, &alpha, g.b.base.data, &b, g.a.base.data, &a, &beta,
-                         addend, &c, g.c.base.data, &c, &way.algo, scratch.data, room,
-                         runtime::handle(stream)));
+    const Storage scratch(lt_workspace, stream.device());
+    check(cublasLtMatmul(handle, &lt.matmul, &alpha, g.b.base.data, &lt.b, g.a.base.data, &lt.a,
+                         &beta, addend, &lt.c, g.c.base.data, &lt.c, &way.algo, scratch.data,
+                         lt_workspace, runtime::handle(stream)));
     return true;
   }
   return false;
@@ -133,7 +157,7 @@ bool add_in_better_tiles(Stream stream, const Gemm& g) {
   });
 }
 
-std::mutex mutex;  // It guards the handles.
+std::mutex mutex;  // It guards the handles and the rankings.
 
 }  // namespace
 

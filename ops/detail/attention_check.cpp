@@ -1,0 +1,65 @@
+#include <fusel/autograd/tape.h>
+#include <fusel/ops/arithmetic.h>
+#include <fusel/ops/detail/attention.h>
+#include <fusel/ops/reduce.h>
+#include <fusel/tensor/detail/impl.h>
+#include <fusel/tensor/factories.h>
+
+#include <algorithm>
+#include <cmath>
+#include <future>
+#include <random>
+
+namespace fusel {
+namespace {
+
+/// [1, time, heads, head_dim] with a deviation of 1, in tokens that are `stride` apart.
+Tensor drawn_heads(std::minstd_rand& random, const AttentionProblem& p, std::int64_t heads,
+                   std::int64_t stride) {
+  std::vector<float> values(p.time * stride);
+  std::uniform_real_distribution<float> uniform(-std::numbers::sqrt3_v<float>,
+                                                std::numbers::sqrt3_v<float>);
+  for (float& value : values) value = uniform(random);
+  return alias(from_vector(values).to(p.device).to(p.dtype), {1, p.time, heads, p.head_dim},
+               {p.time * stride, stride, p.head_dim, 1});
+}
+
+bool compare_gradients(const FlashAttention& plan, const AttentionProblem& p, std::int64_t q_stride,
+                       std::int64_t kv_stride) {
+  std::minstd_rand
+      random;  // NOLINT(bugprone-random-generator-seed): the user's draws stay as they are.
+  const auto drawn = [&] {
+    return Qkv{drawn_heads(random, p, p.heads, q_stride),
+               drawn_heads(random, p, p.kv_heads, kv_stride),
+               drawn_heads(random, p, p.kv_heads, kv_stride)};
+  };
+  const Qkv inputs = drawn(), grads = drawn();
+  // Scores far from 1 would make the gradients cancel.
+  inputs.q.mul_(std::clamp(1 / std::abs(p.scale * std::sqrt(p.head_dim)), 1e-2, 1e2));
+  const Tensor upstream = drawn_heads(random, p, p.heads, p.heads * p.head_dim),
+               out = empty_like(upstream);
+  plan.backward(inputs, out, plan.forward(inputs, out), upstream, grads);
+
+  std::vector<Tensor> wide;
+  for (const Tensor& x : {inputs.q, inputs.k, inputs.v})
+    wide.push_back(x.to(DType::f32).requires_grad_());
+  const std::vector<Tensor> exact = grad(tiled_attention(wide[0], wide[1], wide[2], p), wide,
+                                         {.grad_output = upstream.to(DType::f32)});
+  // Rounding gives errors of 3e-3, and the faults that we have seen 0.1 or more.
+  return std::ranges::equal(
+      std::array{grads.q, grads.k, grads.v}, exact, [](const Tensor& a, const Tensor& b) {
+        return norm(a.to(DType::f32) - b).item<double>() <= 0.03 * norm(b).item<double>();
+      });
+}
+
+}  // namespace
+
+bool has_right_gradients(const FlashAttention& plan, const AttentionProblem& problem,
+                         std::int64_t q_stride, std::int64_t kv_stride) {
+  // A thread of its own is outside any NoGrad, checkpoint() or backward pass of the caller's.
+  return std::async(std::launch::async,
+                    [&] { return compare_gradients(plan, problem, q_stride, kv_stride); })
+      .get();
+}
+
+}  // namespace fusel
