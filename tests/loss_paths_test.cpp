@@ -108,6 +108,51 @@ TEST_P(LossPath, BiasSoftcapAndMetricsStayOnTheExponentials) {
   }
 }
 
+TEST_P(LossPath, ABiasMayMaskWholeTilesByAnyAmount) {
+  for (const double mask : {-1e4, -1e10, -1e30, -3.38e38, -inf}) {
+    Values bias(600, mask);
+    bias[0] = bias[3] = bias[599] = 0.5;
+    Head head = weight_of(Values(600, 1));
+    head.bias = leaf(floats(bias, {600}, DType::bf16));
+    for (const double temperature : {1.0, 0.7}) {
+      SCOPED_TRACE(mask);
+      check({head, top({0, 3}, {0.5, 0.25}), {.temperature = temperature, .metrics = true}});
+    }
+    check({head, {}, {.labels = labels(3)}});
+  }
+}
+
+TEST_P(LossPath, RowsWithOneFactorRoundNoCommonErrorIntoTheBias) {
+  Head head = weight_of({1, 2, 3});
+  head.bias = leaf(zeros({3}, DType::f32, device));
+  // This upstream lies halfway between two numbers of bf16.
+  const double upstream = 1 + 0x1p-8;
+  const auto gradient = [&](double factor) {
+    const LossOptions options{.reduction = Reduction::none, .chunk_rows = rows};
+    return grad(sum(cross_entropy(head, labels(1), options).value) * factor, {head.bias})[0];
+  };
+  EXPECT_TRUE(close(gradient(upstream) / upstream, values(gradient(1)), 1e-4));
+}
+
+TEST_P(LossPath, AnEmptySlotIgnoresAnUpstreamThatIsNotFinite) {
+  const Tensor empty_slot = unsqueeze(arange(rows, DType::i64, device) == 7, 1);
+  for (const auto& [chunk_rows, frozen] : {std::pair{128, false}, {rows, false}, {128, true}}) {
+    Head head = head_of({1, 2, 3});
+    head.weight.requires_grad_(!frozen);
+    const Tensors leaves = frozen ? Tensors{head.hidden} : Tensors{head.hidden, head.weight};
+    const auto gradients = [&](double upstream) {
+      return grad(
+          log_probs(head, where(empty_slot, -1, unsqueeze(labels(1), 1)),
+                    {.chunk_rows = chunk_rows})
+              .values,
+          leaves,
+          {.grad_output = where(empty_slot, upstream, ones({rows, 1}, DType::f32, device))});
+    };
+    const Tensors found = gradients(not_a_number), clean = gradients(0);
+    for (std::size_t i = 0; i < leaves.size(); ++i) EXPECT_EQ(values(found[i]), values(clean[i]));
+  }
+}
+
 TEST_P(LossPath, TheFirstOfEqualLogitsIsTheArgmax) {
   Values z(600, -3);
   for (const int column : {599, 340, 333, 270, 263}) z[column] = 5;

@@ -126,6 +126,8 @@ TEST(LossPlan, BackwardRecomputesOnlyWhereScalingWouldBeInexact) {
 TEST(LossPlan, EachRowsLossTakesNoFourthGemmInOneChunkOrOnAFrozenHead) {
   const Plan whole = plan(head(), {}, {.reduction = Reduction::none, .chunk_rows = num_rows});
   EXPECT_TRUE(whole.keeps_chunk && !whole.recompute);
+  const Head few{shaped({200, 8}), shaped({9, 8})};
+  EXPECT_FALSE(plan(few, {}, {.reduction = Reduction::none}).keeps_chunk);
   for (const std::int64_t k : {1, 2}) {
     losses::Problem problem =
         losses::log_probs_problem(head(), shaped({num_rows, k}, DType::i64), {});

@@ -2,6 +2,8 @@
 #include <fusel/losses/detail/head.h>
 #include <fusel/losses/kernels/bookkeeping.h>
 #include <fusel/losses/kernels/head_gemm.h>
+#include <fusel/ops/arithmetic.h>
+#include <fusel/ops/copies.h>
 #include <fusel/ops/detail/raw.h>
 #include <fusel/ops/views.h>
 #include <fusel/tensor/backend/launch.h>
@@ -101,7 +103,11 @@ void HeadGradients::add(Chunk chunk, const Tensor& row_factors) {
   }
   if (row_factors.defined() && grads_.weight.defined())
     move_rows({nullptr, 0, chunk.count}, head_.hidden, head_.hidden, true, row_factors);
-  if (row_factors.defined() && grads_.bias.defined()) bias_factors_.copy_(row_factors);
+  if (row_factors.defined() && grads_.bias.defined()) {
+    // The rows' factors are often alike, and so their roundings would not average out.
+    const Tensor high = row_factors.to(bias_factors_.dtype());
+    bias_factors_ = stack({high, (row_factors - high).to(high.dtype())});
+  }
   const Tensor grad = first_rows(grad_logits_, chunk.count), high = grad.to(head_.weight.dtype());
   add_gemms(high, chunk.first == 0, false);
   if (grad.dtype() != high.dtype()) add_gemms(high.copy_(grad.add_(high, -1)), false, true);
@@ -117,8 +123,10 @@ void HeadGradients::add_gemms(const Tensor& grad, bool first_chunk, bool low_hal
       gemm_into(first_rows(grad_hidden_, rows), g, part(head_.weight), factor_,
                 first > 0 || low_half ? 1 : 0);
     }
-    if (grads_.bias.defined())
-      gemm_into(unsqueeze(part(grads_.bias), 0), narrow(bias_factors_, 1, 0, rows), g, factor_, 1);
+    for (Index half = 0; grads_.bias.defined() && half < bias_factors_.size(0); ++half) {
+      const Tensor factors = narrow(narrow(bias_factors_, 0, half, 1), 1, 0, rows);
+      gemm_into(unsqueeze(part(grads_.bias), 0), factors, g, factor_, 1);
+    }
     // A sum in 16 bits would lose more by another rounding than the low half holds.
     if (grads_.weight.defined() && (!low_half || grads_.weight.dtype() != g.dtype())) {
       gemm_into(part(grads_.weight), transpose(g, 0, 1), first_rows(head_.hidden, rows), factor_,
@@ -135,8 +143,11 @@ PerInput<Tensor> finish_kept_chunk(const Problem& problem, const KeptChunk& kept
   HeadGradients gradients(pass, head, narrow(kept.gradient, 1, 0, problem.vocab));
   const Chunk chunk = pass.order.chunk(0, pass.order.counted);
   const Tensor factors = empty({chunk.count}, problem.compute, problem.device);
-  move_rows(chunk, reshape(upstream, {problem.rows, 1}), unsqueeze(factors, 1), true,
-            kept.row_factors);
+  // An empty slot's upstream counts for nothing, even if it is not finite.
+  const Tensor used = problem.target == Target::ids
+                          ? where(reshape(problem.ids, upstream.shape()) == -1, 0, upstream)
+                          : upstream;
+  move_rows(chunk, reshape(used, {problem.rows, 1}), unsqueeze(factors, 1), true, kept.row_factors);
   head.gather(chunk);
   gradients.add(chunk, factors);
   return pass.grads;

@@ -130,7 +130,9 @@ Plan choose_plan(const Problem& p, Capabilities device, Index counted) {
   if (plan.path != Path::logits) plan.chunk_rows = choose_chunk_rows(p, device, plan.path, counted);
   if (p.reduction == Reduction::none && !plan.recompute) {
     const bool frozen = !p.wanted.weight && !p.wanted.bias;
-    plan.recompute = !may_scale_rows(p, counted) || (!frozen && counted > plan.chunk_rows);
+    // A loop over short sequences would hold the logits of all, so the caller must ask for this.
+    const bool one_chunk = counted <= p.chunk_rows.value_or(0);
+    plan.recompute = !may_scale_rows(p, counted) || !(frozen || one_chunk);
     plan.keeps_chunk = !plan.recompute && !frozen;
   }
   if (!p.student.is_head()) return plan;

@@ -4,6 +4,7 @@
 #include <fusel/ops/reduce.h>
 #include <fusel/tensor/detail/impl.h>
 #include <fusel/tensor/factories.h>
+#include <fusel/tensor/stream.h>
 
 #include <algorithm>
 #include <cmath>
@@ -26,8 +27,8 @@ Tensor drawn_heads(std::minstd_rand& random, const AttentionProblem& p, std::int
 
 bool compare_gradients(const FlashAttention& plan, const AttentionProblem& p, std::int64_t q_stride,
                        std::int64_t kv_stride) {
-  std::minstd_rand
-      random;  // NOLINT(bugprone-random-generator-seed): the user's draws stay as they are.
+  // NOLINTNEXTLINE(bugprone-random-generator-seed): the user's draws stay as they are.
+  std::minstd_rand random;
   const auto drawn = [&] {
     return Qkv{drawn_heads(random, p, p.heads, q_stride),
                drawn_heads(random, p, p.kv_heads, kv_stride),
@@ -45,11 +46,14 @@ bool compare_gradients(const FlashAttention& plan, const AttentionProblem& p, st
     wide.push_back(x.to(DType::f32).requires_grad_());
   const std::vector<Tensor> exact = grad(tiled_attention(wide[0], wide[1], wide[2], p), wide,
                                          {.grad_output = upstream.to(DType::f32)});
-  // Rounding gives errors of 3e-3, and the faults that we have seen 0.1 or more.
-  return std::ranges::equal(
-      std::array{grads.q, grads.k, grads.v}, exact, [](const Tensor& a, const Tensor& b) {
-        return norm(a.to(DType::f32) - b).item<double>() <= 0.03 * norm(b).item<double>();
-      });
+  // Rounding gives errors of 3e-3, and the faults that we have seen 0.1 or more. In a window of one
+  // token the gradients of q and k are 0, so v's sets a floor.
+  const double least = 0.03 * norm(exact[2]).item<double>();
+  return std::ranges::equal(std::array{grads.q, grads.k, grads.v}, exact,
+                            [=](const Tensor& a, const Tensor& b) {
+                              return norm(a.to(DType::f32) - b).item<double>() <=
+                                     0.03 * std::max(norm(b).item<double>(), least);
+                            });
 }
 
 }  // namespace
@@ -57,9 +61,11 @@ bool compare_gradients(const FlashAttention& plan, const AttentionProblem& p, st
 bool has_right_gradients(const FlashAttention& plan, const AttentionProblem& problem,
                          std::int64_t q_stride, std::int64_t kv_stride) {
   // A thread of its own is outside any NoGrad, checkpoint() or backward pass of the caller's.
-  return std::async(std::launch::async,
-                    [&] { return compare_gradients(plan, problem, q_stride, kv_stride); })
-      .get();
+  const auto compare = [&, stream = current_stream(problem.device)] {
+    const StreamGuard guard(stream);  // The plan's offsets are on their way in this stream.
+    return compare_gradients(plan, problem, q_stride, kv_stride);
+  };
+  return std::async(std::launch::async, compare).get();
 }
 
 }  // namespace fusel

@@ -27,7 +27,8 @@ struct ExpRow : TileRow<Half> {
   /// 2^56 from it would leave the range of bf16, so it takes its own, and is rescaled afterwards.
   __device__ void choose_offset(Accumulator& acc, float to_exponent) {
     max = this->maximum(acc);
-    const float highest = max * to_exponent;
+    // At -1e30 a rounding is larger than any exponent, and this way it makes the tile vanish.
+    const float highest = __fmul_rz(max, to_exponent);
     if (!(fabsf(highest - offset) <= 56))
       offset = highest == -infinity<float>() ? 0 : ceilf(highest);
     sum = moment = 0;

@@ -80,7 +80,8 @@ class MergedTiles {
   __device__ static Pair<float> shifted(Pair<float> sums, float from, float to,
                                         float inv_temperature) {
     const auto unit = Prob<float>::from_log((from - finite_or_zero(to)) * inv_temperature);
-    return {unit.value * sums.first, unit.times(sums.second + sums.first * unit.log)};
+    const float moment = unit.value * (sums.second + sums.first * unit.log);
+    return {unit.value * sums.first, unit.value == 0 ? 0 : moment};
   }
 
   __device__ Pair<float> moments(int which) const {

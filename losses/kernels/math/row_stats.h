@@ -45,8 +45,8 @@ FUSEL_HD Peak<T> row_peak(Team& team) {
 
 /// With u = (z - max) / T, and others = Σ exp(u) over all columns but the one at `max`:
 ///
-///   log_sum = log1p(others),   log q = u - log_sum,   entropy = log_sum - Σ exp(u) · u / (1 +
-///   others)
+///   log_sum = log1p(others),   log q = u - log_sum
+///   entropy = log_sum - Σ exp(u) · u / (1 + others)
 ///
 /// Leaving that column's 1 out of the sum keeps all three exact for a confident row.
 template <class T>

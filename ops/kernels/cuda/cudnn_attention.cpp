@@ -326,8 +326,7 @@ std::shared_ptr<const FlashAttention> FlashAttention::plan(const AttentionProble
       p.documents.empty() ? std::vector<Int>(p.batch, p.time) : p.documents;
   const bool whole_rows = std::ssize(documents) == p.batch;
   std::vector<Key> keys;
-  if (!whole_rows || p.time % 128 != 0)
-    keys.push_back(ragged_key(exact, documents, std::getenv("TUNE_PADDED") != nullptr));
+  if (!whole_rows || p.time % 128 != 0) keys.push_back(ragged_key(exact, documents, false));
   // Some GPUs have no backward with ragged statistics. Whole rows can do without a ragged graph.
   keys.push_back(whole_rows ? exact : ragged_key(exact, documents, true));
   std::string cause = "cuDNN has no kernel for this call on this GPU";
@@ -335,7 +334,7 @@ std::shared_ptr<const FlashAttention> FlashAttention::plan(const AttentionProble
     Graphs& graphs = graphs_for(key);
     if (!graphs.forward) continue;
     if (!is_wrong(key, graphs, p)) return std::make_shared<Plan>(key, graphs, documents);
-    cause = fmt::format("cuDNN {} gives wrong gradients for packed rows with heads of {}",
+    cause = fmt::format("cuDNN {} gives wrong gradients for uneven lengths with heads of {}",
                         fe::detail::get_backend_version_string(), p.head_dim);
   }
   warn_of_missing_cudnn(cause);

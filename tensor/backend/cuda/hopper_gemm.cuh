@@ -9,10 +9,11 @@
 // Each consumer warp makes an Epilogue{args, sizes, outbox} for its 16 rows of every tile. Tensor
 // cores idle while take() runs, so an epilogue leaves what it can for the next tile's steps.
 //
-//   weight_box(args, tile, half)   gives the map and the first row of a half of W's tile
-//   overlap(step, place)           runs beside each step's wgmma; place() gives the warp's
-//   TileCoord before_last_wait()             runs beside the last wgmma take(accumulator, place)
-//   gets the finished sums flush()                        does what is left after the last tile
+// - weight_box(args, tile, half) gives the map and the first row of a half of W's tile.
+// - overlap(step, place) runs beside each step's wgmma, and place() gives the warp's TileCoord.
+// - before_last_wait() runs beside the last wgmma.
+// - take(accumulator, place) gets the finished sums.
+// - flush() does what is left after the last tile.
 
 #include <fusel/tensor/backend/cuda/cluster.cuh>
 #include <fusel/tensor/backend/cuda/wgmma.cuh>
