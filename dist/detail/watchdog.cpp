@@ -44,7 +44,7 @@ Watchdog::Watchdog(int rank, Device device, std::chrono::duration<double> timeou
   // This counts periods and reads no clock, so a job that was suspended is not taken for stuck.
   timer_ = keep_checking(rank, [this]() -> std::string {
     if (++periods_since_look_ * period < timeout_ + 10 * period) return {};
-    return waited("the GPU", timeout_) + "; or else this GPU's driver has hung";
+    return waited("the GPU's driver", timeout_) + "; or the driver itself has hung";
   });
 }
 
