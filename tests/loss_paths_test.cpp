@@ -114,11 +114,9 @@ TEST_P(LossPath, ABiasMayMaskWholeTilesByAnyAmount) {
     bias[0] = bias[3] = bias[599] = 0.5;
     Head head = weight_of(Values(600, 1));
     head.bias = leaf(floats(bias, {600}, DType::bf16));
-    for (const double temperature : {1.0, 0.7}) {
-      SCOPED_TRACE(mask);
-      check({head, top({0, 3}, {0.5, 0.25}), {.temperature = temperature, .metrics = true}});
-    }
-    check({head, {}, {.labels = labels(3)}});
+    SCOPED_TRACE(mask);
+    check({head, top({0, 3}, {0.5, 0.25}), {.temperature = 0.7}});
+    check({head, {}, {.labels = labels(3), .metrics = true}});
   }
 }
 

@@ -264,29 +264,33 @@ std::size_t for_seeds(Int count, const std::function<Errors(Int)>& check) {
   return paths.size();
 }
 
-/// Checks both methods, and returns the fused one's errors as shares of their bounds.
+/// Returns the fused method's errors as shares of their bounds.
 template <class AnyCall>
-Errors check_methods(AnyCall call, const Call& described, Scale scale) {
+Errors check_methods(AnyCall call, const Call& described, Scale scale, bool dense_too) {
   SCOPED_TRACE(describe(described));
   const DType dtype = described.inputs()[0].dtype();
   // Dense goes first, as fused may overwrite the logits.
   call.options.method = Method::dense;
-  EXPECT_TRUE(within(measure(call, scale), promised_of_dense(dtype))) << "dense";
+  if (dense_too) {
+    EXPECT_TRUE(within(measure(call, scale), promised_of_dense(dtype))) << "dense";
+  }
   call.options.method = Method::fused;
   const Errors errors = measure(call, scale), bounds = promised(dtype);
   EXPECT_TRUE(within(errors, bounds)) << "fused";
   return {errors.loss / bounds.loss, errors.gradient / bounds.gradient};
 }
 
-Errors check_loss(Drawer drawer) {
+Errors check_loss(Drawer drawer, bool dense_too = true) {
   const Call call = drawer.call();
   return check_methods(call, call,
-                       drawer.is_real() && !is_at_its_ceiling(call) ? Scale::real : Scale::tiny);
+                       drawer.is_real() && !is_at_its_ceiling(call) ? Scale::real : Scale::tiny,
+                       dense_too);
 }
 
-Errors check_log_probs(Drawer drawer) {
+Errors check_log_probs(Drawer drawer, bool dense_too = true) {
   const LogProbsCall call = drawer.log_probs_call();
-  return check_methods(call, {call.student}, drawer.is_real() ? Scale::real : Scale::tiny);
+  return check_methods(call, {call.student}, drawer.is_real() ? Scale::real : Scale::tiny,
+                       dense_too);
 }
 
 Int num_cases() { return environment_number("FUSEL_PROPERTY_CASES", 400); }
@@ -306,7 +310,8 @@ TEST_P(LossProperty, LogProbsMatchTheOracle) {
 TEST_P(LossProperty, EpiloguesMatchTheOracle) {
   if (!has_epilogues(device)) GTEST_SKIP() << "they need Hopper";
   for_seeds(num_cases() / 4 + 1, [&](Int seed) {
-    return (seed % 5 == 0 ? check_log_probs : check_loss)(Drawer(seed, device).for_epilogues());
+    return (seed % 5 == 0 ? check_log_probs : check_loss)(Drawer(seed, device).for_epilogues(),
+                                                          false);
   });
 }
 

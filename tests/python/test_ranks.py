@@ -180,11 +180,20 @@ def test_a_run_survives_kills_and_other_numbers_of_ranks(job):
     assert_same_run("cut", "one")
 
 
-@pytest.mark.parametrize("whom", ["a rank", "mpirun"])
+@pytest.mark.parametrize("whom", ["a rank", "every rank", "mpirun"])
 def test_a_signal_saves_and_stops_all(job, whom):
     process = job.distill(3, f"{FOREVER} --save-every 1000000")
     wait_until(process, lambda: lines("run") > 3)
-    job.signal(2, signal.SIGINT) if whom == "a rank" else process.send_signal(signal.SIGUSR1)
+    if whom == "a rank":
+        job.signal(2, signal.SIGINT)
+    elif whom == "every rank":
+        job.signal(2, signal.SIGSTOP)  # None can end before each has had its signals.
+        for rank in (0, 1, 0, 1, 2):
+            job.signal(rank, signal.SIGUSR1)
+            time.sleep(0.02)
+        job.signal(2, signal.SIGCONT)
+    else:
+        process.send_signal(signal.SIGUSR1)
     _, err = finish(process, 130)
     assert err.count(f"stopped after step {lines('run')};") == 1
     assert load_file("run/checkpoint.safetensors")["step"] == lines("run")

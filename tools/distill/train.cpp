@@ -13,10 +13,11 @@ namespace {
 
 volatile std::sig_atomic_t interrupted = 0;
 
-/// A second signal ends the program at once.
+/// A second signal ends the program at once, unless it is SIGUSR1, which a scheduler and a launcher
+/// may both pass on.
 void finish_this_step(int signal) {
   interrupted = 1;
-  std::signal(signal, SIG_DFL);
+  if (signal != SIGUSR1) std::signal(signal, SIG_DFL);
 }
 
 void check_flags(const Settings& s) {
