@@ -20,7 +20,7 @@ from step_workloads import QWEN, random_model
 
 def tokens_per_second(seconds: Callable[[int], float], args: argparse.Namespace) -> float:
     short, long = (
-        statistics.median([seconds(8 + more) for _ in range(4)][1:])  # The first run warms up.
+        statistics.median([seconds(8 + more) for _ in range(1 + args.repeats)][1:])
         for more in (0, args.new_tokens)
     )
     return float(args.batch * args.new_tokens / (long - short))
@@ -33,6 +33,7 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=64)
     parser.add_argument("--prompt-tokens", type=int, default=128)
     parser.add_argument("--new-tokens", type=int, default=256)
+    parser.add_argument("--repeats", type=int, default=3, help="after one run that warms up")
     args = parser.parse_args()
 
     model = random_model(QWEN[args.size]).eval()  # It has no stop token.

@@ -291,12 +291,16 @@ def measure(workload: Workload, loss: Loss, repeats: int) -> dict[str, float]:
     return {"ms": statistics.median(times), **figures}
 
 
-def run_peers(result: Result, device: torch.device, repeats: int) -> dict[str, dict[str, Any]]:
+def run_peers(
+    result: Result, device: torch.device, args: argparse.Namespace
+) -> dict[str, dict[str, Any]]:
     workload = Workload(result, device)
     found: dict[str, dict[str, Any]] = {}
     for name, make in workload.peers():
+        if args.ways and name not in args.ways:
+            continue
         try:
-            found[name] = measure(workload, make(), repeats)
+            found[name] = measure(workload, make(), args.repeats)
         except torch.OutOfMemoryError:
             found[name] = {"failure": "out of memory"}
         except ImportError as error:
@@ -335,6 +339,7 @@ def main() -> None:
     parser.add_argument("--json", type=Path, help="also write the figures")
     parser.add_argument("--repeats", type=int, default=9)
     parser.add_argument("--all", action="store_true", help="not only the workloads with targets")
+    parser.add_argument("--ways", nargs="+", help="only these columns, as in fusel.torch compiled")
     args = parser.parse_args()
 
     context, results = read_results(args.results)
@@ -347,7 +352,7 @@ def main() -> None:
             print(result.name, "ran out of memory in fusel-bench", file=sys.stderr)
             continue
         ways = {"fusel, C++": {"ms": ours["fused_ms"], "mib": ours["fused_mib"]}}
-        ways |= run_peers(result, device, args.repeats)
+        ways |= run_peers(result, device, args)
         rows.append({"name": result.name, "floor_ms": ours["floor_ms"], "ways": ways})
     print(context["device_name"], *(f"{name} {v}" for name, v in versions().items()), sep=", ")
     print(table(rows))

@@ -5,9 +5,9 @@ are drawn at random, since generating them costs both ways the same and would hi
 """
 
 import argparse
+import gc
 import itertools
 import json
-import multiprocessing
 import os
 import statistics
 import tempfile
@@ -40,6 +40,10 @@ def measure(patched: bool, args: argparse.Namespace) -> dict[str, float]:
 
     if patched:
         patch_trl()
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
     torch.manual_seed(0)
     words = Tokenizer(models.WordLevel({"end": 0, "prompt": 1}, "end"))
     steps = WARM_UPS + args.steps
@@ -50,7 +54,7 @@ def measure(patched: bool, args: argparse.Namespace) -> dict[str, float]:
             per_device_train_batch_size=args.batch,
             max_completion_length=args.length,
             beta=args.beta,
-            activation_checkpointing=args.recompute,
+            gradient_checkpointing=args.recompute,
             save_strategy="no",
             report_to="none",
             disable_tqdm=True,
@@ -68,7 +72,8 @@ def measure(patched: bool, args: argparse.Namespace) -> dict[str, float]:
         trainer.remove_callback(hf.PrinterCallback)
         loss = trainer.train().training_loss
     seconds = statistics.median(b - a for a, b in itertools.pairwise(ends[WARM_UPS - 1 :]))
-    return {"ms": 1000 * seconds, "mib": torch.cuda.max_memory_allocated() / 2**20, "loss": loss}
+    peak = torch.cuda.max_memory_allocated() - before
+    return {"ms": 1000 * seconds, "mib": peak / 2**20, "loss": loss}
 
 
 def main() -> None:
@@ -82,10 +87,8 @@ def main() -> None:
     # With more than one GPU, the trainer would wrap the student in DataParallel.
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     report: dict[str, Any] = {"torch": torch.__version__, "trl": trl.__version__}
-    for way in ("stock", "patched"):
-        # A patch cannot be taken off, so each way has a process of its own.
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
-            report[way] = pool.apply(measure, (way == "patched", args))
+    for way in ("stock", "patched"):  # In this order, since a patch cannot be taken off.
+        report[way] = measure(way == "patched", args)
     print(json.dumps({"device": torch.cuda.get_device_name()} | report))
 
 

@@ -5,7 +5,10 @@
 
 #include <fmt/core.h>
 
+#include <atomic>
+#include <future>
 #include <map>
+#include <mutex>
 #include <random>
 
 namespace fusel::test {
@@ -246,17 +249,33 @@ Errors promised_of_dense(DType dtype) {
 
 ON_EACH_PATH(LossProperty);
 
-/// Calls `check` for each seed, and returns the number of paths that the calls took.
-std::size_t for_seeds(Int count, const std::function<Errors(Int)>& check) {
+/// A drawn call, ready to be checked.
+using Case = std::function<Errors()>;
+
+/// Checks a case for each seed, and returns the number of paths that the calls took. Threads share
+/// a GPU far better than processes do, which must take turns on it.
+std::size_t for_seeds(Device device, Int count, const std::function<Case(Drawer, Int)>& draw) {
   const Int first = environment_number("FUSEL_PROPERTY_SEED", 0);
   std::map<losses::Path, std::pair<Int, Errors>> paths;
-  for (Int seed = first; seed < first + count && !testing::Test::HasFailure(); ++seed) {
-    SCOPED_TRACE(fmt::format("FUSEL_PROPERTY_SEED={}", seed));
-    const Errors share = check(seed);
-    auto& [runs, worst] = paths[losses::last_path()];
-    ++runs;
-    worst = {std::max(worst.loss, share.loss), std::max(worst.gradient, share.gradient)};
-  }
+  std::atomic<Int> next = first;
+  std::mutex generator, tally;
+  const auto work = [&] {
+    const StreamGuard guard{Stream(device)};
+    for (Int seed = next++; seed < first + count && !testing::Test::HasFailure(); seed = next++) {
+      SCOPED_TRACE(fmt::format("FUSEL_PROPERTY_SEED={}", seed));
+      std::unique_lock drawing(generator);
+      const Case check = draw(Drawer(seed, device), seed);
+      drawing.unlock();
+      const Errors share = check();
+      const std::scoped_lock lock(tally);
+      auto& [runs, worst] = paths[losses::last_path()];
+      ++runs;
+      worst = {std::max(worst.loss, share.loss), std::max(worst.gradient, share.gradient)};
+    }
+  };
+  std::vector<std::future<void>> threads(environment_number("FUSEL_PROPERTY_THREADS", 1));
+  for (auto& thread : threads) thread = std::async(std::launch::async, work);
+  for (auto& thread : threads) thread.get();
   for (const auto& [path, found] : paths) {
     fmt::print("{}: {} cases; the worst loss took {:.2f} of its bound, and gradient {:.2f}\n",
                to_string(path), found.first, found.second.loss, found.second.gradient);
@@ -280,38 +299,39 @@ Errors check_methods(AnyCall call, const Call& described, Scale scale, bool dens
   return {errors.loss / bounds.loss, errors.gradient / bounds.gradient};
 }
 
-Errors check_loss(Drawer drawer, bool dense_too = true) {
+Case loss_case(Drawer drawer, bool dense_too = true) {
   const Call call = drawer.call();
-  return check_methods(call, call,
-                       drawer.is_real() && !is_at_its_ceiling(call) ? Scale::real : Scale::tiny,
-                       dense_too);
+  return [=, real = drawer.is_real()] {
+    const Scale scale = real && !is_at_its_ceiling(call) ? Scale::real : Scale::tiny;
+    return check_methods(call, call, scale, dense_too);
+  };
 }
 
-Errors check_log_probs(Drawer drawer, bool dense_too = true) {
+Case log_probs_case(Drawer drawer, bool dense_too = true) {
   const LogProbsCall call = drawer.log_probs_call();
-  return check_methods(call, {call.student}, drawer.is_real() ? Scale::real : Scale::tiny,
-                       dense_too);
+  const Scale scale = drawer.is_real() ? Scale::real : Scale::tiny;
+  return [=] { return check_methods(call, {call.student}, scale, dense_too); };
 }
 
 Int num_cases() { return environment_number("FUSEL_PROPERTY_CASES", 400); }
 
 TEST_P(LossProperty, MatchesTheOracle) {
   const std::size_t paths =
-      for_seeds(num_cases(), [&](Int seed) { return check_loss(Drawer(seed, device)); });
+      for_seeds(device, num_cases(), [](const Drawer& drawer, Int) { return loss_case(drawer); });
   if (num_cases() >= 400 && !HasFailure()) {
     EXPECT_EQ(paths, has_epilogues(device) ? 4 : 2) << "a path was never taken";
   }
 }
 
 TEST_P(LossProperty, LogProbsMatchTheOracle) {
-  for_seeds(num_cases() / 2 + 1, [&](Int seed) { return check_log_probs(Drawer(seed, device)); });
+  for_seeds(device, num_cases() / 2 + 1,
+            [](const Drawer& drawer, Int) { return log_probs_case(drawer); });
 }
 
 TEST_P(LossProperty, EpiloguesMatchTheOracle) {
   if (!has_epilogues(device)) GTEST_SKIP() << "they need Hopper";
-  for_seeds(num_cases() / 4 + 1, [&](Int seed) {
-    return (seed % 5 == 0 ? check_log_probs : check_loss)(Drawer(seed, device).for_epilogues(),
-                                                          false);
+  for_seeds(device, num_cases() / 4 + 1, [](Drawer drawer, Int seed) {
+    return (seed % 5 == 0 ? log_probs_case : loss_case)(drawer.for_epilogues(), false);
   });
 }
 

@@ -180,8 +180,20 @@ def test_a_run_survives_kills_and_other_numbers_of_ranks(job):
     assert_same_run("cut", "one")
 
 
+def passes_on_sigusr1(job):
+    """Ubuntu 24.04's mpirun may swallow it, whatever the program."""
+    script = "trap 'exit 0' USR1; touch ready; for i in $(seq 50); do sleep 0.1; done; exit 1"
+    process = job.start(1, "/bin/sh", "-c", script)
+    wait_until(process, Path("ready").exists)
+    process.send_signal(signal.SIGUSR1)
+    process.communicate(timeout=60)
+    return process.returncode == 0
+
+
 @pytest.mark.parametrize("whom", ["a rank", "every rank", "mpirun"])
 def test_a_signal_saves_and_stops_all(job, whom):
+    if whom == "mpirun" and not passes_on_sigusr1(job):
+        pytest.skip("this mpirun passes no SIGUSR1 on, even to a shell")
     process = job.distill(3, f"{FOREVER} --save-every 1000000")
     wait_until(process, lambda: lines("run") > 3)
     if whom == "a rank":

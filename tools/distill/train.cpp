@@ -5,6 +5,8 @@
 #include "student.h"
 #include "trainer.h"
 
+#include <unistd.h>
+
 #include <cmath>
 #include <csignal>
 
@@ -158,7 +160,8 @@ void Run::start() {
   ranks_.on_first([&] { folder_->start(state_.step); });
   announce_device(s_);
   if (dist::Job::from_environment().launcher == dist::Launcher::mpirun)
-    say("to save and stop, send mpirun SIGUSR1; after Ctrl-C it leaves no time to save\n");
+    say("to save and stop, run kill -USR1 {}; after Ctrl-C mpirun leaves no time to save\n",
+        getpid());
   feed_.announce();
   if (inputs_.held_out_rows) announce_packing(s_.eval_tokens, *inputs_.held_out_rows);
   if (state_.step > 0) say("resuming after step {}\n", state_.step);
