@@ -20,6 +20,7 @@ Loss = Callable[[], Tensor]
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
 PACKAGES = ("fusel", "torch", "triton", "liger-kernel", "cut-cross-entropy", "specforge", "trl")
 FACTORS = [0.8**i / 7 for i in range(7)]
+LEAST_SECONDS = 0.1
 TRL_BETAS = {"forward_kl": 0.0, "jsd": 0.5, "reverse_kl": 1.0}
 
 
@@ -270,8 +271,12 @@ def measure(workload: Workload, loss: Loss, repeats: int) -> dict[str, float]:
         for leaf, original in zip(workload.leaves, originals, strict=False):
             leaf.data.copy_(original)
 
-    marks, figures = [], {}
-    for _ in range(repeats + 2):
+    marks: list[tuple[Any, Any]] = []
+    figures, until = {}, math.inf
+    # A call that is bound by the host takes hundreds of repeats to settle.
+    while len(marks) < repeats + 2 or time.perf_counter() < until:
+        if len(marks) == 2:
+            until = time.perf_counter() + LEAST_SECONDS
         restore()
         if gpu:
             torch.cuda.reset_peak_memory_stats()
@@ -337,7 +342,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path, help="from fusel-bench --benchmark_out")
     parser.add_argument("--json", type=Path, help="also write the figures")
-    parser.add_argument("--repeats", type=int, default=9)
+    parser.add_argument("--repeats", type=int, default=9, help="at least")
     parser.add_argument("--all", action="store_true", help="not only the workloads with targets")
     parser.add_argument("--ways", nargs="+", help="only these columns, as in fusel.torch compiled")
     args = parser.parse_args()
