@@ -12,6 +12,7 @@
 
 #include <fusel/losses/kernels/row_loss.h>
 
+#include <array>
 #include <numbers>
 
 namespace fusel::kernels {
@@ -21,7 +22,7 @@ namespace fusel::kernels {
 struct TileSums {
   float* origin;  // u = (z - origin) / T. It is -inf if all the columns are.
   /// These are Σ exp(u) and Σ exp(u) · u. Only quantized logits have the second of each, at T = 1.
-  float *sum[2], *moment[2];
+  std::array<float*, 2> sum, moment;
   float *max, *argmax;
   // Only quantized logits have the rest. Their `max` is `origin` itself.
   float *finite_columns, *depth;  // The latter is Σ (origin - z) over the former.
