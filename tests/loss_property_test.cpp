@@ -283,34 +283,32 @@ std::size_t for_seeds(Device device, Int count, const std::function<Case(Drawer,
   return paths.size();
 }
 
-/// Returns the fused method's errors as shares of their bounds.
+/// Checks both methods, and returns the fused one's errors as shares of their bounds.
 template <class AnyCall>
-Errors check_methods(AnyCall call, const Call& described, Scale scale, bool dense_too) {
+Errors check_methods(AnyCall call, const Call& described, Scale scale) {
   SCOPED_TRACE(describe(described));
   const DType dtype = described.inputs()[0].dtype();
   // Dense goes first, as fused may overwrite the logits.
   call.options.method = Method::dense;
-  if (dense_too) {
-    EXPECT_TRUE(within(measure(call, scale), promised_of_dense(dtype))) << "dense";
-  }
+  EXPECT_TRUE(within(measure(call, scale), promised_of_dense(dtype))) << "dense";
   call.options.method = Method::fused;
   const Errors errors = measure(call, scale), bounds = promised(dtype);
   EXPECT_TRUE(within(errors, bounds)) << "fused";
   return {errors.loss / bounds.loss, errors.gradient / bounds.gradient};
 }
 
-Case loss_case(Drawer drawer, bool dense_too = true) {
+Case loss_case(Drawer drawer) {
   const Call call = drawer.call();
   return [=, real = drawer.is_real()] {
     const Scale scale = real && !is_at_its_ceiling(call) ? Scale::real : Scale::tiny;
-    return check_methods(call, call, scale, dense_too);
+    return check_methods(call, call, scale);
   };
 }
 
-Case log_probs_case(Drawer drawer, bool dense_too = true) {
+Case log_probs_case(Drawer drawer) {
   const LogProbsCall call = drawer.log_probs_call();
   const Scale scale = drawer.is_real() ? Scale::real : Scale::tiny;
-  return [=] { return check_methods(call, {call.student}, scale, dense_too); };
+  return [=] { return check_methods(call, {call.student}, scale); };
 }
 
 Int num_cases() { return environment_number("FUSEL_PROPERTY_CASES", 400); }
@@ -331,7 +329,7 @@ TEST_P(LossProperty, LogProbsMatchTheOracle) {
 TEST_P(LossProperty, EpiloguesMatchTheOracle) {
   if (!has_epilogues(device)) GTEST_SKIP() << "they need Hopper";
   for_seeds(device, num_cases() / 4 + 1, [](Drawer drawer, Int seed) {
-    return (seed % 5 == 0 ? log_probs_case : loss_case)(drawer.for_epilogues(), false);
+    return (seed % 5 == 0 ? log_probs_case : loss_case)(drawer.for_epilogues());
   });
 }
 
