@@ -27,7 +27,7 @@ Tensor drawn_heads(std::minstd_rand& random, const AttentionProblem& p, std::int
 
 bool compare_gradients(const FlashAttention& plan, const AttentionProblem& p, std::int64_t q_stride,
                        std::int64_t kv_stride) {
-  // NOLINTNEXTLINE(bugprone-random-generator-seed): the user's draws stay as they are.
+  // A generator of its own leaves the user's draws as they are.
   std::minstd_rand random;
   const auto drawn = [&] {
     return Qkv{drawn_heads(random, p, p.heads, q_stride),
