@@ -47,6 +47,23 @@ class Drawer {
     return call;
   }
 
+  /// A call on two heads, of which the teacher is the student with one hidden value moved a little.
+  /// Total variation is left out, as its slope would jump in most columns.
+  Call close_call() {
+    Call drawn;
+    do {
+      drawn = call();
+    } while (!drawn.teacher || !std::holds_alternative<Head>(*drawn.teacher) ||
+             drawn.options.divergence == Divergence::total_variation);
+    const NoGrad no_grad;
+    Head teacher = std::get<Head>(drawn.student);
+    teacher.hidden = teacher.hidden.clone();
+    const double shift = pick({0.003, 0.01, 0.03, 0.1}) * std::sqrt(teacher.hidden.size(-1));
+    select(teacher.hidden, -1, 0).add_(full({}, shift, dtype_, device_));
+    drawn.teacher = teacher;
+    return drawn;
+  }
+
   LogProbsCall log_probs_call() {
     do {
       draw_sizes();
@@ -259,6 +276,7 @@ std::size_t for_seeds(Device device, Int count, const std::function<Case(Drawer,
   std::map<losses::Path, std::pair<Int, Errors>> paths;
   std::atomic<Int> next = first;
   std::mutex generator, tally;
+  const Int redone = chunks_redone(device);
   const auto work = [&] {
     const StreamGuard guard{Stream(device)};
     for (Int seed = next++; seed < first + count && !testing::Test::HasFailure(); seed = next++) {
@@ -280,6 +298,8 @@ std::size_t for_seeds(Device device, Int count, const std::function<Case(Drawer,
     fmt::print("{}: {} cases; the worst loss took {:.2f} of its bound, and gradient {:.2f}\n",
                to_string(path), found.first, found.second.loss, found.second.gradient);
   }
+  if (paths.contains(losses::Path::quantized))
+    fmt::print("{} quantized chunks were redone\n", chunks_redone(device) - redone);
   return paths.size();
 }
 
@@ -302,6 +322,17 @@ Case loss_case(Drawer drawer) {
   return [=, real = drawer.is_real()] {
     const Scale scale = real && !is_at_its_ceiling(call) ? Scale::real : Scale::tiny;
     return check_methods(call, call, scale);
+  };
+}
+
+/// The loss is tiny, but the gradient's bound holds as written.
+Case close_case(Drawer drawer) {
+  const Call call = drawer.for_epilogues().close_call();
+  return [=] {
+    const Errors errors{measure(call, Scale::tiny).loss, measure(call, Scale::real).gradient};
+    const Errors bounds = promised(DType::bf16);
+    EXPECT_TRUE(within(errors, bounds)) << describe(call);
+    return Errors{errors.loss / bounds.loss, errors.gradient / bounds.gradient};
   };
 }
 
@@ -331,6 +362,11 @@ TEST_P(LossProperty, EpiloguesMatchTheOracle) {
   for_seeds(device, num_cases() / 4 + 1, [](Drawer drawer, Int seed) {
     return (seed % 5 == 0 ? log_probs_case : loss_case)(drawer.for_epilogues());
   });
+}
+
+TEST_P(LossProperty, CloseHeadsMatchTheOracle) {
+  for_seeds(device, num_cases() / 20 + 1,
+            [](const Drawer& drawer, Int) { return close_case(drawer); });
 }
 
 TEST_P(LossProperty, JsdAtItsCeilingIsHeldToTheSizeOfItsTerms) {

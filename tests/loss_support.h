@@ -47,6 +47,9 @@ bool is_at_its_ceiling(const Call& call);
 /// reach.
 bool has_epilogues(Device device);
 
+/// How many chunks of quantized logits have been done again in f32 so far.
+std::int64_t chunks_redone(Device device);
+
 /// The accuracy that the fused losses promise.
 Errors promised(DType dtype);
 

@@ -19,7 +19,9 @@ EpilogueHead::EpilogueHead(Pass& pass, Role role)
   const bool quantized = pass.plan.path == Path::quantized, full = pass.args.has_full_teacher();
   const Index tiles = kernels::ceil_div(p.vocab, tile);
   if (role == teacher) {
-    out = workspace(pass.plan.chunk_rows, p.vocab, DType::bf16, p.device, tile);
+    const Index rows = kernels::round_up(pass.plan.chunk_rows, kernels::RedoCheck::parts);
+    out = workspace(rows, p.vocab, DType::bf16, p.device, tile);
+    check = {allocate<double>(1), allocate<int>(1)};
   } else if (full || p.wanted.any()) {
     out = room_for_gradient(pass);
   }

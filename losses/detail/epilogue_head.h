@@ -17,7 +17,8 @@ class EpilogueHead {
   const kernels::HeadGemm& operator()(kernels::Chunk chunk);
 
   HeadChunk head;
-  Tensor out, row_factors;  // Each is undefined if the pass has no use for it.
+  Tensor out, row_factors;     // Each is undefined if the pass has no use for it.
+  kernels::RedoCheck check{};  // Only a teacher has this.
 
  private:
   template <class T>

@@ -5,7 +5,8 @@
 //   loss, dZ = stream(Q)        dZ is written over the student's Q, in bf16
 //   dX = dZ · W,  dW += dZᵀ · X
 //
-// The epilogue has summed the exponentials too. kernels/head_gemm.h has the details.
+// The epilogue has summed the exponentials too. kernels/head_gemm.h has the details. Two heads that
+// prove too close for 16 bits get their chunk done again, by kernels/cuda/close_heads.cu.
 
 #include <fusel/losses/detail/epilogue_head.h>
 #include <fusel/tensor/backend/runtime.h>
@@ -24,7 +25,8 @@ void run_quantized([[maybe_unused]] Pass& pass) {
     const Stream stream = current_stream(p.device);
     pass.each_chunk([&](kernels::Chunk chunk) {
       pass.args.chunk = chunk;
-      teacher ? kernels::two_heads_loss(stream, pass.args, student(chunk), (*teacher)(chunk))
+      teacher ? kernels::two_heads_loss(stream, pass.args, student(chunk), (*teacher)(chunk),
+                                        teacher->check)
               : kernels::sparse_head_loss(stream, pass.args, student(chunk));
       if (gradients) gradients->add(chunk);
     });

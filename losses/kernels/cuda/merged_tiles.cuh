@@ -1,6 +1,7 @@
 #pragma once
 
 #include <fusel/losses/kernels/head_gemm.h>
+#include <fusel/losses/kernels/math/quantizer.h>
 #include <fusel/losses/kernels/math/slots.h>
 #include <fusel/tensor/backend/cuda/group.cuh>
 
@@ -75,7 +76,31 @@ class MergedTiles {
     return stats;
   }
 
+  /// For two rows of quantized logits, this is (tolerance · ‖q - p‖)² less the variance that the
+  /// codes add to q - p. Near p = q every divergence's gradient is a multiple of that difference.
+  ///
+  /// The maxima are exact, and two tiles' differ no more than some column's values do. So they give
+  /// a lower bound on the norm. The tolerance leaves the rest of the promised 5e-3 to bf16.
+  __device__ float margin_over(const MergedTiles& other) const {
+    constexpr float tolerance = 2.5e-3;
+    return over_tiles(0.F, Add{}, [&](Index i) {
+      const auto [q, q_variance] = top_and_variance(i);
+      const auto [p, p_variance] = other.top_and_variance(i);
+      const float allowed = tolerance * (q - p);
+      return allowed * allowed - q_variance - p_variance;
+    });
+  }
+
  private:
+  /// Gives the probability of a tile's maximum, and the others' variance. A deeper column has a
+  /// coarser code but less mass, so that each adds about top · p · error² or less.
+  __device__ Pair<float> top_and_variance(Index i) const {
+    const TileSums& sums = head_.sums;
+    const float top = fast_exp(sums.origin[i] - rest.max, head_.inv_temperature) / rest.soft_sum;
+    const float error = Quantizer{fabsf(sums.quantizer[i])}.error_near_top();
+    return {top, top * top * larger(sums.sum[0][i] - 1, 0.F) * error * error};
+  }
+
   /// Takes Σ exp(u) and Σ exp(u) · u from one origin of u to a higher one.
   __device__ static Pair<float> shifted(Pair<float> sums, float from, float to,
                                         float inv_temperature) {

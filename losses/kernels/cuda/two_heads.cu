@@ -15,7 +15,7 @@ constexpr int threads = 256;
 /// The grid has a block for each row.
 __global__ void __launch_bounds__(threads, 4)
     two_heads_kernel(const __grid_constant__ RowLoss loss, const __grid_constant__ HeadGemm student,
-                     const __grid_constant__ HeadGemm teacher) {
+                     const __grid_constant__ HeadGemm teacher, double* const margins) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   wait_for_prior_grid();
   const Objective& objective = loss.objective;
@@ -25,6 +25,8 @@ __global__ void __launch_bounds__(threads, 4)
   // The block's barriers in merging come between this read and the gradient that overwrites it.
   const Pair<float> at_label = team.at(max(context.label, 0));
   const MergedTiles own(student, row, {nullptr, 0}), other(teacher, row, {nullptr, 0});
+  const double margin = own.margin_over(other), factor = context.factor;
+  if (team.reports()) margins[row] = isnan(margin * factor) ? 0 : margin * factor * factor;
   FullRow<float> found{.q = Softmax<float>({own.rest.max, own.rest.soft_sum}),
                        .p = Softmax<float>({other.rest.max, other.rest.soft_sum}),
                        .hard_sum = own.rest.hard_sum,
@@ -57,11 +59,13 @@ __global__ void __launch_bounds__(threads, 4)
 }  // namespace
 
 void two_heads_loss(Stream stream, const RowLoss& loss, const HeadGemm& student,
-                    const HeadGemm& teacher) {
+                    const HeadGemm& teacher, RedoCheck check) {
   const runtime::DeviceScope scope(stream.device());
   quantized_gemm(stream, teacher);
   quantized_gemm(stream, student);
-  launch_clusters(stream, two_heads_kernel, {student.rows, 1, threads}, loss, student, teacher);
+  launch_clusters(stream, two_heads_kernel, {student.rows, 1, threads}, loss, student, teacher,
+                  check.margins);
+  redo_if_too_close(stream, loss, student, teacher, check);
 }
 
 }  // namespace fusel::kernels

@@ -10,6 +10,8 @@
 
 #include <fusel/tensor/backend/math.h>
 
+#include <numbers>
+
 namespace fusel::kernels {
 
 struct Quantizer {
@@ -36,6 +38,11 @@ struct Quantizer {
     const auto unit = static_cast<std::uint32_t>(ulp),
                up = static_cast<std::uint32_t>(0x1p16F - ulp);
     return bit_cast<std::uint32_t>(y) * unit + (-(one * unit) | up);
+  }
+
+  /// The relative error of 2^-y for y under 2, as a root mean square.
+  FUSEL_HD float error_near_top() const {
+    return step * 0x1p-23F * std::numbers::ln2_v<float> * std::numbers::inv_sqrt3_v<float> / 2;
   }
 
   /// Gives the middle of the code's step. For `none` that is more than up_to() was given.
