@@ -64,7 +64,7 @@ TEST_P(LossAtSize, StudentTooCloseForQuantizedLogits) {
       const std::int64_t redone = chunks_redone(device);
       const Call call{Head{leaf(ours), leaf(weight)},
                       Head{theirs, weight},
-                      {.divergence = divergence, .chunk_rows = 131}};
+                      {.divergence = divergence, .chunk_rows = 131, .metrics = true}};
       const Errors found = measure(call, Scale::real);
       EXPECT_LT(found.gradient, promised(DType::bf16).gradient) << describe(call);
       EXPECT_EQ(chunks_redone(device) - redone, has_epilogues(device) ? 2 : 0);

@@ -47,7 +47,7 @@ class Drawer {
     return call;
   }
 
-  /// A call on two heads, of which the teacher is the student with one hidden value moved a little.
+  /// A call on two heads, of which the teacher is the student with noise on its hidden states.
   /// Total variation is left out, as its slope would jump in most columns.
   Call close_call() {
     Call drawn;
@@ -57,10 +57,10 @@ class Drawer {
              drawn.options.divergence == Divergence::total_variation);
     const NoGrad no_grad;
     Head teacher = std::get<Head>(drawn.student);
-    teacher.hidden = teacher.hidden.clone();
-    const double shift = pick({0.003, 0.01, 0.03, 0.1}) * std::sqrt(teacher.hidden.size(-1));
-    select(teacher.hidden, -1, 0).add_(full({}, shift, dtype_, device_));
+    const Tensor noise = randn(teacher.hidden.shape()) * pick({0.002, 0.005, 0.02, 0.1});
+    teacher.hidden = (teacher.hidden + noise.to(device_)).to(dtype_);
     drawn.teacher = teacher;
+    drawn.options.metrics = false;  // Where the sides are alike, any near tie moves `agreement`.
     return drawn;
   }
 
