@@ -119,6 +119,18 @@ TEST_P(LossAtSize, TinyLossesKeepTheirRelativePrecision) {
   EXPECT_TRUE(accurate({head, {}, {.labels = labels}}));
 }
 
+// The student has about 1e-7 of its mass on the teacher's ids, and a bounded divergence then has a
+// gradient of that size.
+TEST_P(LossAtSize, ATailThatHoldsNearlyAllTheStudentsMassDoesNotCancel) {
+  const Tensor teacher = normal({64, 500}, 1), student = normal({64, 500}, 1);
+  narrow(teacher, 1, 0, 5).fill_(6);
+  narrow(student, 1, 0, 5).add_(-12);
+  for (const Divergence divergence : divergences) {
+    const Call call{leaf(student), top_k_of(teacher, 5), {.divergence = divergence}};
+    EXPECT_TRUE(accurate(call));
+  }
+}
+
 TEST_P(LossAtSize, SparseMatchesDenseRowByRow) {
   for (int seed = 0; seed < 20; ++seed) {
     manual_seed(seed);

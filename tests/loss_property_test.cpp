@@ -320,7 +320,7 @@ Errors check_methods(AnyCall call, const Call& described, Scale scale) {
 Case loss_case(Drawer drawer) {
   const Call call = drawer.call();
   return [=, real = drawer.is_real()] {
-    const Scale scale = real && !is_at_its_ceiling(call) ? Scale::real : Scale::tiny;
+    const Scale scale = real && !cancels(call) ? Scale::real : Scale::tiny;
     return check_methods(call, call, scale);
   };
 }
@@ -371,7 +371,7 @@ TEST_P(LossProperty, CloseHeadsMatchTheOracle) {
 
 TEST_P(LossProperty, JsdAtItsCeilingIsHeldToTheSizeOfItsTerms) {
   const Call call = Drawer(60064, device, {divergences.begin(), divergences.begin() + 4}).call();
-  ASSERT_TRUE(is_at_its_ceiling(call));
+  ASSERT_TRUE(cancels(call));
   EXPECT_TRUE(accurate(call.with(Method::dense), Scale::tiny));
   EXPECT_TRUE(accurate(call, Scale::tiny));
 }

@@ -204,21 +204,10 @@ std::string describe(const Call& call) {
       o.chunk_rows.value_or(0), o.overwrite_logits, o.metrics);
 }
 
-bool is_at_its_ceiling(const Call& call) {
-  const double beta = call.options.beta;
-  const Divergence kind = call.options.divergence;
-  const double ceiling = kind == Divergence::total_variation   ? 1
-                         : kind == Divergence::skew_reverse_kl ? -std::log1p(-beta)
-                         : kind == Divergence::jsd && beta > 0 && beta < 1
-                             ? -beta * std::log(beta) - (1 - beta) * std::log1p(-beta)
-                             : inf;
-  if (!call.teacher || ceiling == inf) return false;
-  Call summed = call;
-  summed.options.reduction = Reduction::sum;
-  summed.options.divisor = {};
-  summed.upstream = ones({});
-  const oracle::Answer exact = oracle::solve(restate(summed));
-  return exact.soft[0] > (1 - 1e-3) * ceiling * exact.weight_sum;
+bool cancels(const Call& call) {
+  if (!call.teacher) return false;
+  const oracle::Gradient gradient = oracle::solve(restate(call)).logits;
+  return norm(gradient.exact) < 1e-3 * norm(gradient.terms);
 }
 
 bool has_epilogues(Device device) { return losses::capabilities_of(device).hopper; }

@@ -38,10 +38,10 @@ struct Errors {
   double loss = 0, gradient = 0;
 };
 
-/// JSD is at most the entropy of (β, 1 - β), total variation 1, and the reverse skew KL
-/// -log(1 - β). A row within a share g of that has a gradient of about g times its terms, whose f32
-/// rounding is then 1e-7 / g of it. So past g = 1e-3 it cancels.
-bool is_at_its_ceiling(const Call& call);
+/// Whether the gradient by the logits is under a thousandth of its terms, so that their rounding in
+/// f32 may pass 1e-4 of it. A bounded divergence does that when the sides share almost no mass. The
+/// call needs its upstream.
+bool cancels(const Call& call);
 
 /// Whether this device has the two paths for bf16 heads, which tests must then show that they
 /// reach.

@@ -196,7 +196,7 @@ struct Slots {
     const T shift = finite_or_zero(larger(best.second, tail));
     const T stored_sum =
         reduce(group, k, T{0}, Add{}, [&](int i) { return std::exp(tempered(logit[i]) - shift); });
-    const T log_sum = std::log(stored_sum + std::exp(tail - shift));
+    const T sum = stored_sum + std::exp(tail - shift), log_sum = std::log(sum);
     const T nan_if_any = 0 * (rest_of_row.soft_sum + stored_sum + std::exp(rest));
     solution.soft_loss = nan_if_any;
     if (best.first == none) return;  // Every slot is empty.
@@ -214,12 +214,15 @@ struct Slots {
 
     const T factor = context.factor * T(objective.soft_weight * objective.inv_temperature);
     const Pair<T> tail_term = term(teacher.first, q_of(tail));
-    const Pair<T> total = tail_term + reduce(group, k, Pair<T>{}, Add{}, [&](int i) {
-                            const Pair<T> own = term(logprob[i], q_of(tempered(logit[i])));
-                            logprob[i] = own.second;  // From here on this holds the slope.
-                            return own;
-                          });
-    const T tail_gradient = factor * (tail_term.second - q_of(tail).value * total.second);
+    const Pair<T> in_slots = reduce(group, k, Pair<T>{}, Add{}, [&](int i) {
+      const Pair<T> own = term(logprob[i], q_of(tempered(logit[i])));
+      logprob[i] = own.second;  // From here on this holds the slope.
+      return own;
+    });
+    const Pair<T> total = tail_term + in_slots;
+    // This is s - q · Σ s, in a form that does not cancel when the tail holds nearly all of q.
+    const T tail_gradient =
+        factor * (tail_term.second * stored_sum / sum - q_of(tail).value * in_slots.second);
     const auto share = [&](T z) {
       return tail == none ? 0 : tail_gradient * std::exp(tempered(z) - tail);
     };
