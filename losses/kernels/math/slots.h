@@ -79,11 +79,14 @@ struct Slots {
       id[i] = slot.id;
       stored[i] = slot.logprob;
     }
+    const auto fetch = [&](int i) { return i <= k && id[i] >= 0 ? logit_of(i, id[i]) : T{0}; };
+    T z = fetch(group.lane());  // The search hides this load.
     repeats.find(group, id);
     FUSEL_ROLLED
     for (int i = group.lane(); i <= k; i += group.lanes()) {
+      if (i != group.lane()) z = fetch(i);
       if (repeats.first(i) < i) id[i] = -1;
-      logit[i] = id[i] >= 0 ? logit_of(i, id[i]) : -infinity<T>();
+      logit[i] = id[i] >= 0 ? z : -infinity<T>();
       logprob[i] = T(stored[i]);
       repeats.each_after(i, [&](int j) { logprob[i] = log_add_exp(logprob[i], T(stored[j])); });
       gradient[i] = 0;
