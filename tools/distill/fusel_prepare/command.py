@@ -3,19 +3,23 @@
 import argparse
 import array
 import itertools
+import json
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
+from os.path import commonprefix
 from pathlib import Path
 from typing import IO, TypeVar
 
 from tqdm import tqdm
 
 from . import __doc__ as summary
-from .files import DocumentSpool, replacing, require_token_file_or_none, write_stream
-from .hub import copy_model, fetch, load_tokenizer
+from . import formats
+from .files import replacing, require_token_file_or_none
+from .hub import copy_model, fetch
 from .text import read_text, tokenize
+from .tokenizer import Tokenizer
 
 T = TypeVar("T")
 
@@ -95,14 +99,14 @@ def write_parts(
 
 def prepare_text(args: argparse.Namespace) -> None:
     pieces = started(read_text(args.text, args.encoding))
-    tokenizer = load_tokenizer(model_folder(args))
+    tokenizer = Tokenizer(model_folder(args), str(args.model))
     with tempfile.TemporaryFile(dir=args.out.resolve().parent) as spool:
-        for ids in tokenize(tokenizer, pieces):
+        for ids in tokenize(tokenizer.backend, pieces):
             spool.write(array.array("I", ids))
 
         def write(file: IO[bytes], numbers: range) -> str:
-            write_stream(file, spool, numbers, tokenizer, str(args.model))
-            return f"{len(numbers)} tokens"
+            notes = {"bos_id": tokenizer.bos_id} if tokenizer.prefix else {}
+            return formats.write_stream(file, spool, numbers, tokenizer, notes)
 
         count = spool.tell() // 4
         write_parts(args.outputs, count, count // 10, write)
@@ -114,9 +118,10 @@ def prepare_data(args: argparse.Namespace) -> None:
     from .records import BadRecord, read_records
 
     records = started(read_records(args.data, args.encoding))
-    encoder = Encoder(model_folder(args))
+    tokenizer = Tokenizer(model_folder(args), str(args.model))
+    encoder = Encoder(tokenizer)
 
-    def encoded() -> Iterator[Document]:
+    def encoded() -> Iterator[formats.Document]:
         for number, (place, record) in enumerate(with_progress(records, "documents")):
             try:
                 ids, counted = encoder(record)
@@ -128,37 +133,35 @@ def prepare_data(args: argparse.Namespace) -> None:
             )
             if number < args.show:
                 print(f"--- {place}\n{encoder.marked(document)}")
-            yield document
+            shared = len(commonprefix([ids, encoder.prompt]))
+            id = json.dumps(record["id"], separators=(",", ":")) if "id" in record else ""
+            tail = array.array("i", encoder.prompt[shared:])
+            yield formats.Document(
+                array.array("i", ids), bytes(document.counted), shared, tail, id.encode()
+            )
 
     if not args.out:
         list(itertools.islice(encoded(), args.show))
         return
-    with ExitStack() as stack:
-        folder = args.out.resolve().parent
-        spool = DocumentSpool(
-            *(stack.enter_context(tempfile.TemporaryFile(dir=folder)) for _ in range(3))
+    documents = [document for document in encoded() if document.ids]
+    stop_ids = [
+        ids[i]
+        for ids, c, *_ in documents
+        for i in range(len(c))
+        if c[i : i + 2] in (b"\1", b"\1\0")
+    ]
+    notes = {
+        "stop_ids": json.dumps(
+            [*dict.fromkeys(tokenizer.eos_ids + [x for x in stop_ids if x in encoder.added])]
         )
-        empty = uncounted = 0
-        for ids, counted in encoded():
-            empty += not ids
-            if ids:
-                uncounted += not any(counted)
-                spool.add(ids, counted)
-        if spool.size < len(args.outputs):
-            raise SystemExit(f"{args.data}: it has {spool.size} documents, which is too few")
+    }
+    if all(document.ids[0] == tokenizer.bos_id for document in documents):
+        notes["bos_id"] = str(tokenizer.bos_id)
 
-        def write(file: IO[bytes], documents: range) -> str:
-            spool.write(file, documents, encoder.backend, str(args.model))
-            return f"{len(documents)} documents, {len(spool.tokens_of(documents))} tokens"
+    def write(file: IO[bytes], part: range) -> str:
+        return formats.write_documents(file, documents[part.start : part.stop], tokenizer, notes)
 
-        write_parts(args.outputs, spool.size, max(1, spool.size // 10), write)
-    if uncounted:
-        print(
-            f"{uncounted} documents have nothing to count, and serve only as prompts; "
-            'an answer is read only from "completion" or from an assistant\'s message'
-        )
-    if empty:
-        print(f"{empty} empty records were left out")
+    write_parts(args.outputs, len(documents), max(1, len(documents) // 10), write)
 
 
 def main() -> None:

@@ -3,12 +3,11 @@
 import bisect
 import itertools
 import json
-import os
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from .chat import Message, clean, require_known_roles, turn_span
 from .records import BadRecord
+from .tokenizer import Tokenizer
 
 
 class Document(NamedTuple):
@@ -17,22 +16,13 @@ class Document(NamedTuple):
 
 
 class Encoder:
-    def __init__(self, folder: Path) -> None:
-        # Without PyTorch, which is not needed here, `transformers` would advise installing it.
-        os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-        from transformers import AutoTokenizer
-
-        try:
-            self.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            self.backend = self.tokenizer.backend_tokenizer
-        except Exception as error:  # `transformers` raises many kinds, which vary by version.
-            cause = str(error).strip().partition("\n")[0]
-            raise SystemExit(f"{folder}: its tokenizer does not load: {cause}") from None
-        if self.tokenizer.vocab_size <= len(self.tokenizer.all_special_ids):
-            raise SystemExit(f"{folder}: this model has no tokenizer")
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer, self.backend = tokenizer.hf, tokenizer.backend
+        self.prompt: list[int] = []
         self.added = set(self.tokenizer.added_tokens_decoder)
 
     def __call__(self, record: Any) -> Document:
+        self.prompt = []
         if isinstance(record, BadRecord):
             raise record
         if not isinstance(record, dict):
@@ -75,6 +65,7 @@ class Encoder:
             # The tokenizer is no bound, as a model may draw an id from its embedding's padding.
             if type(id) is not int or not 0 <= id < 1 << 24:
                 raise BadRecord(f"{id!r:.50} is no token id")
+        self.prompt = prompt
         return Document(prompt + completion, [False] * len(prompt) + [True] * len(completion))
 
     def plain(self, text: str, start: int | None) -> Document:
@@ -85,10 +76,12 @@ class Encoder:
         eos = self.tokenizer.eos_token_id
         if start is None:
             ids = ids[:-1] if ids[-1:] == [eos] and places[-1] == (0, 0) else ids
+            self.prompt = ids
             return Document(ids, [False] * len(ids))
         if eos is not None and ids[-1:] != [eos]:
             ids.append(eos)
         first = next((i for i, (_, end) in enumerate(places) if end > start), len(ids) - 1)
+        self.prompt = self.tokenize(text[:start], True)[0] if start else []
         return Document(ids, [i >= first for i in range(len(ids))])
 
     def conversation(self, messages: list[Message], first: int, record: dict[str, Any]) -> Document:
@@ -111,6 +104,8 @@ class Encoder:
         text = render(messages, not turns)
         require_known_roles(messages, text)
         ids, places = self.tokenize(text, special=False)
+        asked = turns[-1] if turns and messages[-1]["role"] == "assistant" else None
+        self.prompt = self.tokenize(render(messages[:asked], True), False)[0]
         ends = [end for _, end in places]
         counted = [False] * len(ids)
         for turn in turns:

@@ -4,8 +4,6 @@ import filecmp
 import shutil
 from pathlib import Path
 
-from tokenizers import Tokenizer
-
 from .files import replacing
 
 MODEL_FILES = ["*.json", "model*.safetensors", "*.txt", "*.model", "*.tiktoken", "*.jinja"]
@@ -37,15 +35,8 @@ def copy_model(source: Path, folder: Path) -> None:
                 shutil.copyfileobj(original, copy)
 
 
-def load_tokenizer(folder: Path) -> Tokenizer:
-    if not hasattr(Tokenizer, "encode"):
-        raise SystemExit(
-            "tokenizers 1 does not give the places of tokens; run: pip install 'tokenizers<1'"
-        )
-    try:
-        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    except Exception as error:  # `tokenizers` raises nothing narrower.
-        raise SystemExit(f"{folder / 'tokenizer.json'}: {error}") from None
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    return tokenizer
+def require_content(path: Path) -> None:
+    if path.is_file():
+        with open(path, "rb") as file:
+            if file.read(32).startswith(b"version https://git-lfs"):
+                raise SystemExit(f"{path}: this is a Git LFS pointer; run: git lfs pull")

@@ -1,0 +1,107 @@
+"""A model's tokenizer, and the files from which `transformers` loads the very same one."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from .hub import require_content
+
+# Both `transformers` 4 and 5 know these keys of tokenizer_config.json.
+NAMED_TOKENS = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    return dict(json.loads(path.read_bytes())) if path.exists() else {}
+
+
+def load(folder: Path) -> tuple[Any, list[int]]:
+    """Gives the tokenizer of `transformers`, and the ids at which the model stops."""
+    # Without PyTorch, which is not needed here, `transformers` would advise installing it.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    import transformers
+
+    if (folder / "tokenizer.json").exists():
+        # The model was trained with this file. AutoTokenizer may keep only its vocabulary, and
+        # split text by the rules of another family.
+        loaded = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    else:
+        loaded = transformers.AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=False, mistral_format=False
+        )
+    if loaded.vocab_size <= len(loaded.all_special_ids):
+        raise ValueError("this model has none")
+
+    configs = [read_config(folder / name) for name in ("generation_config.json", "config.json")]
+
+    def ids_of(key: str) -> list[int]:
+        given = next((x[key] for x in configs if x.get(key) is not None), [])
+        return given if isinstance(given, list) else [given]
+
+    # GPT-2 leaves its special tokens to its tokenizer's class.
+    for name in ("bos_token", "eos_token"):
+        token = loaded.added_tokens_decoder.get(next(iter(ids_of(f"{name}_id")), None))
+        if name not in read_config(folder / "tokenizer_config.json") and token:
+            setattr(loaded, name, getattr(loaded, name) or token.content)
+    # DeepSeek asks for its BOS only in this key, which `transformers` 5 no longer reads.
+    wants_bos = read_config(folder / "tokenizer_config.json").get("add_bos_token")
+    if wants_bos and not loaded.num_special_tokens_to_add():
+        loaded.add_bos_token = True
+    eos = [] if loaded.eos_token is None else [loaded.eos_token_id]
+    return loaded, list(dict.fromkeys(eos + ids_of("eos_token_id")))
+
+
+def portable_config(loaded: Any) -> dict[str, Any]:
+    named = {key: x for key, x in loaded.special_tokens_map.items() if isinstance(x, str)}
+    pre_tokenizer = loaded.backend_tokenizer.pre_tokenizer
+    return {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        **{key: named[key] for key in NAMED_TOKENS if key in named},
+        "extra_special_tokens": {key: named[key] for key in sorted(named.keys() - NAMED_TOKENS)},
+        # `transformers` 4 would turn this off, and give a causal model token_type_ids.
+        "add_prefix_space": getattr(pre_tokenizer, "add_prefix_space", False),
+        "model_input_names": ["input_ids", "attention_mask"],
+        "clean_up_tokenization_spaces": False,
+        "model_max_length": loaded.model_max_length,
+        "padding_side": loaded.padding_side,
+    }
+
+
+class Tokenizer:
+    def __init__(self, folder: Path, name: str, chat_template: str | None = None) -> None:
+        if not hasattr(tokenizers.Tokenizer, "encode"):
+            raise SystemExit(
+                "tokenizers 1 does not give the places of tokens; run: pip install 'tokenizers<1'"
+            )
+        for path in folder.glob("tokenizer*"):
+            require_content(path)
+        try:
+            self.hf, self.eos_ids = load(folder)
+            self.backend: tokenizers.Tokenizer = self.hf.backend_tokenizer
+        except Exception as error:  # `transformers` raises many kinds, which vary by version.
+            cause = str(error).strip().partition("\n")[0]
+            raise SystemExit(f"{folder}: its tokenizer does not load: {cause}") from None
+        self.name = name
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        self.backend.encode_special_tokens = False
+        if chat_template is not None:
+            self.hf.chat_template = chat_template
+
+        self.files: dict[str, bytes] = {
+            "tokenizer.json": self.backend.to_str().encode(),
+            "tokenizer_config.json": json.dumps(portable_config(self.hf), indent=2).encode(),
+        }
+        templates = self.hf.chat_template or {}
+        if isinstance(templates, str):
+            templates = {"default": templates}
+        for key, template in sorted(templates.items()):
+            stem = "chat_template" if key == "default" else f"additional_chat_templates/{key}"
+            self.files[f"{stem}.jinja"] = template.encode()
+
+        probe = self.backend.encode("a")
+        self.prefix: list[int] = probe.ids[: probe.special_tokens_mask.index(0)]
+        """What the tokenizer puts before every plain text: nothing, or as a rule its BOS."""
+        self.bos_id: int | None = self.prefix[0] if self.prefix else self.hf.bos_token_id
