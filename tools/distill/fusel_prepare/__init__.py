@@ -1,5 +1,8 @@
 """Fetches a Hugging Face model, and tokenizes data with its tokenizer, for fusel-distill."""
 
+import os
+import signal
+
 
 def start() -> None:
     """Runs the command, and turns the errors that a user can mend into one line."""
@@ -8,7 +11,11 @@ def start() -> None:
 
         main()
     except ModuleNotFoundError as missing:
-        needed = "datasets huggingface_hub jinja2 'tokenizers<1' transformers xxhash"
+        needed = "datasets huggingface_hub jinja2 numpy pyarrow 'tokenizers<1' transformers xxhash"
         raise SystemExit(f"{missing}; run: pip install {needed}") from None
     except (OSError, LookupError, UnicodeError) as error:
         raise SystemExit(str(error)) from None
+    except KeyboardInterrupt:
+        # A shell goes on with its script unless the command dies of the signal.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        os.kill(os.getpid(), signal.SIGINT)

@@ -1,138 +1,149 @@
-"""From a record to its tokens, and which of them count."""
+"""From a record to its tokens, which of them count, and its prompt."""
 
 import bisect
+import functools
 import itertools
 import json
-from typing import Any, NamedTuple
+from array import array
+from operator import itemgetter
+from typing import Any
 
-from .chat import Message, clean, require_known_roles, turn_span
-from .records import BadRecord
+from .formats import Document
+from .layouts import Conversation, Ids, Record, Text, read_layout
+from .report import BadRecord, LeftOut
+from .template import Template, map_strings
 from .tokenizer import Tokenizer
+from .turns import Turns
+from .windows import Tokens
+
+START, END = itemgetter(0), itemgetter(1)
+UNFINISHED = "unfinished completions were left out; --keep-unfinished keeps them"
 
 
-class Document(NamedTuple):
-    ids: list[int]
-    counted: list[bool]
+def shared_length(a: Any, b: Any) -> int:
+    """Of the prefix that two strings or two lists share. Slices compare faster than a loop."""
+    low, high = 0, min(len(a), len(b))
+    if a[:high] == b[:high]:
+        return high
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if a[low:middle] == b[low:middle] else (low, middle)
+    return low
+
+
+def document(ids: list[int], counted: bytes, prompt: list[int]) -> Document:
+    shared = shared_length(ids, prompt)
+    return Document(array("i", ids), counted, shared, array("i", prompt[shared:]))
 
 
 class Encoder:
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self.tokenizer, self.backend = tokenizer.hf, tokenizer.backend
-        self.prompt: list[int] = []
-        self.added = set(self.tokenizer.added_tokens_decoder)
-
-    def __call__(self, record: Any) -> Document:
-        self.prompt = []
-        if isinstance(record, BadRecord):
-            raise record
-        if not isinstance(record, dict):
-            raise BadRecord("a record must be an object; JSON Lines has one on each line")
-        record = {key: value for key, value in record.items() if value is not None}
-        prompt, completion = record.get("prompt"), record.get("completion")
-        if "messages" in record:
-            return self.conversation(clean(record["messages"], "messages"), 0, record)
-        if isinstance(prompt, list) and all(isinstance(x, dict) for x in prompt):
-            turns = clean(prompt, "prompt") + (
-                clean(completion, "completion") if completion else []
-            )
-            return self.conversation(turns, len(prompt), record)
-        if isinstance(prompt, list):
-            return self.given_ids(prompt, [] if completion is None else completion)
-        if isinstance(prompt, str) and isinstance(completion, str):
-            return self.plain(prompt + completion, len(prompt))
-        if isinstance(record.get("text"), str) and completion is None:
-            return self.plain(record["text"], 0)
-        if isinstance(prompt, str) and completion is None:
-            return self.plain(prompt, None)
-        found = ", ".join(f"{key!r} ({type(value).__name__})" for key, value in record.items())
-        raise BadRecord(
-            'a record needs "messages", or a "prompt" and a "completion" of one kind, or a "text"; '
-            f"this one has {found[:200] or 'nothing'}"
+    def __init__(self, tokenizer: Tokenizer, count_all: bool, keep_unfinished: bool) -> None:
+        self.tokenizer, self.count_all, self.keep_unfinished = tokenizer, count_all, keep_unfinished
+        self.template = Template(tokenizer.hf)
+        self.turns = functools.lru_cache(64)(
+            lambda tools, options: Turns(self.template, tokenizer, tools, json.loads(options))
         )
+        self.stop_ids = tokenizer.eos_ids
+        if tokenizer.templates:
+            both = self.turns(False, "{}").stop_ids + self.turns(True, "{}").stop_ids
+            self.stop_ids = list(dict.fromkeys(both))
 
-    def tokenize(self, text: str, special: bool) -> tuple[list[int], list[tuple[int, int]]]:
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise BadRecord("its text has half of a surrogate pair") from None
-        found = self.tokenizer(text, add_special_tokens=special, return_offsets_mapping=True)
-        return found["input_ids"], found["offset_mapping"]
+    def __call__(self, record: Record) -> Document:
+        layout = read_layout(record)
+        if not self.keep_unfinished and self.is_unfinished(record, layout):
+            raise LeftOut(UNFINISHED)
+        if isinstance(layout, Conversation):
+            found = self.conversation(layout)
+            # A template can use only a field that it names.
+            given = [key for message in layout.messages for key in message.others]
+            given += ["tools"] * bool(layout.tools) + list(layout.options)
+            record.unused.update(key for key in given if key not in self.tokenizer.templates)
+        elif isinstance(layout, Text):
+            found = self.plain(*layout)
+        else:
+            found = document(layout.ids, bytes(layout.counted), layout.ids[: layout.prompt_length])
+        if not found.ids:
+            raise LeftOut("empty records were left out")
+        # Nothing predicts a document's first token.
+        rest = b"\1" * (len(found.ids) - 1) if self.count_all else found.counted[1:]
+        return Document(found.ids, b"\0" + rest, *found[2:4], record.take_id())
 
-    def given_ids(self, prompt: list[Any], completion: Any) -> Document:
-        if not isinstance(completion, list):
-            raise BadRecord("the prompt is a list of ids, so the completion must be one too")
-        for id in prompt + completion:
-            # The tokenizer is no bound, as a model may draw an id from its embedding's padding.
-            if type(id) is not int or not 0 <= id < 1 << 24:
-                raise BadRecord(f"{id!r:.50} is no token id")
-        self.prompt = prompt
-        return Document(prompt + completion, [False] * len(prompt) + [True] * len(completion))
+    def is_unfinished(self, record: Record, layout: Conversation | Text | Ids) -> bool:
+        finished = record.take_truth("finished")
+        # Before `generate` wrote "finished", its lines had these two fields and no others.
+        if isinstance(layout, Ids) and record.fields.keys() == {"prompt", "completion"}:
+            return any(layout.counted) and layout.ids[-1] not in self.stop_ids
+        return finished is False
 
-    def plain(self, text: str, start: int | None) -> Document:
-        """The tokens that reach past `start` count. With None, the text is a prompt to continue."""
-        if not text:
-            return Document([], [])
-        ids, places = self.tokenize(text, special=True)
-        eos = self.tokenizer.eos_token_id
-        if start is None:
-            ids = ids[:-1] if ids[-1:] == [eos] and places[-1] == (0, 0) else ids
-            self.prompt = ids
-            return Document(ids, [False] * len(ids))
-        if eos is not None and ids[-1:] != [eos]:
-            ids.append(eos)
-        first = next((i for i, (_, end) in enumerate(places) if end > start), len(ids) - 1)
-        self.prompt = self.tokenize(text[:start], True)[0] if start else []
-        return Document(ids, [i >= first for i in range(len(ids))])
+    def plain(self, prompt: str, completion: str | None) -> Document:
+        """The text may have a template already, so it gets only the BOS and the end it lacks."""
+        if not prompt and not completion:
+            return document([], b"", [])
+        prefix, text = self.tokenizer.prefix, prompt + (completion or "")
+        ids, offsets = self.tokenizer.encode(text)
+        if ids[: len(prefix)] == prefix:
+            prefix = []
+        if completion is None:
+            return document(prefix + ids, bytes(len(prefix + ids)), prefix + ids)
+        last = bisect.bisect_left(offsets, len(text.rstrip()), key=START) - 1
+        eos = self.tokenizer.hf.eos_token_id
+        if eos is not None and not (ids and ids[last] in self.stop_ids):
+            ids = [*ids, eos]
+        first = bisect.bisect_right(offsets, len(prompt), key=END)
+        counted = bytes(len(prefix) + first) + b"\1" * (len(ids) - first)
+        asked = prefix + self.tokenizer.encode(prompt).ids if prompt else []
+        return document(prefix + ids, counted, asked)
 
-    def conversation(self, messages: list[Message], first: int, record: dict[str, Any]) -> Document:
-        """The assistant's messages count, from number `first` on."""
-        if not self.tokenizer.chat_template:
-            raise BadRecord("this is a conversation, but the model has no chat template")
+    def conversation(self, chat: Conversation) -> Document:
+        if not self.tokenizer.templates:
+            raise BadRecord(
+                "this is a conversation, but the model has no chat template; "
+                "--chat-template FILE gives one"
+            )
+        if self.tokenizer.special.search(repr(chat)):
+            chat = map_strings(self.tokenizer.escape, chat, keys=True)
+        messages = chat.messages
+        answers = [i for i, message in enumerate(messages) if message.role == "assistant"]
+        counting = [i for i in answers if messages[i].counts]
+        is_question = messages[-1].role != "assistant"
+        rendering = self.template.render(chat, prompt=is_question and not counting)
+        turns = self.turns(bool(chat.tools), json.dumps(chat.options, default=str))
+        text, spans = turns.spans(messages, rendering)
 
-        def render(some: list[Message], add_generation_prompt: bool) -> str:
-            try:
-                tools = record.get("tools")
-                options = record.get("chat_template_kwargs", {}) | {
-                    "tools": json.loads(tools) if isinstance(tools, str) else tools,
-                    "add_generation_prompt": add_generation_prompt,
-                }
-                return str(self.tokenizer.apply_chat_template(some, tokenize=False, **options))
-            except Exception as error:  # A template is a program, and may raise anything.
-                raise BadRecord(f"the chat template refuses it: {error}") from None
-
-        turns = [i for i, m in enumerate(messages) if i >= first and m["role"] == "assistant"]
-        text = render(messages, not turns)
-        require_known_roles(messages, text)
-        ids, places = self.tokenize(text, special=False)
-        asked = turns[-1] if turns and messages[-1]["role"] == "assistant" else None
-        self.prompt = self.tokenize(render(messages[:asked], True), False)[0]
-        ends = [end for _, end in places]
-        counted = [False] * len(ids)
-        for turn in turns:
-            start, end = turn_span(render, messages, turn, text)
-            low, high = bisect.bisect_right(ends, start), bisect.bisect_right(ends, end)
+        tokens = ids, offsets = self.tokenizer.encode(text)
+        counted = bytearray(len(ids))
+        for start, end in spans:
+            low = bisect.bisect_right(offsets, start, key=END)
+            high = bisect.bisect_left(offsets, end, key=START)
             # The generation prompt's last token may take in the white space that follows it.
-            if low < len(ids) and ids[low] in self.added and text[places[low][0] : start].strip():
-                low += 1
-                high = max(low, high)
-            # The turn ends with the next added token, if only white space comes before that.
-            closer = next((i for i in range(high, len(ids)) if ids[i] in self.added), None)
-            if closer is not None and not text[end : places[closer][0]].strip():
-                high = closer + 1
-            elif high < len(ids) and places[high][0] < end:
-                high += 1
-            counted[low:high] = [True] * (high - low)
-        return Document(ids, counted)
+            if low < high and ids[low] in self.tokenizer.added:
+                low += bool(text[offsets[low][0] : start].strip())
+            counted[low:high] = b"\1" * (high - low)
+
+        asked = rendering.messages[: None if is_question else (counting or answers)[-1]]
+        prompt = self.template.apply(asked, chat, prompt=True) if asked else ""
+        return document(ids, bytes(counted), self.prompt_ids(prompt, text, tokens))
+
+    def prompt_ids(self, prompt: str, text: str, tokens: Tokens) -> list[int]:
+        """No token reaches across an added one, so what precedes that is not tokenized again."""
+        shared = bisect.bisect_right(tokens.offsets, shared_length(prompt, text), key=END)
+        for i in range(shared - 1, 0, -1):
+            if tokens.ids[i] in self.tokenizer.added:
+                rest = self.tokenizer.encode(prompt[tokens.offsets[i][0] :]).ids
+                if rest[0] == tokens.ids[i]:
+                    return list(tokens.ids[:i] + rest)
+                break
+        return list(self.tokenizer.encode(prompt).ids)
 
     def marked(self, document: Document) -> str:
         """Its text, with each run of counted tokens in ⟦ and ⟧."""
-        runs = itertools.groupby(zip(*document, strict=True), key=lambda token: token[1])
-        parts, done = [], ""
-        ids: list[int] = []
-        for counts, run in runs:
+        decode = functools.partial(self.tokenizer.backend.decode, skip_special_tokens=False)
+        parts, before, at = [], 0, 0
+        for counts, run in itertools.groupby(document.counted):
+            end = at + len(list(run))
             # A token's text may depend on what precedes it, as a leading space does.
-            ids += [id for id, _ in run]
-            text = self.backend.decode(ids, skip_special_tokens=False)
-            parts.append(f"⟦{text[len(done) :]}⟧" if counts else text[len(done) :])
-            done = text
+            text = decode(document.ids[before:end].tolist())
+            text = text[len(decode(document.ids[before:at].tolist())) :]
+            parts.append(f"⟦{text}⟧" if counts else text)
+            before, at = at, end
         return "".join(parts)

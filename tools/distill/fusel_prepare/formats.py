@@ -2,7 +2,6 @@
 
 import json
 import struct
-import tempfile
 from array import array
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
@@ -12,6 +11,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 import xxhash
 
+from .sources import temporary_file
 from .tokenizer import Tokenizer
 
 # These are llm.c's magic number and version for each width of id.
@@ -106,8 +106,7 @@ def write_documents(
 ) -> str:
     """Writes safetensors a piece at a time, which that library cannot do."""
     with ExitStack() as stack:
-        folder = Path(file.name).parent
-        columns = {key: stack.enter_context(tempfile.TemporaryFile(dir=folder)) for key in COLUMNS}
+        columns = {key: temporary_file(stack, Path(file.name)) for key in COLUMNS}
         ends = dict.fromkeys(("offsets", "prompt_offsets", "record_id_offsets"), 0)
         for key in ends:
             columns[key].write(bytes(8))

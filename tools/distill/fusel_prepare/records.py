@@ -1,84 +1,193 @@
-"""The records of a JSON Lines or Parquet file, each with its place."""
+"""The records of a file, each with its place.
 
-import codecs
-import glob
+The readers of `datasets` give all records one schema, which adds keys to a tool's arguments and
+turns "007" into 7, and they stop at the first bad line. So the libraries under them are called.
+"""
+
+import csv
+import io
+import itertools
 import json
-import tempfile
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-from datasets import Features, IterableDataset
-from pyarrow import parquet, schema
+import pyarrow
+from pyarrow import parquet
 
-from .text import encoding_of
+from .report import BadRecord
+from .sources import Shard, encoding_of, open_bytes
 
-KEYS = {"messages", "prompt", "completion", "text", "tools", "chat_template_kwargs"}
-# JSON has no bare zero, so one can stand for bytes that are not text until their line is known.
-codecs.register_error("fusel-zero", lambda error: ("\0", getattr(error, "end", 0)))
+LIMIT = 1 << 25
+TOO_LONG = f"a record may have at most {LIMIT} characters"
+# JSON is left as text, for the workers to parse.
+Raw = str | dict[str, Any] | BadRecord
+Records = Iterator[tuple[str, Raw]]
 
 
-class BadRecord(Exception):
-    """Says what is wrong with a record. Whoever catches it knows the place."""
+def column_name(key: str) -> str:
+    return key.strip().lower()
 
 
-def parse(line: str) -> Any:
-    if "\0" in line:
-        raise BadRecord(
-            "this is not UTF-8; pass --encoding, or name a compressed file as such, as in .gz"
-        )
+def require_decoded(text: str) -> None:
     try:
-        return json.loads(line)
+        (text + "\udc00" * ("\0" in text)).encode()
+    except UnicodeEncodeError:
+        raise BadRecord("this is not UTF-8; pass --encoding") from None
+
+
+def parse(raw: Raw) -> dict[str, Any]:
+    if isinstance(raw, BadRecord):
+        raise raw
+    if isinstance(raw, dict):
+        return raw
+    require_decoded(raw)
+    try:
+        record = json.loads(raw)
     except json.JSONDecodeError as error:
-        whole = line.strip() in ("[", "{", "[{")
-        advice = "; JSON Lines has one whole record on each line" if whole else ""
-        raise BadRecord(f"this is not JSON: {error.msg}, column {error.colno}{advice}") from None
-    except (RecursionError, ValueError) as error:
+        raise BadRecord(f"this is not JSON: {error.msg}", f"column {error.colno}") from None
+    except ValueError as error:
         raise BadRecord(f"this JSON is past Python's limits: {error}") from None
+    if not isinstance(record, dict):
+        raise BadRecord("a record must be an object")
+    return record
+
+
+def json_lines(text: IO[str]) -> Records:
+    for number, line in enumerate(iter(lambda: text.readline(LIMIT + 1), ""), 1):
+        if len(line) > LIMIT:
+            yield f"line {number}", BadRecord(TOO_LONG)
+            while line and line[-1] not in "\r\n":
+                line = text.readline(LIMIT)
+        # Files that were joined with cat have a byte-order mark at each joint.
+        elif line := line.removeprefix("\ufeff").strip():
+            yield f"line {number}", line
+
+
+def json_values(text: IO[str]) -> Records:
+    """The elements of an array, or indented objects in a row, without holding the whole file."""
+    between, decode = re.compile(r"[\s,\[\]\ufeff]*"), json.JSONDecoder().raw_decode
+    buffer, at, line, number, depth = "", 0, 1, 0, 0
+    while True:
+        gap = between.match(buffer, at)
+        assert gap
+        depth += gap[0].count("[") - gap[0].count("]")
+        line, at = line + gap[0].count("\n"), gap.end()
+        try:
+            end = decode(buffer, at)[1]
+        except RecursionError:
+            raise ValueError(f"line {line}: this JSON is nested past Python's limits") from None
+        except json.JSONDecodeError as error:
+            if len(buffer) - at <= LIMIT and (more := text.read(max(1 << 18, len(buffer) - at))):
+                buffer, at = buffer[at:] + more, 0
+                continue
+            if at == len(buffer) and depth == 0:
+                return
+            line += buffer.count("\n", at, error.pos)
+            cause = "the file is cut short" if at == len(buffer) else error.msg
+            advice = f"; {TOO_LONG}" if len(buffer) - at > LIMIT else ""
+            raise ValueError(f"line {line}: this is not JSON: {cause}{advice}") from None
+        number += 1
+        yield f"record {number}", buffer[at:end]
+        line, at = line + buffer.count("\n", at, end), end
+
+
+def table_rows(text: IO[str], known: Collection[str]) -> Records:
+    """The header is the first line in which some delimiter sets off a known column."""
+    csv.field_size_limit(LIMIT)
+    lines = iter(lambda: text.readline(LIMIT + 1), "")
+    top = [line.removeprefix("\ufeff") for line in itertools.islice(lines, 20)]
+    for skipped, line in enumerate(top):  # noqa: B007
+        splits = {x: next(csv.reader([line], delimiter=x, skipinitialspace=True)) for x in ",;\t|"}
+        delimiter = max(splits, key=lambda x: sum(column_name(y) in known for y in splits[x]))
+        header = [column_name(name) for name in splits[delimiter]]
+        if any(name in known for name in header):
+            break
+    else:
+        require_decoded("".join(top))
+        raise ValueError(
+            f"this is neither JSON nor a table with a known column, as it starts {top[0]!r:.100}; "
+            "name the columns with --prompt-column and its like, or pass a plain text as --text"
+        )
+    if twice := [name for name in header if name in known and header.count(name) > 1]:
+        raise ValueError(f"two columns are named {twice[0]!r}")
+    rows = csv.reader(
+        itertools.chain(top[skipped + 1 :], lines),
+        delimiter=delimiter,
+        skipinitialspace=f"{delimiter} " in line,
+        strict=True,
+    )
+    while True:
+        place = f"line {skipped + rows.line_num + 2}"
+        try:
+            row = next(rows, None)
+            if row is None:
+                return
+            require_decoded("".join(row))
+            if any(row[len(header) :]):
+                raise BadRecord("it has more cells than the header; quote those with a delimiter")
+            # Files that were joined with cat have a header at each joint.
+            if "".join(row).strip() and row != splits[delimiter]:
+                yield place, dict(itertools.zip_longest(header, row[: len(header)]))
+        except csv.Error as error:
+            yield place, BadRecord(f"this is not CSV: {error}")
+        except BadRecord as error:
+            yield place, error
 
 
 def without_nulls(value: Any) -> Any:
-    """Parquet gives each object the keys of all its like, as None."""
+    """Arrow gives each object the keys of all its like, as None."""
     if isinstance(value, dict):
         return {key: without_nulls(x) for key, x in value.items() if x is not None}
     return [without_nulls(x) for x in value] if isinstance(value, list) else value
 
 
-def read_records(path: Path, encoding: str | None) -> Iterator[tuple[str, Any]]:
-    """A record that cannot be parsed comes as a BadRecord.
+def arrow_values(column: pyarrow.Array) -> list[Any]:
+    values = [without_nulls(x) for x in column.to_pylist(maps_as_pydicts="strict")]
+    if "arrow.json" not in str(column.type):
+        return values
+    # `datasets` stores objects of differing keys as JSON.
+    from datasets import Features
 
-    JSON Lines are read as text. The JSON reader of `datasets` knows no line numbers, and gives all
-    records one schema, which adds keys to a tool's arguments and turns some strings into dates.
-    """
-    if path.exists() and not path.is_file():
-        raise SystemExit(f"{path}: --data must be one file, and not a folder or a pipe")
-    with open(path, "rb") as file:
-        start = file.read(4)
-    pattern = glob.escape(str(path.absolute()))
-    with tempfile.TemporaryDirectory() as cache:
-        try:
-            if start == b"PAR1":
-                # Other columns stay unread, since `datasets` does not know every Arrow type.
-                fields = parquet.read_schema(path)
-                used = schema([field for field in fields if field.name in KEYS] or fields)
-                rows = IterableDataset.from_parquet(
-                    pattern,
-                    cache_dir=cache,
-                    columns=used.names,
-                    features=Features.from_arrow_schema(used),
-                    batch_size=256,
-                )
-                for number, row in enumerate(rows, 1):
-                    yield f"row {number}", without_nulls(row)
-                return
-            decoding = {"encoding": encoding_of(start, encoding), "encoding_errors": "fusel-zero"}
-            lines = IterableDataset.from_text(pattern, cache_dir=cache, **decoding)
-            for number, row in enumerate(lines, 1):
-                # Files that were joined with cat have a byte-order mark at each joint.
-                if line := row["text"].removeprefix("\ufeff").strip():
-                    try:
-                        yield f"line {number}", parse(line)
-                    except BadRecord as error:
-                        yield f"line {number}", error
-        except Exception as error:  # Arrow and the decompressors raise many kinds.
-            raise SystemExit(f"{path}: {error}") from None
+    features = Features.from_arrow_schema(pyarrow.schema({"column": column.type}))
+    return list(features.decode_column(column.to_pylist(), "column"))
+
+
+def arrow_rows(batches: Iterable[Any], names: list[str], known: Collection[str]) -> Records:
+    """Other columns, which may hold images, stay unread, and are only named."""
+    numbers = itertools.count(1)
+    for batch in batches:
+        for first in range(0, len(batch), 256):
+            part = batch.slice(first, 256)
+            used = {x: arrow_values(part[x]) for x in names if column_name(x) in known}
+            for row in range(len(part)):
+                yield f"row {next(numbers)}", {x: used[x][row] if x in used else ... for x in names}
+
+
+def read_records(shard: Shard, encoding: str | None, known: Collection[str]) -> Records:
+    """`known` has the names of the columns that mean something."""
+    with open_bytes(shard) as file:
+        start = file.peek(4096)[:4096]
+        if start.startswith(b"PAR1"):
+            table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+            names = table.schema_arrow.names
+            used = [name for name in names if column_name(name) in known] or names[:1]
+            yield from arrow_rows(table.iter_batches(256, columns=used), names, known)
+        elif start.startswith((b"ARROW1", b"\xff\xff\xff\xff")):
+            # Arrow's file format is its stream format, between a magic number and an index.
+            file.read(start.index(b"\xff\xff\xff\xff"))
+            stream = pyarrow.ipc.open_stream(file)
+            yield from arrow_rows(stream, stream.schema.names, known)
+        else:
+            encoding = encoding_of(file, encoding)
+            # Bytes that are not text are found later, when their line is known.
+            text = io.TextIOWrapper(file, encoding, "surrogateescape")
+            head = start.decode(encoding, "replace").lstrip("\ufeff \t\r\n")
+            suffixes = "".join(Path(shard.name).suffixes).lower()
+            if head.startswith("[") and "sv" not in suffixes or re.match(r"\{\s*\n", head):
+                yield from json_values(text)
+            elif head.startswith("{") or not head or "json" in suffixes:
+                yield from json_lines(text)
+            else:
+                yield from table_rows(text, known)

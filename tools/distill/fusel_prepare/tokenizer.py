@@ -1,16 +1,23 @@
 """A model's tokenizer, and the files from which `transformers` loads the very same one."""
 
+import functools
 import json
 import os
+import re
+import secrets
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
-from .hub import require_content
+from . import windows
+from .report import BadRecord
+from .sources import first_line, require_content
 
 # Both `transformers` 4 and 5 know these keys of tokenizer_config.json.
 NAMED_TOKENS = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
+# Inside a special token's text, this keeps the token from matching. It is removed after the match.
+ESCAPE = f"e{secrets.token_hex(6)}"
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -21,6 +28,7 @@ def load(folder: Path) -> tuple[Any, list[int]]:
     """Gives the tokenizer of `transformers`, and the ids at which the model stops."""
     # Without PyTorch, which is not needed here, `transformers` would advise installing it.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # Forked workers use the cores.
     import transformers
 
     if (folder / "tokenizer.json").exists():
@@ -37,7 +45,7 @@ def load(folder: Path) -> tuple[Any, list[int]]:
     configs = [read_config(folder / name) for name in ("generation_config.json", "config.json")]
 
     def ids_of(key: str) -> list[int]:
-        given = next((x[key] for x in configs if x.get(key) is not None), [])
+        given: Any = next((x[key] for x in configs if x.get(key) is not None), [])
         return given if isinstance(given, list) else [given]
 
     # GPT-2 leaves its special tokens to its tokenizer's class.
@@ -81,8 +89,9 @@ class Tokenizer:
             self.hf, self.eos_ids = load(folder)
             self.backend: tokenizers.Tokenizer = self.hf.backend_tokenizer
         except Exception as error:  # `transformers` raises many kinds, which vary by version.
-            cause = str(error).strip().partition("\n")[0]
-            raise SystemExit(f"{folder}: its tokenizer does not load: {cause}") from None
+            raise SystemExit(
+                f"{folder}: its tokenizer does not load: {first_line(error)}"
+            ) from None
         self.name = name
         self.backend.no_truncation()
         self.backend.no_padding()
@@ -101,7 +110,46 @@ class Tokenizer:
             stem = "chat_template" if key == "default" else f"additional_chat_templates/{key}"
             self.files[f"{stem}.jinja"] = template.encode()
 
+        self.templates = "".join(templates.values())
+
+        # What the tokenizer puts before every plain text is nothing, or as a rule its BOS.
         probe = self.backend.encode("a")
-        self.prefix: list[int] = probe.ids[: probe.special_tokens_mask.index(0)]
-        """What the tokenizer puts before every plain text: nothing, or as a rule its BOS."""
+        self.prefix: list[int] = probe.ids[: [*probe.special_tokens_mask, 0].index(0)]
         self.bos_id: int | None = self.prefix[0] if self.prefix else self.hf.bos_token_id
+        # A post-processor may also trim the tokens' offsets.
+        self.backend.post_processor = None
+
+        added = self.backend.get_added_tokens_decoder()
+        self.added: dict[int, str] = {id: token.content for id, token in added.items()}
+        self.special_ids = {id for id, token in added.items() if token.special}
+        special = (re.escape(self.added[id]) for id in self.special_ids if self.added[id][1:])
+        self.special = re.compile("|".join(special) or "(?!)")
+
+    def escape(self, text: str) -> str:
+        """The text, in which `encode` will find no special token."""
+        count = 1
+        while count:  # One token's text may hold another's.
+            text, count = self.special.subn(lambda found: found[0][0] + ESCAPE + found[0][1:], text)
+        return text
+
+    @functools.cached_property
+    def unescaping(self) -> tokenizers.Tokenizer:
+        whole = json.loads(self.backend.to_str())
+        for token in whole["added_tokens"]:
+            token["normalized"] &= not token["special"]
+        steps = [{"type": "Replace", "pattern": {"String": ESCAPE}, "content": ""}]
+        steps += [whole["normalizer"]] if whole["normalizer"] else []
+        whole["normalizer"] = {"type": "Sequence", "normalizers": steps}
+        return tokenizers.Tokenizer.from_str(json.dumps(whole))
+
+    def encode(self, text: str) -> windows.Tokens:
+        """Adds no BOS. Raises UnicodeEncodeError for half of a surrogate pair."""
+        text.encode()
+        if ESCAPE not in text:
+            return windows.encode(self.backend, text)
+        tokens = windows.encode(self.unescaping, text)
+        for id, (start, end) in zip(*tokens, strict=True):
+            # A vocabulary may have a special token as an ordinary piece too.
+            if id in self.special_ids and ESCAPE in text[start:end]:
+                raise BadRecord(f"this tokenizer cannot spell {self.added[id]!r} as text")
+        return tokens
