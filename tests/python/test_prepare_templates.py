@@ -11,17 +11,19 @@ import pytest
 import transformers as hf
 from models import byte_level_tokenizer
 from prepared import assistant, call, counted_text, documents, metadata, user
+from tokenizers import Tokenizer
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 TEMPLATES = {path.stem: path.read_text("utf-8") for path in sorted(FOLDER.glob("*.jinja"))}
-CONTROL = r"<[|｜][^<>\s'{]+>|<\w+\|>|<\w+_of_\w+>|\[/?[A-Z_]{4,}\]|</?assistant>"
+CONTROL = r"<[|｜][^<>\s'{]+>|<\w+\|>|<\w+_of_\w+>|\[/?[A-Z_]{4,}\]|</?assistant>|</s>"
 PLAIN_TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "</arg_value>"]
 # What the models' own generation configs stop at.
 ENDS = (
-    "<eos> <|im_end|> <|eot_id|> <|end|> <|return|> <|call|> <end_of_turn> <turn|> <|eot|> "
+    "<eos> </s> <|im_end|> <|eot_id|> <|end|> <|return|> <|call|> <end_of_turn> <turn|> <|eot|> "
     "<|tool_response> <|user|> <|observation|> <｜end▁of▁sentence｜> <|END_OF_TURN_TOKEN|> "
     "<|content_model_end_sampling|> </assistant> <end_of_utterance> <|endoftext|>"
 ).split()
+OPEN_CALLS = ("deepseek_r1_distill", "deepseekv3_v3", "diffusion_gemma", "lfm2_2_5_vl_v2")
 
 # What the assistant writes starts with "Own", and all else with "Given".
 CITY = {"type": "object", "properties": {"city": {"type": "string", "description": "Its name"}}}
@@ -103,8 +105,6 @@ def test_trl_ships_the_templates_that_matter():
 
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_published_template(name, backend, capsys):
-    from tokenizers import Tokenizer
-
     # Its end token is no template's, so that fusel-prepare must find how a turn ends.
     tokenizer = hf.PreTrainedTokenizerFast(
         tokenizer_object=Tokenizer.from_str(backend), bos_token="<bos>", eos_token="<eos>"
@@ -136,7 +136,7 @@ def test_published_template(name, backend, capsys):
 
         document, ids = found[kind], ids_of(messages)
         # Under GLM's templates only the next message ends a turn, so the last is given an end.
-        lacks_end = name.startswith("glm") and kind != "question"
+        lacks_end = name.startswith("glm") and "training" not in name and kind != "question"
         assert document.ids[: -1 if lacks_end else None] == ids, kind
         turns = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
         asked = messages if kind == "question" else messages[: turns[-1]]
@@ -144,12 +144,13 @@ def test_published_template(name, backend, capsys):
 
         counted = counted_text(tokenizer, document)
         assert words(counted) == words(given, "Own"), kind
-        if name.startswith("llava_next"):  # It has no token to end a turn.
-            continue
-        assert all(text.endswith(tuple(ENDS)) for text in counted), (kind, counted)
-        if kind != "question":
-            assert counted[-1].endswith(tuple(stops)), (kind, counted)
-        assert not any(stop in text[: text.rindex("<")] for text in counted for stop in stops)
+        # A turn counts through its end and no further, though a few templates leave a call open.
+        assert len(counted) >= len(turns) or name.startswith("gemma4"), (kind, counted)
+        for text in counted:
+            is_open = "call" in kind and name.startswith(OPEN_CALLS)
+            assert text.endswith(tuple(ENDS)) or is_open, (kind, counted)
+            assert not any(stop in text[:-1] for stop in stops), (kind, counted)
+        assert counted[-1].endswith(tuple(stops)) or kind in ("question", "call"), (kind, counted)
         # A turn counts from just where its generation prompt ends.
         for turn in turns:
             prompt = ids_of(messages[:turn], add_generation_prompt=True)

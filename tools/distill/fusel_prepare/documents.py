@@ -1,11 +1,9 @@
 """From a record to its tokens, which of them count, and its prompt."""
 
-import bisect
 import functools
 import itertools
 import json
 from array import array
-from operator import itemgetter
 from typing import Any
 
 from .formats import Document
@@ -14,9 +12,8 @@ from .report import BadRecord, LeftOut
 from .template import Template, map_strings
 from .tokenizer import Tokenizer
 from .turns import Turns
-from .windows import Tokens
+from .words import Tokens
 
-START, END = itemgetter(0), itemgetter(1)
 UNFINISHED = "unfinished completions were left out; --keep-unfinished keeps them"
 
 
@@ -43,6 +40,7 @@ class Encoder:
         self.turns = functools.lru_cache(64)(
             lambda tools, options: Turns(self.template, tokenizer, tools, json.loads(options))
         )
+        self.recent_ids = functools.lru_cache(8)(lambda text: tokenizer.encode(text).ids.tolist())
         self.stop_ids = tokenizer.eos_ids
         if tokenizer.templates:
             both = self.turns(False, "{}").stop_ids + self.turns(True, "{}").stop_ids
@@ -80,18 +78,19 @@ class Encoder:
         if not prompt and not completion:
             return document([], b"", [])
         prefix, text = self.tokenizer.prefix, prompt + (completion or "")
-        ids, offsets = self.tokenizer.encode(text)
+        tokens = self.tokenizer.encode(text)
+        ids = tokens.ids.tolist()
         if ids[: len(prefix)] == prefix:
             prefix = []
         if completion is None:
             return document(prefix + ids, bytes(len(prefix + ids)), prefix + ids)
-        last = bisect.bisect_left(offsets, len(text.rstrip()), key=START) - 1
+        last = tokens.starts.searchsorted(len(text.rstrip())) - 1
         eos = self.tokenizer.hf.eos_token_id
         if eos is not None and not (ids and ids[last] in self.stop_ids):
             ids = [*ids, eos]
-        first = bisect.bisect_right(offsets, len(prompt), key=END)
+        first = int(tokens.ends.searchsorted(len(prompt), "right"))
         counted = bytes(len(prefix) + first) + b"\1" * (len(ids) - first)
-        asked = prefix + self.tokenizer.encode(prompt).ids if prompt else []
+        asked = prefix + self.tokenizer.encode(prompt).ids.tolist() if prompt else []
         return document(prefix + ids, counted, asked)
 
     def conversation(self, chat: Conversation) -> Document:
@@ -100,7 +99,8 @@ class Encoder:
                 "this is a conversation, but the model has no chat template; "
                 "--chat-template FILE gives one"
             )
-        if self.tokenizer.special.search(repr(chat)):
+        parts = [*itertools.chain(*chat.messages), chat.tools, chat.options]
+        if self.tokenizer.special.search(" ".join(map(str, filter(None, parts)))):
             chat = map_strings(self.tokenizer.escape, chat, keys=True)
         messages = chat.messages
         answers = [i for i, message in enumerate(messages) if message.role == "assistant"]
@@ -110,14 +110,15 @@ class Encoder:
         turns = self.turns(bool(chat.tools), json.dumps(chat.options, default=str))
         text, spans = turns.spans(messages, rendering)
 
-        tokens = ids, offsets = self.tokenizer.encode(text)
+        tokens = self.tokenizer.encode(text)
+        ids = tokens.ids.tolist()
         counted = bytearray(len(ids))
         for start, end in spans:
-            low = bisect.bisect_right(offsets, start, key=END)
-            high = bisect.bisect_left(offsets, end, key=START)
+            low = int(tokens.ends.searchsorted(start, "right"))
+            high = int(tokens.starts.searchsorted(end))
             # The generation prompt's last token may take in the white space that follows it.
             if low < high and ids[low] in self.tokenizer.added:
-                low += bool(text[offsets[low][0] : start].strip())
+                low += bool(text[tokens.starts[low] : start].strip())
             counted[low:high] = b"\1" * (high - low)
 
         asked = rendering.messages[: None if is_question else (counting or answers)[-1]]
@@ -126,14 +127,14 @@ class Encoder:
 
     def prompt_ids(self, prompt: str, text: str, tokens: Tokens) -> list[int]:
         """No token reaches across an added one, so what precedes that is not tokenized again."""
-        shared = bisect.bisect_right(tokens.offsets, shared_length(prompt, text), key=END)
+        shared = tokens.ends.searchsorted(shared_length(prompt, text), "right")
         for i in range(shared - 1, 0, -1):
             if tokens.ids[i] in self.tokenizer.added:
-                rest = self.tokenizer.encode(prompt[tokens.offsets[i][0] :]).ids
+                rest = self.recent_ids(prompt[tokens.starts[i] :])
                 if rest[0] == tokens.ids[i]:
-                    return list(tokens.ids[:i] + rest)
+                    return [*tokens.ids[:i].tolist(), *rest]
                 break
-        return list(self.tokenizer.encode(prompt).ids)
+        return list(self.recent_ids(prompt))
 
     def marked(self, document: Document) -> str:
         """Its text, with each run of counted tokens in ⟦ and ⟧."""

@@ -102,7 +102,7 @@ def prepare_text(args: argparse.Namespace, stack: ExitStack) -> None:
     notes = {"bos_id": tokenizer.bos_id} if tokenizer.prefix else {}
     dropped = -1 if not notes or tokenizer.bos_id in tokenizer.eos_ids else tokenizer.bos_id
     advance = progress(stack, "tokens")
-    for ids, _ in tokenize(tokenizer.backend, pieces, functools.partial(parallel_map, stack)):
+    for ids, *_ in tokenize(tokenizer.words, pieces, functools.partial(parallel_map, stack)):
         if notes and not spool.tell() and ids[:1].tolist() == [tokenizer.bos_id]:
             ids = ids[1:]
         spool.write(ids[ids != dropped].tobytes())

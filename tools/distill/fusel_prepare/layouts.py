@@ -69,7 +69,10 @@ class Record:
         self.unused = {k for k, x in self.fields.items() if x not in (None, "", []) and x == x}
 
     def column(self, part: str) -> str | None:
-        return next((name for name in self.columns[part] if name in self.unused), None)
+        for name in self.columns[part]:
+            if name in self.unused:
+                return name
+        return None
 
     def has_column(self, part: str) -> bool:
         return any(name in self.fields for name in self.columns[part])
@@ -79,9 +82,11 @@ class Record:
         return None if name is None else self.fields[name]
 
     def take(self, part: str) -> Any:
-        value = self.peek(part)
-        self.unused.discard(self.column(part) or "\0")
-        return value
+        name = self.column(part)
+        if name is None:
+            return None
+        self.unused.remove(name)
+        return self.fields[name]
 
     def take_text(self, part: str) -> str | None:
         name, value = self.column(part), self.take(part)

@@ -77,6 +77,11 @@ def read_content(content: Any, role: str) -> Any:
 
 
 def read_message(given: Any) -> Message:
+    if type(given) is dict and len(given) == 2 and type(given.get("content")) is str:
+        # Nearly all messages are of this kind, and the rest takes five times as long.
+        role = ROLES.get(str(given.get("role")))
+        if role and not given["role"].endswith("_call"):
+            return Message(role, given["content"], counts=role == "assistant")
     items = given.items() if isinstance(given, dict) else ()
     fields = {column_name(key): value for key, value in items if value is not None}
     spelling = take(fields, "role", "from")

@@ -10,8 +10,10 @@ import json
 import re
 import secrets
 from collections.abc import Callable, Iterator
+from datetime import datetime
 from typing import Any, NamedTuple
 
+from .jinja import compile_template
 from .layouts import Conversation
 from .messages import REASONING_KEYS, Message
 from .report import BadRecord
@@ -19,7 +21,7 @@ from .sources import first_line
 
 # Letters and digits pass through JSON and repr() unchanged.
 MARK = f"m{secrets.token_hex(6)}"
-MARKS = re.compile(rf"{MARK}(\d+)([se])")
+MARKS = re.compile(rf"{MARK}(\d+)m")
 # Templates look for these in a text, and trim the space around them, so marks keep clear of both.
 TAGS = re.compile(r"(<[^<>\s]{1,60}>|/(?:no_?)?think)")
 WAY_OUT = "--chat-template FILE gives another template"
@@ -28,7 +30,7 @@ WAY_OUT = "--chat-template FILE gives another template"
 class Form(NamedTuple):
     """Templates differ in what they take. The first form that loses nothing is used."""
 
-    content_in_parts: bool
+    in_parts: bool
     arguments_as_text: bool
     other_empty_content: bool
 
@@ -67,8 +69,7 @@ def in_form(message: Message, form: Form) -> dict[str, Any]:
     if form.other_empty_content and message.role == "assistant" and not content:
         content = "" if content is None else None
     if content is not None:
-        parts = [{"type": "text", "text": content}]
-        formed["content"] = parts if form.content_in_parts else content
+        formed["content"] = [{"type": "text", "text": content}] if form.in_parts else content
     if message.reasoning is not None:
         formed |= dict.fromkeys(REASONING_KEYS, message.reasoning)
     if message.calls:
@@ -88,48 +89,46 @@ def with_arguments_as_text(message: Message) -> Message:
 
 
 def forms(messages: list[Message]) -> Iterator[Form]:
+    yield Form(False, False, False)
     has_calls = any(message.calls for message in messages)
     has_empty = any(message.role == "assistant" and not message.content for message in messages)
     choices = ([False, True] if varies else [False] for varies in (True, has_calls, has_empty))
-    return itertools.starmap(Form, itertools.product(*choices))
+    yield from (Form(*form) for form in itertools.product(*choices) if any(form))
 
 
 class Marker:
-    """`pieces[n]` has the message and the kind of the text between the two marks of number n."""
+    """`pieces[n]` has the message and the kind of the text between the marks 2n and 2n + 1."""
 
     def __init__(self) -> None:
         self.pieces: list[tuple[int, str]] = []
 
     def piece(self, text: str, number: int, kind: str) -> str:
-        mark, core = f"{MARK}{len(self.pieces)}", text.strip()
+        mark, core = 2 * len(self.pieces), text.strip()
         self.pieces.append((number, kind))
-        start = len(text) - len(text.lstrip())
-        return f"{text[:start]}{mark}s{core}{mark}e{text[start + len(core) :]}"
+        return text.replace(core, f"{MARK}{mark}m{core}{MARK}{mark + 1}m", 1)
 
-    def text(self, text: str, number: int, kind: str) -> str:
-        parts = TAGS.split(text)
-        thought = text.rfind("</think>")
-        at = 0
-        for i, part in enumerate(parts):
-            if i % 2 == 0 and part.strip():
-                is_reasoning = kind == "answer" and at < thought
-                parts[i] = self.piece(part, number, "reasoning" if is_reasoning else kind)
-            at += len(part)
+    def value(self, value: Any, number: int, kind: str) -> Any:
+        if not isinstance(value, str):
+            return map_strings(lambda text: self.value(text, number, kind), value)
+        parts = TAGS.split(value) if "<" in value or "/" in value else [value]
+        # What precedes the last </think> of an answer is its reasoning.
+        thought = "</think>" in parts and len(parts) - parts[::-1].index("</think>") - 1
+        for i in range(0, len(parts), 2):
+            if parts[i].strip():
+                is_reasoning = kind == "answer" and i < thought
+                parts[i] = self.piece(parts[i], number, "reasoning" if is_reasoning else kind)
         return "".join(parts)
 
     def message(self, number: int, message: Message) -> Message:
-        def marked(value: Any, kind: str) -> Any:
-            return map_strings(lambda text: self.text(text, number, kind), value)
-
         role, content, reasoning, calls, others, counts = message
         before = len(self.pieces)
-        reasoning = reasoning and marked(reasoning, "reasoning")
+        reasoning = reasoning and self.value(reasoning, number, "reasoning")
         kind = "answer" if role == "assistant" else f"{role} message"
-        content = marked(content, kind)
-        calls = tuple(
+        content = self.value(content, number, kind)
+        calls = calls and tuple(
             call._replace(
                 name=self.piece(call.name, number, "tool call"),
-                arguments=marked(call.arguments, "tool call's arguments"),
+                arguments=self.value(call.arguments, number, "tool call's arguments"),
             )
             for call in calls
         )
@@ -138,33 +137,42 @@ class Marker:
         return Message(role, content, reasoning, calls, others, counts)
 
 
-def places_of_marks(marked: str, text: str) -> dict[tuple[int, str], int] | None:
-    """Where each mark first stands, counted in `text`. None if the marks changed the rendering."""
+def places_of_marks(marked: str, text: str) -> tuple[dict[int, int], bool]:
+    """Where each mark first stands, and whether without the marks the rendering is `text`."""
     parts = MARKS.split(marked)
-    between = parts[::3]
-    marks = [(int(number), side) for number, side in zip(parts[1::3], parts[2::3], strict=True)]
-    if "".join(between) == text:
-        places = list(itertools.accumulate(map(len, between)))
-    elif "".join("".join(between).split()) == "".join(text.split()):
+    between, marks = parts[::2], list(map(int, parts[1::2]))
+    places = list(itertools.accumulate(map(len, between[:-1])))
+    bare = "".join(between)
+    is_same = bare == text
+    if not is_same and "".join(bare.split()) == "".join(text.split()):
         # A template may set white space around a piece only if that is not empty.
         solid = [-1, *(found.start() for found in re.finditer(r"\S", text)), len(text)]
-        counts = itertools.accumulate(len("".join(part.split())) for part in between)
-        sides = (side for _, side in marks)
-        places = [solid[n] + 1 if x == "e" else solid[n + 1] for n, x in zip(counts, sides)]  # noqa: B905
-    else:
-        return None
-    return dict(reversed(list(zip(marks, places, strict=False))))
+        counts = itertools.accumulate(len("".join(part.split())) for part in between[:-1])
+        pairs = zip(counts, marks, strict=True)
+        places, is_same = [solid[n] + 1 if mark % 2 else solid[n + 1] for n, mark in pairs], True
+    return dict(zip(reversed(marks), reversed(places), strict=True)), is_same
+
+
+def is_written_as_python(arguments: Any, text: str) -> bool:
+    """A template that expects JSON text prints a dictionary so. Its start is enough to tell."""
+    return isinstance(arguments, dict) and any(f"{{{key!r}: " in text for key in list(arguments)[:1])
 
 
 class Template:
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
+        # Templates may write the date, which must not change between two renderings.
+        self.variables = tokenizer.special_tokens_map | {
+            "documents": None,
+            "strftime_now": datetime.now().strftime,
+        }
 
     def apply(self, messages: list[dict[str, Any]], chat: Conversation, prompt: bool) -> str:
         """With `prompt`, the text ends in the generation prompt."""
-        options = {"tools": chat.tools} | chat.options | {"add_generation_prompt": prompt}
+        variables = {**self.variables, "tools": chat.tools, **chat.options}
         try:
-            return str(self.tokenizer.apply_chat_template(messages, tokenize=False, **options))
+            template = compile_template(self.tokenizer.get_chat_template(tools=chat.tools))
+            return str(template.render(variables, messages=messages, add_generation_prompt=prompt))
         except RecursionError:
             raise
         except Exception as error:  # A template is a program, and may raise anything.
@@ -176,7 +184,7 @@ class Template:
             try:
                 return self.render_in_form(chat, prompt, form)
             except BadRecord as error:
-                errors.append((form.content_in_parts, isinstance(error, Refusal), error))
+                errors.append((form.in_parts, isinstance(error, Refusal), error))
         # What a template drops says more than its failing on a form that it does not take.
         raise min(errors, key=lambda failure: failure[:2])[2]
 
@@ -189,30 +197,26 @@ class Template:
         marker = Marker()
         marked = [in_form(marker.message(*each), form) for each in enumerate(given)]
         marked_text = self.apply(marked, chat, prompt)
-        if form.content_in_parts and "{'type': 'text'" in text:
+        if form.in_parts and "{'type': 'text'" in text:
             raise Refusal("the chat template takes no content in parts")
-        # Templates may write the date, which may have changed between the two renderings.
-        places = places_of_marks(marked_text, text)
-        if places is None:
-            text = self.apply(messages, chat, prompt)
-            places = places_of_marks(marked_text, text)
-        found = {int(n) for n, _ in MARKS.findall(marked_text)} if places is None else set()
+        places, is_same = places_of_marks(marked_text, text)
 
         pieces = []
         for n, (number, kind) in enumerate(marker.pieces):
-            if places and (n, "s") in places and (n, "e") in places:
-                pieces.append((places[n, "s"], places[n, "e"], number))
-            elif n not in found and (kind != "reasoning" or chat.messages[number].counts):
+            if 2 * n in places and 2 * n + 1 in places:
+                pieces.append((places[2 * n], places[2 * n + 1], number))
+            elif kind != "reasoning" or given[number].counts:
                 cause = f"the chat template leaves out the {kind}; {WAY_OUT}"
                 raise BadRecord(cause, f"message {number + 1}")
-        if places is None:
+        if not is_same:
             raise BadRecord(f"the chat template rewrites its messages beyond finding; {WAY_OUT}")
-        runs = []
-        for number, group in itertools.groupby(sorted(pieces), key=lambda piece: piece[2]):
-            own = list(group)
-            runs.append(Run(number, own[0][0], max(own[-1][:2])))
+        runs: list[Run] = []
+        for start, end, number in sorted(pieces):
+            if runs and runs[-1].message == number:
+                start = runs.pop().start
+            runs.append(Run(number, start, max(start, end)))
+        for number, start, end in runs:
             for call in given[number].calls:
-                is_parsed = call.as_given and call.arguments and not form.arguments_as_text
-                if is_parsed and text.find(repr(call.arguments), own[0][0], own[-1][1] + 200) >= 0:
+                if call.as_given and is_written_as_python(call.arguments, text[start : end + 80]):
                     raise Refusal("the chat template writes a tool call's arguments as Python")
         return Rendering(text, runs, messages)

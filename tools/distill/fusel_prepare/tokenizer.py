@@ -13,6 +13,7 @@ import tokenizers
 from . import windows
 from .report import BadRecord
 from .sources import first_line, require_content
+from .words import Tokens, WordCache
 
 # Both `transformers` 4 and 5 know these keys of tokenizer_config.json.
 NAMED_TOKENS = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
@@ -119,6 +120,8 @@ class Tokenizer:
         # A post-processor may also trim the tokens' offsets.
         self.backend.post_processor = None
 
+        self.words = WordCache(self.backend)
+
         added = self.backend.get_added_tokens_decoder()
         self.added: dict[int, str] = {id: token.content for id, token in added.items()}
         self.special_ids = {id for id, token in added.items() if token.special}
@@ -133,22 +136,22 @@ class Tokenizer:
         return text
 
     @functools.cached_property
-    def unescaping(self) -> tokenizers.Tokenizer:
+    def unescaping(self) -> WordCache:
         whole = json.loads(self.backend.to_str())
         for token in whole["added_tokens"]:
             token["normalized"] &= not token["special"]
         steps = [{"type": "Replace", "pattern": {"String": ESCAPE}, "content": ""}]
         steps += [whole["normalizer"]] if whole["normalizer"] else []
         whole["normalizer"] = {"type": "Sequence", "normalizers": steps}
-        return tokenizers.Tokenizer.from_str(json.dumps(whole))
+        return WordCache(tokenizers.Tokenizer.from_str(json.dumps(whole)))
 
-    def encode(self, text: str) -> windows.Tokens:
+    def encode(self, text: str) -> Tokens:
         """Adds no BOS. Raises UnicodeEncodeError for half of a surrogate pair."""
         text.encode()
         if ESCAPE not in text:
-            return windows.encode(self.backend, text)
+            return windows.encode(self.words, text)
         tokens = windows.encode(self.unescaping, text)
-        for id, (start, end) in zip(*tokens, strict=True):
+        for id, start, end in zip(*tokens, strict=True):
             # A vocabulary may have a special token as an ordinary piece too.
             if id in self.special_ids and ESCAPE in text[start:end]:
                 raise BadRecord(f"this tokenizer cannot spell {self.added[id]!r} as text")

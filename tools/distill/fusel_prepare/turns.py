@@ -2,6 +2,7 @@
 
 import difflib
 import functools
+import itertools
 import re
 from contextlib import suppress
 from os.path import commonprefix
@@ -56,7 +57,7 @@ class Turns:
             return None
 
         def calling(count: int) -> list[Message]:
-            return [USER, Message("assistant", calls=(CALL,) * count, counts=True), RESULT]
+            return [USER, Message("assistant", "", calls=(CALL,) * count, counts=True), RESULT]
 
         asked = probe([USER], [Message("system", "s"), USER], prompt=True)
         told = probe(calling(1), [USER, ANSWER, RESULT], prompt=True)
@@ -72,9 +73,11 @@ class Turns:
 
         middle, last = (self.added_tokens(self.gaps.get(role, "")) for role in ("user", ""))
         # An answer may be closed before its turn is, and the last turn may end in its own way.
-        shared = [x for x in commonprefix([middle, last]) if x not in self.opening(self.gaps[""])]
+        opening = self.opening(self.gaps.get("", ""))
+        shared = list(itertools.takewhile(lambda x: x not in opening, commonprefix([middle, last])))
         stops = [x for x in shared if x in tokenizer.eos_ids]
         self.answer_ends = stops[:1] or shared[-1:] or last[:1] + middle[:1]
+        self.ends_by_next_message = bool(middle) and not last
         self.call_ends: list[int] = []
         if called:
             following = self.added_tokens(self.gaps["tool"])
@@ -89,7 +92,7 @@ class Turns:
         self.stop_ids = [x for x in ends if not reasoned or x not in self.within(reasoned)]
 
     def added_tokens(self, text: str) -> list[int]:
-        ids = self.tokenizer.encode(text).ids
+        ids = self.tokenizer.encode(text).ids.tolist()
         return [id for id in ids if self.tokenizer.added.get(id, "").strip()]
 
     def opening(self, text: str) -> list[int]:
@@ -122,14 +125,17 @@ class Turns:
                 raise BadRecord("the chat template gives no generation prompt for one question")
             start = done + header_end(header, text[done : run.start])
             gap = after(rendering, i)
-            own_ends = self.call_ends if message.calls else self.answer_ends
             if end := self.end.search(gap):
                 done = run.end + end.end()
-            elif i + 1 == len(runs) and message.counts and own_ends:
+            elif i + 1 == len(runs) and message.counts and self.ends_by_next_message:
+                own_ends = self.call_ends if message.calls and self.call_ends else self.answer_ends
                 text += self.tokenizer.added[own_ends[0]]
                 done = len(text)
             else:
-                done = run.end + max(0, gap.rfind(self.gaps.get(roles[i + 2], "\0")))
+                # With no token to end it, a turn stops where the next message's header starts.
+                usual = self.gaps.get(roles[i + 2], gap)
+                header_atoms = commonprefix([ATOMS.findall(x)[::-1] for x in (gap, usual)])
+                done = run.end + len(gap) - sum(map(len, header_atoms))
             if message.counts:
                 spans.append((start, done))
         return text, spans
