@@ -172,9 +172,8 @@ def test_prepare_replaces_only_a_token_file_and_does_so_whole():
     with open("ids", "rb") as mapped:
         Path("text").write_text("short")
 
-        assert "too large" in prepare(
-            "--model m --text text --out ids", status=1, preexec_fn=disk_with_room(500)
-        )
+        again = "--model m --text text --out ids --overwrite"
+        assert "too large" in prepare(again, status=1, preexec_fn=disk_with_room(500))
         assert snapshot() == before | {Path("text"): b"short"}
-        prepare("--model m --text text --out ids")
+        prepare(again)
         assert mapped.read() == before[Path("ids")] != Path("ids").read_bytes()

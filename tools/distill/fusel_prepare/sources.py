@@ -97,6 +97,8 @@ def data_set_shards(source: Source, split: str) -> Iterator[Shard]:
         for url in splits[split]:
             yield Shard(url, Path(datasets.DownloadManager().download(url)))
     except Exception as error:  # The hub's client raises many kinds, which vary by version.
+        if subsets := re.search(r"(?i)available(?: configs)?: (\[.*\])", str(error)):
+            raise SystemExit(f"{source.name}: pass --subset, with one of {subsets[1]}") from None
         raise SystemExit(
             f"{source.name}: this is no file, and does not load as a data set: {first_line(error)}"
         ) from None

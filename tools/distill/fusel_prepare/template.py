@@ -5,11 +5,13 @@ rendered a second time, with a numbered mark on either side of every piece of it
 that come out show where each piece is, and one that is missing shows what was lost.
 """
 
+import functools
 import itertools
 import json
 import re
 import secrets
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from datetime import datetime
 from typing import Any, NamedTuple
 
@@ -155,12 +157,23 @@ def places_of_marks(marked: str, text: str) -> tuple[dict[int, int], bool]:
 
 def is_written_as_python(arguments: Any, text: str) -> bool:
     """A template that expects JSON text prints a dictionary so. Its start is enough to tell."""
-    return isinstance(arguments, dict) and any(f"{{{key!r}: " in text for key in list(arguments)[:1])
+    return isinstance(arguments, dict) and any(
+        f"{{{key!r}: " in text for key in list(arguments)[:1]
+    )
+
+
+def is_plain(message: Message) -> bool:
+    """Whether it is only a text, whose first and last marks would stand at its very ends."""
+    _, text, reasoning, calls, others, _ = message
+    if reasoning is not None or calls or others or not isinstance(text, str) or not text:
+        return False
+    return text == text.strip().lstrip("</") and not text.endswith((">", "think"))
 
 
 class Template:
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
+        self.frame = functools.lru_cache(256)(self.find_frame)
         # Templates may write the date, which must not change between two renderings.
         self.variables = tokenizer.special_tokens_map | {
             "documents": None,
@@ -179,6 +192,33 @@ class Template:
             raise Refusal(f"the chat template refuses it: {first_line(error):.300}") from None
 
     def render(self, chat: Conversation, prompt: bool) -> Rendering:
+        """Most conversations come out as their texts in a known frame, and then need no marks."""
+        if not chat.tools and not chat.options and all(map(is_plain, chat.messages)):
+            frame = self.frame(tuple(message.role for message in chat.messages), prompt)
+            if frame:
+                messages = [{"role": x.role, "content": x.content} for x in chat.messages]
+                parts, runs, end = [frame[0]], [], len(frame[0])
+                for number, (message, gap) in enumerate(zip(chat.messages, frame[1:], strict=True)):
+                    runs.append(Run(number, end, end + len(message.content)))
+                    parts += message.content, gap
+                    end += len(message.content) + len(gap)
+                text = "".join(parts)
+                with suppress(Refusal):
+                    if text == self.apply(messages, chat, prompt):
+                        return Rendering(text, runs, messages)
+        return self.render_with_marks(chat, prompt)
+
+    def find_frame(self, roles: tuple[str, ...], prompt: bool) -> list[str] | None:
+        """What the template writes before, between and after plain messages of these roles."""
+        with suppress(BadRecord):
+            chat = Conversation([Message(role, "x") for role in roles])
+            text, runs, _ = self.render_with_marks(chat, prompt)
+            if [run.message for run in runs] == list(range(len(roles))):
+                edges = [0, *(edge for run in runs for edge in run[1:]), len(text)]
+                return [text[a:b] for a, b in zip(edges[::2], edges[1::2], strict=True)]
+        return None
+
+    def render_with_marks(self, chat: Conversation, prompt: bool) -> Rendering:
         errors = []
         for form in forms(chat.messages):
             try:

@@ -1,19 +1,24 @@
 """Tokenizes a text from the tokens of the words that have been seen before.
 
 `tokenizers` spends most of its time on splitting a text into words, and most words recur. A BPE
-tokenizer cannot join a character with the space or newline after it unless one of its tokens has
-the two. At every other such place a text can be cut, and its parts tokenized on their own.
+tokenizer cannot join two characters unless one of its tokens has both. Where none has, a text is
+cut before a space, and between a letter and punctuation, and the parts are tokenized alone.
 """
 
 import itertools
 import re
+from array import array
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 from tokenizers import Tokenizer, models
 
 MOST_WORDS, LONGEST_WORD = 1 << 18, 64
-PROBE = "It's 1234567 o'clock,  e\u0301 \u0301 a\n\n b. \n\t(c) 你好 🙂 12 x_y, It's -- a a a  "
+PUNCTUATION = ',.:;?!()"\n'
+NOT_LETTERS = r"\0-@\[-`{-\U0010ffff"
+LOCAL_NORMALIZERS = {"Sequence", "NFC", "Prepend", "Replace", "String"}
+PROBE = "It's 1234567 o'clock,  e\u0301te\u0301s a\n\n b. \n\t(q) 你好 🙂 12 x_y, It's -- a a a"
 
 
 class Tokens(NamedTuple):
@@ -31,19 +36,49 @@ def encode_whole(tokenizer: Tokenizer, text: str) -> Tokens:
 
 
 def word_pattern(tokenizer: Tokenizer, vocabulary: dict[str, int]) -> re.Pattern[str]:
-    """A word is white space and what follows it, up to the next place where a text can be cut."""
-    # Byte-level and SentencePiece vocabularies have their own signs for white space.
-    may_join = re.compile(r"[^Ġ▁ ][Ġ▁ ]|[^Ċ\n][Ċ\n]").search
+    """Matches up to the next place where a text can be cut."""
+    # Byte-level and SentencePiece vocabularies have their own signs for a space and a newline.
+    spaces, letter_ends = "[ Ġ▁]", f"[Ċ{PUNCTUATION}]"
+    may_join = re.compile(f"(?!{spaces}).{spaces}|[a-zA-Z]{letter_ends}").search
     texts = [tokenizer.decode([id], False) for token, id in vocabulary.items() if may_join(token)]
+    # What follows an added token is tokenized as the start of a text.
     for token in tokenizer.get_added_tokens_decoder().values():
-        texts += [token.content + space * token.rstrip for space in " \n"]
-    joins = []
-    for space in " \n":
-        before = {x for text in texts for x in re.findall(rf"(\S){space}", text)}
+        texts += [f"{token.content} ", f"{token.content}."]
+
+    def joining(pattern: str) -> str:
+        found = {x for text in texts for x in re.findall(pattern, text)}
         # A token may start within a character, which could then be any but ASCII.
-        others = "\x80-\U0010ffff" if "\ufffd" in before else ""
-        joins.append(rf"(?<=[\s▁{re.escape(''.join(before))}{others}]){space}")
-    return re.compile(rf"(?s:.)[^ \n]*+(?:(?:{'|'.join(joins)})[^ \n]*+)*+")
+        return re.escape("".join(found)) + "\x80-\U0010ffff" * ("\ufffd" in found)
+
+    before_space = r"\s▁" + joining(rf"(\S){spaces}")
+    before_punctuation = NOT_LETTERS + joining(f"([a-zA-Z]){letter_ends}")
+    no_cut = f"(?<=[{before_space}]) |(?<=[{before_punctuation}])[{PUNCTUATION}]"
+    return re.compile(f"(?s:.)(?:[^ {PUNCTUATION}]++|{no_cut})*+")
+
+
+class Rows(dict[str, bytes]):
+    """The tokens of each word after `context`, as int32 rows (id, end - last end, end - start)."""
+
+    def __init__(self, tokenizer: Tokenizer, context: str) -> None:
+        self.tokenizer, self.context = tokenizer, context
+
+    def __missing__(self, word: str) -> bytes:
+        found = self.tokenizer.encode(self.context + word, add_special_tokens=False)
+        rows, done = array("i"), len(self.context)
+        for id, (start, end) in zip(found.ids, found.offsets, strict=True):
+            if start >= len(self.context):
+                rows.extend((id, end - done, end - start))
+                done = end
+            elif end > len(self.context):
+                raise KeyError("the tokenizer has joined this word with its context")
+        if done != len(self.context + word):
+            raise KeyError("the tokenizer has dropped the end of this word")
+        if len(self) >= MOST_WORDS:
+            self.clear()
+        packed = rows.tobytes()
+        if len(word) <= LONGEST_WORD:
+            self[word] = packed
+        return packed
 
 
 class WordCache:
@@ -52,38 +87,26 @@ class WordCache:
         vocabulary = tokenizer.get_vocab()
         self.longest_token = max(map(len, vocabulary), default=0)
         self.word = word_pattern(tokenizer, vocabulary)
-        # A word's tokens, as rows of (id, end - the end before, end - start).
-        self.rows: dict[str, bytes] = {}
+        # The start of a text may have rules of its own, such as SentencePiece's added space.
+        self.first, self.later = Rows(tokenizer, ""), Rows(tokenizer, "q")
         # A tokenizer with rules that reach further than a word is given whole texts.
-        self.is_on = isinstance(tokenizer.model, models.BPE)
-        cut, whole = self.encode(PROBE * 3), encode_whole(tokenizer, PROBE * 3)
-        self.is_on &= np.array_equal(cut, whole)
+        steps = set(re.findall(r"(\w+)\(", str(tokenizer.normalizer)))
+        looks_around = any(x.single_word for x in tokenizer.get_added_tokens_decoder().values())
+        self.is_on = False
+        if isinstance(tokenizer.model, models.BPE) and steps <= LOCAL_NORMALIZERS:
+            with suppress(KeyError):
+                cut, whole = self.encode_by_words(PROBE), encode_whole(tokenizer, PROBE)
+                self.is_on = np.array_equal(cut, whole) and not looks_around
 
     def encode(self, text: str) -> Tokens:
-        words = self.word.findall(text) if self.is_on else []
-        if len(words) < 3:
-            return encode_whole(self.tokenizer, text)
-        if len(self.rows) > MOST_WORDS:
-            self.rows.clear()
-        # Either end of a text may have rules of its own, so those two words are never kept.
-        first, *inner, last = words
-        new = list(set(inner).difference(self.rows))
-        ids, starts, ends = encode_whole(self.tokenizer, "".join([first, *new, last]))
-        edges = np.fromiter(itertools.accumulate(map(len, new), initial=len(first)), np.int64)
-        counts = starts.searchsorted(edges)
-        if not counts[0] or (ends[counts - 1] != edges).any():
-            return encode_whole(self.tokenizer, text)  # It has dropped the end of a word.
+        if self.is_on:
+            with suppress(KeyError):
+                return self.encode_by_words(text)
+        return encode_whole(self.tokenizer, text)
 
-        table = np.empty((len(ids), 3), np.int32)
-        table[:, 0], table[:, 1], table[:, 2] = ids, ends, ends - starts
-        table[1:, 1] -= ends[:-1]
-        packed, bounds = table.tobytes(), [0, *(12 * counts).tolist(), None]
-        head, *rows, tail = [packed[a:b] for a, b in itertools.pairwise(bounds)]
-        self.rows.update(zip(new, rows, strict=True))
-        joined = b"".join([head, *map(self.rows.__getitem__, inner), tail])
-        for word in new:
-            if len(word) > LONGEST_WORD:
-                del self.rows[word]
-        table = np.frombuffer(joined, np.int32).reshape(-1, 3)
-        ends = table[:, 1].cumsum()
-        return Tokens(table[:, 0], ends - table[:, 2], ends)
+    def encode_by_words(self, text: str) -> Tokens:
+        first, *later = self.word.findall(text) or [""]
+        rows = b"".join([self.first[first], *map(self.later.__getitem__, later)])
+        table = np.frombuffer(rows, np.int32)
+        ends = table[1::3].cumsum()
+        return Tokens(table[::3], ends - table[2::3], ends)
