@@ -157,7 +157,7 @@ def test_a_turn_of_weight_0_is_only_context(capsys):
     tokenizer = save_chat_tokenizer("m", NO_REASONING)
     first, last, none = (
         [user("q", weight=0), assistant("a", weight=x), user("r"), assistant("b", weight=y)]
-        for x, y in ((0, 1), (1.0, False), (0, 0))
+        for x, y in ((0, 1), (1.0, False), ("0", 0.0))
     )
     first[1]["content"] = "<think>x</think>a"
     found = documents(
@@ -307,7 +307,7 @@ def test_input_ids_count_where_their_labels_do():
             "labels": [-100, -100, 7, 8, 0],
             "attention_mask": [1] * 4 + [0],
         },
-        {"input_ids": [5, 6, 7, 8], "completion_mask": [0, 0, 1, 1]},
+        {"input_ids": [5.0, 6, "7", 8], "completion_mask": [0, 0, 1, 1]},
         {"input_ids": [5, 6, 7, 8]},
     )
     assert [(x.ids, x.runs(), x.prompt) for x in found] == [

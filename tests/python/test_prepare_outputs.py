@@ -14,7 +14,7 @@ import pytest
 import transformers as hf
 from conftest import ROOT, STORED, distill, prepare, prepare_here, refused, snapshot, wait_until
 from models import CHATML, END, TEXT, chat, edit_json, save_chat_tokenizer, save_gpt2, write_lines
-from prepared import documents, metadata, notes, read, unpack_tokenizer
+from prepared import DATA, documents, metadata, notes, read, unpack_tokenizer
 from safetensors.numpy import load_file
 from tokenizers import Tokenizer, pre_tokenizers
 
@@ -76,7 +76,8 @@ talk = json.loads(sys.argv[1])
 for folder in sys.argv[2:]:
     found = hf.AutoTokenizer.from_pretrained(folder)
     ids = found.apply_chat_template(talk, return_dict=True)
-    print(json.dumps([list(ids), ids["input_ids"], found.encode(talk[0]["content"]), found.eos_token_id]))
+    plain = found.encode(talk[0]["content"])
+    print(json.dumps([list(ids), ids["input_ids"], plain, found.eos_token_id]))
 """
 
 
@@ -253,6 +254,6 @@ def test_a_record_of_8_mb_takes_little_memory():
         "-c",
         measure,
         *COMMAND,
-        *"--model m --data data.jsonl --out docs".split(),
+        *DATA.split(),
     ]
     assert int(subprocess.check_output(command).split()[-1]) < 500 << 10

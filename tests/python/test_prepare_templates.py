@@ -19,10 +19,12 @@ CONTROL = r"<[|｜][^<>\s'{]+>|<\w+\|>|<\w+_of_\w+>|\[/?[A-Z_]{4,}\]|</?assistan
 PLAIN_TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "</arg_value>"]
 # What the models' own generation configs stop at.
 ENDS = (
-    "<eos> </s> <|im_end|> <|eot_id|> <|end|> <|return|> <|call|> <end_of_turn> <turn|> <|eot|> "
-    "<|tool_response> <|user|> <|observation|> <｜end▁of▁sentence｜> <|END_OF_TURN_TOKEN|> "
-    "<|content_model_end_sampling|> </assistant> <end_of_utterance> <|endoftext|>"
-).split()
+    *("<eos>", "</s>", "<|im_end|>", "<|eot_id|>", "<|end|>", "<|return|>", "<|call|>", "<|eot|>"),
+    *("<end_of_turn>", "<turn|>", "<|tool_response>", "<|user|>", "<|observation|>"),
+    *("<｜end▁of▁sentence｜>", "<|END_OF_TURN_TOKEN|>", "<|content_model_end_sampling|>"),
+    *("</assistant>", "<end_of_utterance>", "<|endoftext|>"),
+)
+ONLY_PARTS = ("idefics", "llava", "smolvlm")
 OPEN_CALLS = ("deepseek_r1_distill", "deepseekv3_v3", "diffusion_gemma", "lfm2_2_5_vl_v2")
 
 # What the assistant writes starts with "Own", and all else with "Given".
@@ -68,9 +70,9 @@ def words(value, start="Own|Given"):
     return set(re.findall(rf"(?:{start})[A-Z][a-z]+", str(value)))
 
 
-def spellings(messages):
+def spellings(messages, parts):
     """Each way in which a caller of apply_chat_template might have to spell the messages."""
-    for parts, as_text, empty in itertools.product([False, True], repeat=3):
+    for as_text, empty in itertools.product([False, True], repeat=2):
         spelt = copy.deepcopy(messages)
         for message in spelt:
             if empty and not message["content"]:
@@ -82,14 +84,14 @@ def spellings(messages):
         yield spelt
 
 
-def reference(tokenizer, messages, tools):
+def reference(tokenizer, messages, tools, parts):
     """The first spelling that the template renders whole, or None."""
-    for spelt in spellings(messages):
+    for spelt in spellings(messages, parts):
         try:
             text = tokenizer.apply_chat_template(spelt, tools=tools, tokenize=False)
         except Exception:
             continue
-        if words(text) == words(messages) and "'type': 'text'" not in text:
+        if words(text) == words(messages):
             return spelt
     return None
 
@@ -124,7 +126,7 @@ def test_published_template(name, backend, capsys):
     assert set(stops) <= set(ENDS)
 
     for line, (kind, given, tools) in enumerate(map(dict.values, records), 1):
-        messages = reference(tokenizer, given, tools)
+        messages = reference(tokenizer, given, tools, name.startswith(ONLY_PARTS))
         if messages is None:
             assert kind not in found
             assert re.search(rf"line {line}\b.*the chat template (leaves out|refuses)", said)
@@ -148,7 +150,7 @@ def test_published_template(name, backend, capsys):
         assert len(counted) >= len(turns) or name.startswith("gemma4"), (kind, counted)
         for text in counted:
             is_open = "call" in kind and name.startswith(OPEN_CALLS)
-            assert text.endswith(tuple(ENDS)) or is_open, (kind, counted)
+            assert text.endswith(ENDS) or is_open, (kind, counted)
             assert not any(stop in text[:-1] for stop in stops), (kind, counted)
         assert counted[-1].endswith(tuple(stops)) or kind in ("question", "call"), (kind, counted)
         # A turn counts from just where its generation prompt ends.

@@ -1,7 +1,9 @@
 """What a record's columns mean: a conversation, a plain text, or ids."""
 
 import json
+import math
 import re
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from .messages import Message, from_json, read_messages
@@ -30,7 +32,7 @@ COLUMNS = {
 }
 # These choose the layout, so a flag that names one turns the others off.
 MAIN_PARTS = ("messages", "prompt", "input_ids", "text")
-MESSAGES_IN_A_STRING = re.compile(r'\[\s*\{\s*"(role|content|from|value)"\s*:')
+MESSAGES_IN_A_STRING = re.compile(r"""\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 
 
 class Conversation(NamedTuple):
@@ -102,9 +104,12 @@ class Record:
         return truth
 
     def take_id(self) -> bytes:
-        if self.peek("id") is None or isinstance(self.peek("id"), bool | list | dict):
+        id = self.peek("id")
+        if id is None or isinstance(id, bool | list | dict) or id in (math.inf, -math.inf):
             return b""
-        return json.dumps(self.take("id"), ensure_ascii=False, default=str).encode()
+        self.take("id")
+        id = int(id) if isinstance(id, float) and id.is_integer() else id
+        return json.dumps(id, ensure_ascii=False, default=str).encode()
 
     def take_messages(self, part: str, role: str) -> list[Message]:
         name, value = self.column(part), self.peek(part)
@@ -122,13 +127,23 @@ def holds_messages(value: Any) -> bool:
     return isinstance(value, dict) or (isinstance(value, list) and isinstance(value[0], dict))
 
 
-def require_ids(ids: Any, column: str) -> list[int]:
-    ids = from_json(ids, f'"{column}"')
-    if not isinstance(ids, list):
-        raise BadRecord(f'"{column}" must be a list of ids')
-    for id in ids:
-        # The tokenizer is no bound, as a model may draw an id from its embedding's padding.
-        if type(id) is not int or not 0 <= id < 1 << 24:
+def whole_numbers(given: Any, column: str) -> list[int]:
+    """A table may have turned 12 into 12.0 or "12"."""
+    values = from_json(given, f'"{column}"')
+    if isinstance(values, list):
+        if set(map(type, values)) <= {int}:
+            return values
+        with suppress(TypeError, ValueError, OverflowError):
+            if all(float(value).is_integer() for value in values):
+                return [int(float(value)) for value in values]
+    raise BadRecord(f'"{column}" must be a list of whole numbers')
+
+
+def require_ids(given: Any, column: str) -> list[int]:
+    ids = whole_numbers(given, column)
+    # The tokenizer is no bound, as a model may draw an id from its embedding's padding.
+    for id in (min(ids, default=0), max(ids, default=0)):
+        if not 0 <= id < 1 << 24:
             raise BadRecord(f'"{column}" holds what is no token id', f"{id!r:.50}")
     return ids
 
@@ -136,11 +151,12 @@ def require_ids(ids: Any, column: str) -> list[int]:
 def labelled_ids(record: Record) -> Ids:
     ids = require_ids(record.take("input_ids"), "input_ids")
 
-    def beside(part: str, default: list[Any]) -> list[Any]:
-        name, values = record.column(part), from_json(record.take(part), f'"{part}"')
-        if values is not None and (not isinstance(values, list) or len(values) != len(ids)):
-            raise BadRecord(f'"{name}" must be a list as long as "input_ids"')
-        return values or default
+    def beside(part: str, default: list[int]) -> list[int]:
+        name = record.column(part)
+        values = whole_numbers(record.take(part), name) if name else default
+        if len(values) != len(ids):
+            raise BadRecord(f'"{name}" must be as long as "input_ids"')
+        return values
 
     labels, ones = beside("labels", ids), [1] * len(ids)
     if any(label not in (id, -100) for id, label in zip(ids, labels, strict=True)):
@@ -182,7 +198,7 @@ def conversation(record: Record) -> Conversation:
 
 
 def read_layout(record: Record) -> Conversation | Text | Ids:
-    if record.take_truth("label") is False or record.peek("weight") in (0, "0"):
+    if record.take_truth("label") is False or record.peek("weight") in (0, "0", "0.0"):
         raise LeftOut('records with "label": false or "weight": 0 were left out')
     prompt, completion = record.peek("prompt"), record.peek("completion")
     if record.column("messages") or holds_messages(prompt):
@@ -200,7 +216,7 @@ def read_layout(record: Record) -> Conversation | Text | Ids:
         return Text("", record.take_text("text"))
     # As in TRL, these two are joined as they are. All other questions go into the chat template.
     answer = record.column("completion") or "completion"
-    if "prompt" in record.fields and record.column("prompt") in ("prompt", None):
+    if record.fields.get("prompt") is not None and record.column("prompt") in ("prompt", None):
         is_raw = answer == "completion" and (answer in record.fields or not has_answers)
         is_chat = record.column("system") or record.column("tools") or holds_messages(completion)
         if is_raw and not is_chat:

@@ -19,6 +19,8 @@ ROLES = {
 }
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 WEIGHT_KEYS = ("weight", "train", "loss", "loss_mask")
+WEIGHTS = dict.fromkeys(["none", "1", "1.0", "true"], True)
+WEIGHTS |= dict.fromkeys(["0", "0.0", "false"], False)
 
 
 class Call(NamedTuple):
@@ -107,9 +109,10 @@ def read_message(given: Any) -> Message:
         raise BadRecord("a message's reasoning is not text")
     if content is None and not calls and not reasoning:
         raise BadRecord('a message has no "content"')
-    if weight not in (None, 0, 1):
+    counts = WEIGHTS.get(str(weight).lower())
+    if counts is None:
         raise BadRecord(f"a turn's weight must be 0 or 1, and not {weight!r:.50}")
-    return Message(role, content, reasoning, calls, fields, counts=weight != 0)
+    return Message(role, content, reasoning, calls, fields, counts)
 
 
 def read_messages(given: Any, column: str) -> list[Message]:

@@ -21,6 +21,9 @@ from .sources import Shard, encoding_of, open_bytes
 
 LIMIT = 1 << 25
 TOO_LONG = f"a record may have at most {LIMIT} characters"
+# A line that starts so is a comment, or the fence of a block that was pasted from Markdown.
+REMARKS = ("#", "//", "```")
+REMARK = rf"(?:{'|'.join(REMARKS)}).*"
 # JSON is left as text, for the workers to parse.
 Raw = str | dict[str, Any] | BadRecord
 Records = Iterator[tuple[str, Raw]]
@@ -61,18 +64,19 @@ def json_lines(text: IO[str]) -> Records:
             while line and line[-1] not in "\r\n":
                 line = text.readline(LIMIT)
         # Files that were joined with cat have a byte-order mark at each joint.
-        elif line := line.removeprefix("\ufeff").strip():
-            yield f"line {number}", line
+        elif (line := line.removeprefix("\ufeff").strip()) and not line.startswith(REMARKS):
+            yield f"line {number}", line.removesuffix(",")
 
 
 def json_values(text: IO[str]) -> Records:
     """The elements of an array, or indented objects in a row, without holding the whole file."""
-    between, decode = re.compile(r"[\s,\[\]\ufeff]*"), json.JSONDecoder().raw_decode
+    between, decode = re.compile(rf"(?:[\s,\[\]\ufeff]|{REMARK}\n)*"), json.JSONDecoder().raw_decode
     buffer, at, line, number, depth = "", 0, 1, 0, 0
     while True:
         gap = between.match(buffer, at)
         assert gap
-        depth += gap[0].count("[") - gap[0].count("]")
+        brackets = re.sub(REMARK, "", gap[0])
+        depth += brackets.count("[") - brackets.count("]")
         line, at = line + gap[0].count("\n"), gap.end()
         try:
             end = decode(buffer, at)[1]
@@ -82,7 +86,7 @@ def json_values(text: IO[str]) -> Records:
             if len(buffer) - at <= LIMIT and (more := text.read(max(1 << 18, len(buffer) - at))):
                 buffer, at = buffer[at:] + more, 0
                 continue
-            if at == len(buffer) and depth == 0:
+            if depth == 0 and re.fullmatch(f"(?:{REMARK})?", buffer[at:]):
                 return
             line += buffer.count("\n", at, error.pos)
             cause = "the file is cut short" if at == len(buffer) else error.msg
@@ -93,10 +97,17 @@ def json_values(text: IO[str]) -> Records:
         line, at = line + buffer.count("\n", at, end), end
 
 
+def whole_lines(text: IO[str]) -> Iterator[str]:
+    while line := text.readline(LIMIT + 1):
+        if len(line) > LIMIT:
+            raise ValueError(TOO_LONG)
+        yield line
+
+
 def table_rows(text: IO[str], known: Collection[str]) -> Records:
     """The header is the first line in which some delimiter sets off a known column."""
     csv.field_size_limit(LIMIT)
-    lines = iter(lambda: text.readline(LIMIT + 1), "")
+    lines = whole_lines(text)
     top = [line.removeprefix("\ufeff") for line in itertools.islice(lines, 20)]
     for skipped, line in enumerate(top):  # noqa: B007
         splits = {x: next(csv.reader([line], delimiter=x, skipinitialspace=True)) for x in ",;\t|"}
@@ -128,7 +139,7 @@ def table_rows(text: IO[str], known: Collection[str]) -> Records:
             if any(row[len(header) :]):
                 raise BadRecord("it has more cells than the header; quote those with a delimiter")
             # Files that were joined with cat have a header at each joint.
-            if "".join(row).strip() and row != splits[delimiter]:
+            if "".join(row).strip(" \t`") and row != splits[delimiter]:
                 yield place, dict(itertools.zip_longest(header, row[: len(header)]))
         except csv.Error as error:
             yield place, BadRecord(f"this is not CSV: {error}")
@@ -183,7 +194,7 @@ def read_records(shard: Shard, encoding: str | None, known: Collection[str]) -> 
             encoding = encoding_of(file, encoding)
             # Bytes that are not text are found later, when their line is known.
             text = io.TextIOWrapper(file, encoding, "surrogateescape")
-            head = start.decode(encoding, "replace").lstrip("\ufeff \t\r\n")
+            head = re.sub(rf"^(?:[\s\ufeff]|{REMARK}\n)*", "", start.decode(encoding, "replace"))
             suffixes = "".join(Path(shard.name).suffixes).lower()
             if head.startswith("[") and "sv" not in suffixes or re.match(r"\{\s*\n", head):
                 yield from json_values(text)

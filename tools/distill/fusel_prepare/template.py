@@ -90,12 +90,11 @@ def with_arguments_as_text(message: Message) -> Message:
     return message._replace(calls=tuple(calls))
 
 
-def forms(messages: list[Message]) -> Iterator[Form]:
-    yield Form(False, False, False)
+def forms(messages: list[Message], in_parts: bool) -> Iterator[Form]:
     has_calls = any(message.calls for message in messages)
     has_empty = any(message.role == "assistant" and not message.content for message in messages)
-    choices = ([False, True] if varies else [False] for varies in (True, has_calls, has_empty))
-    yield from (Form(*form) for form in itertools.product(*choices) if any(form))
+    choices = ([False, True] if varies else [False] for varies in (has_calls, has_empty))
+    return (Form(in_parts, *form) for form in itertools.product(*choices))
 
 
 class Marker:
@@ -155,13 +154,6 @@ def places_of_marks(marked: str, text: str) -> tuple[dict[int, int], bool]:
     return dict(zip(reversed(marks), reversed(places), strict=True)), is_same
 
 
-def is_written_as_python(arguments: Any, text: str) -> bool:
-    """A template that expects JSON text prints a dictionary so. Its start is enough to tell."""
-    return isinstance(arguments, dict) and any(
-        f"{{{key!r}: " in text for key in list(arguments)[:1]
-    )
-
-
 def is_plain(message: Message) -> bool:
     """Whether it is only a text, whose first and last marks would stand at its very ends."""
     _, text, reasoning, calls, others, _ = message
@@ -179,6 +171,18 @@ class Template:
             "documents": None,
             "strftime_now": datetime.now().strftime,
         }
+
+    @functools.cached_property
+    def wants_parts(self) -> bool:
+        """The templates of some vision models take a content only as a list of parts."""
+
+        def takes(in_parts: bool) -> bool:
+            messages = [in_form(Message("user", MARK), Form(in_parts, False, False))]
+            with suppress(Refusal):
+                return MARK in self.apply(messages, Conversation([]), prompt=True)
+            return False
+
+        return not takes(in_parts=False) and takes(in_parts=True)
 
     def apply(self, messages: list[dict[str, Any]], chat: Conversation, prompt: bool) -> str:
         """With `prompt`, the text ends in the generation prompt."""
@@ -220,13 +224,13 @@ class Template:
 
     def render_with_marks(self, chat: Conversation, prompt: bool) -> Rendering:
         errors = []
-        for form in forms(chat.messages):
+        for form in forms(chat.messages, self.wants_parts):
             try:
                 return self.render_in_form(chat, prompt, form)
             except BadRecord as error:
-                errors.append((form.in_parts, isinstance(error, Refusal), error))
+                errors.append(error)
         # What a template drops says more than its failing on a form that it does not take.
-        raise min(errors, key=lambda failure: failure[:2])[2]
+        raise min(errors, key=lambda error: isinstance(error, Refusal))
 
     def render_in_form(self, chat: Conversation, prompt: bool, form: Form) -> Rendering:
         given = chat.messages
@@ -237,8 +241,6 @@ class Template:
         marker = Marker()
         marked = [in_form(marker.message(*each), form) for each in enumerate(given)]
         marked_text = self.apply(marked, chat, prompt)
-        if form.in_parts and "{'type': 'text'" in text:
-            raise Refusal("the chat template takes no content in parts")
         places, is_same = places_of_marks(marked_text, text)
 
         pieces = []
@@ -256,7 +258,9 @@ class Template:
                 start = runs.pop().start
             runs.append(Run(number, start, max(start, end)))
         for number, start, end in runs:
+            # A template that expects JSON text would print a dictionary as Python does.
             for call in given[number].calls:
-                if call.as_given and is_written_as_python(call.arguments, text[start : end + 80]):
+                python = call.as_given and isinstance(call.arguments, dict) and repr(call.arguments)
+                if python and python != "{}" and python in text[start : end + len(python) + 80]:
                     raise Refusal("the chat template writes a tool call's arguments as Python")
         return Rendering(text, runs, messages)

@@ -18,7 +18,7 @@ from .words import Tokens, WordCache
 # Both `transformers` 4 and 5 know these keys of tokenizer_config.json.
 NAMED_TOKENS = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 # Inside a special token's text, this keeps the token from matching. It is removed after the match.
-ESCAPE = f"e{secrets.token_hex(6)}"
+ESCAPE = f"e{secrets.token_hex(6)}0"
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -56,8 +56,10 @@ def load(folder: Path) -> tuple[Any, list[int]]:
             setattr(loaded, name, getattr(loaded, name) or token.content)
     # DeepSeek asks for its BOS only in this key, which `transformers` 5 no longer reads.
     wants_bos = read_config(folder / "tokenizer_config.json").get("add_bos_token")
-    if wants_bos and not loaded.num_special_tokens_to_add():
-        loaded.add_bos_token = True
+    if wants_bos and loaded.bos_token and not loaded.num_special_tokens_to_add():
+        loaded.backend_tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+            [loaded.bos_token, "$A"], special_tokens=[(loaded.bos_token, loaded.bos_token_id)]
+        )
     eos = [] if loaded.eos_token is None else [loaded.eos_token_id]
     return loaded, list(dict.fromkeys(eos + ids_of("eos_token_id")))
 
