@@ -44,7 +44,7 @@ def refused(command, *more, **options):
 
 
 def prepare(flags, **options):
-    return run(sys.executable, ROOT / "examples/prepare.py", *flags.split(), **options)
+    return run(sys.executable, ROOT / "tools/distill/prepare.py", *flags.split(), **options)
 
 
 def prepare_here(flags):

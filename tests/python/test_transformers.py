@@ -168,7 +168,7 @@ def test_from_text_to_a_student_that_transformers_scores_alike():
     ids = torch.randint(97, (1000,))
     with open("text", "w", encoding="utf-8-sig") as file:
         file.write(" ".join(f"é{i}" for i in ids.tolist()))
-    prepare = [ROOT / "examples/prepare.py", "--model", "teacher", "--text", "text"]
+    prepare = [ROOT / "tools/distill/prepare.py", "--model", "teacher", "--text", "text"]
     run(sys.executable, *prepare, "--out", "train", "--held-out", "held")
     assert np.fromfile("train", np.uint16, offset=1024).tolist() == ids[:900].tolist()
 

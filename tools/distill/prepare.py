@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Starts fusel-prepare, whose modules are beside this file. Its other names are links to it."""
+"""Starts fusel-prepare, whose modules are beside this file. The command is a link to it."""
 
 import sys
 from pathlib import Path

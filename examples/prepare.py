@@ -1,1 +1,0 @@
-../tools/distill/prepare.py
