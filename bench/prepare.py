@@ -1,7 +1,7 @@
 """Times fusel-prepare beside `datasets.map` with `apply_chat_template`, on the same cores.
 
-Both are whole commands, from a JSON Lines file of conversations to tokens on the disk. The
-conversations are made of the lines of Python's standard library. Use `taskset` for fewer cores.
+Both are whole commands, from a JSON Lines file of conversations to tokens on the disk. Unless
+you give your own, they are made of the lines of Python's standard library.
 """
 
 import argparse
@@ -34,7 +34,7 @@ print(sum(len(chunk.values) for chunk in rows.data["ids"].chunks), "tokens")
 
 
 def lines_of_text() -> Iterator[str]:
-    """Text that does not repeat, and has more rare words than prose, which fusel-prepare minds."""
+    """This does not repeat, and has more rare words than prose, so it is the harder case."""
     library = Path(sysconfig.get_path("stdlib"))
     for path in sorted(library.rglob("*.py")):
         if not {"site-packages", "dist-packages", "encodings"} & set(path.parts):
@@ -67,6 +67,7 @@ def measure(command: list[str | Path]) -> tuple[float, float, int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--data", type=Path, help='your own JSON Lines, with "messages"')
     parser.add_argument("--records", type=int, default=20000)
     parser.add_argument("--lines", type=int, default=16, help="in each answer")
     parser.add_argument("--repeats", type=int, default=3, help="the fastest is reported")
@@ -74,8 +75,9 @@ def main() -> None:
     cores = len(os.sched_getaffinity(0))
     results: dict[str, list[tuple[float, float, int]]] = {}
     with tempfile.TemporaryDirectory() as scratch:
-        data = Path(scratch, "data.jsonl")
-        write_conversations(data, args.records, args.lines)
+        data = args.data or Path(scratch, "data.jsonl")
+        if not args.data:
+            write_conversations(data, args.records, args.lines)
         ours: list[str | Path] = [ROOT / "tools/distill/prepare.py", "--model", args.model]
         for repeat in range(args.repeats):
             commands: dict[str, list[str | Path]] = {
@@ -84,7 +86,7 @@ def main() -> None:
             }
             for name, command in commands.items():
                 results.setdefault(name, []).append(measure(command))
-    print(f"{args.records} conversations, {args.model}, {cores} cores")
+    print(f"{args.model}, {cores} cores")
     for name, runs in results.items():
         wall, cpu, tokens = min(runs)
         print(
