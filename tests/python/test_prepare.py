@@ -90,7 +90,7 @@ def test_windows_give_the_ids_of_the_whole_text(kind, monkeypatch):
 
 BITS = [
     *" " * 6,
-    *"\n\n\t\r,.:(\"'/>▁ab1é你🙂\u0301\xa0\0",
+    *"\n\n\t\r,.:(\"'/>_-[▁ab1é你🙂\u0301\xa0\0",
     "the",
     "Line",
     "'s",
@@ -152,6 +152,18 @@ def test_words_that_were_seen_before_give_the_same_tokens(kind, size):
         assert list(zip(starts, ends, strict=True)) == whole.offsets, text
     if is_cached is not None and size == 270:
         assert words.is_on == is_cached
+
+
+def test_no_cut_falls_where_a_token_joins_two_words():
+    characters = sorted(set(PROBE.replace(" ", "▁") + "wz"))
+    merges = [("w", "▁"), ("w▁", "z"), ("z", ",")]
+    vocabulary = {x: i for i, x in enumerate([*characters, *map("".join, merges)])}
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges))
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(split=False)
+    tokenizer.decoder = decoders.Metaspace()
+    words = WordCache(tokenizer)
+    assert words.is_on
+    assert words.encode("a w z a z, w, z").ids.tolist() == tokenizer.encode("a w z a z, w, z").ids
 
 
 def stream(path):

@@ -70,6 +70,8 @@ def test_a_bos_that_only_the_config_asks_for():
     assert hf.AutoTokenizer.from_pretrained("student").encode("Line") == document.ids[:-1]
 
 
+# In a folder of the type qwen2, transformers 5 ignores the class that a tokenizer names.
+FAMILIES = "llama gpt2 phi3 olmo2 granite gemma3_text qwen3 mistral smollm3"
 CHECK = """
 import json, sys, transformers as hf
 talk = json.loads(sys.argv[1])
@@ -92,7 +94,7 @@ def test_the_carried_files_alone_give_the_same_ids(version):
         talk, prompt = documents({"messages": TALK}, {"prompt": TALK[0]["content"]}, flags=flags)
         eos = documents({"text": "a"})[0].ids[-1]
         documents({"messages": TALK}, flags=flags)
-        for family in ("llama", "gpt2", "phi3", "olmo2", "granite", "gemma3_text", "qwen3"):
+        for family in FAMILIES.split():
             folders.append(f"student{len(folders)}")
             unpack_tokenizer("docs", folders[-1])
             Path(folders[-1], "config.json").write_text(json.dumps({"model_type": family}))

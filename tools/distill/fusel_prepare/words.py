@@ -15,8 +15,7 @@ import numpy as np
 from tokenizers import Tokenizer, models
 
 MOST_WORDS, LONGEST_WORD = 1 << 18, 64
-PUNCTUATION = ',.:;?!()"\n'
-NOT_LETTERS = r"\0-@\[-`{-\U0010ffff"
+PUNCTUATION = ',.:;?!()[]{}<=*/_-"\n'
 LOCAL_NORMALIZERS = {"Sequence", "NFC", "Prepend", "Replace", "String"}
 PROBE = "It's 1234567 o'clock,  e\u0301te\u0301s a\n\n b. \n\t(q) 你好 🙂 12 x_y, It's -- a a a"
 
@@ -38,22 +37,27 @@ def encode_whole(tokenizer: Tokenizer, text: str) -> Tokens:
 def word_pattern(tokenizer: Tokenizer, vocabulary: dict[str, int]) -> re.Pattern[str]:
     """Matches up to the next place where a text can be cut."""
     # Byte-level and SentencePiece vocabularies have their own signs for a space and a newline.
-    spaces, letter_ends = "[ Ġ▁]", f"[Ċ{PUNCTUATION}]"
-    may_join = re.compile(f"(?!{spaces}).{spaces}|[a-zA-Z]{letter_ends}").search
-    texts = [tokenizer.decode([id], False) for token, id in vocabulary.items() if may_join(token)]
+    spaces, signs = "[ Ġ▁]", re.escape(PUNCTUATION)
+    may_join = re.compile(f"(?!{spaces}).{spaces}|[a-zA-Z][Ċ{signs}]").search
+    # Decoding turns bytes into characters, but may drop spaces, so both spellings are searched.
+    texts = [token for token in vocabulary if may_join(token)]
+    texts += [tokenizer.decode([vocabulary[token]], False) for token in texts]
     # What follows an added token is tokenized as the start of a text.
     for token in tokenizer.get_added_tokens_decoder().values():
-        texts += [f"{token.content} ", f"{token.content}."]
+        texts += [token.content, *(token.content[-1] + x for x in " " + PUNCTUATION)]
+    joined = "\t".join(set(texts)).replace("Ċ", "\n")
 
     def joining(pattern: str) -> str:
-        found = {x for text in texts for x in re.findall(pattern, text)}
+        found = set(re.findall(pattern, joined))
         # A token may start within a character, which could then be any but ASCII.
         return re.escape("".join(found)) + "\x80-\U0010ffff" * ("\ufffd" in found)
 
     before_space = r"\s▁" + joining(rf"(\S){spaces}")
-    before_punctuation = NOT_LETTERS + joining(f"([a-zA-Z]){letter_ends}")
-    no_cut = f"(?<=[{before_space}]) |(?<=[{before_punctuation}])[{PUNCTUATION}]"
-    return re.compile(f"(?s:.)(?:[^ {PUNCTUATION}]++|{no_cut})*+")
+    no_cut = [f" (?<=[{before_space}] )", f"[{signs}](?<![a-zA-Z][{signs}])"]
+    for sign in map(re.escape, PUNCTUATION):
+        if letters := joining(f"([a-zA-Z]){sign}"):
+            no_cut.append(f"{sign}(?<=[{letters}]{sign})")
+    return re.compile(f"(?s:.)(?:[^ {signs}]++|{'|'.join(no_cut)})*+")
 
 
 class Rows(dict[str, bytes]):
