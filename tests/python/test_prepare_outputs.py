@@ -50,6 +50,9 @@ def test_a_model_without_tokenizer_json():
     expected = documents({"text": TEXT})
     Path("m/tokenizer.json").unlink()
     assert documents({"text": TEXT}) == expected
+    Path("m/vocab.json").unlink()
+    with pytest.raises(SystemExit, match="this model has none"):
+        documents({"text": TEXT})
 
 
 def test_a_mistral_folder_is_read_by_its_tokenizer_json(monkeypatch):

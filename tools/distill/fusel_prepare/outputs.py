@@ -18,7 +18,7 @@ def lock(file: IO[bytes]) -> None:
     fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     # Whoever held the lock last may have renamed or removed the file since it was opened.
     if not os.path.samestat(os.fstat(file.fileno()), os.stat(file.name)):
-        raise FileNotFoundError
+        raise BlockingIOError
 
 
 def clear_partial_files(target: Path) -> None:
@@ -39,7 +39,7 @@ def partial_file(path: Path) -> Iterator[IO[bytes]]:
     try:
         file = open(partial, "xb")  # noqa: SIM115
         lock(file)
-    except (FileExistsError, FileNotFoundError, BlockingIOError):
+    except (FileExistsError, BlockingIOError):
         raise SystemExit(f"{path}: another run is writing this file") from None
     except OSError as error:
         raise SystemExit(f"{path}: {error.strerror}") from None

@@ -17,6 +17,7 @@ from .words import Tokens, WordCache
 
 # Both `transformers` 4 and 5 know these keys of tokenizer_config.json.
 NAMED_TOKENS = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
+OLDER_FILES = ("vocab.*", "*.model*", "*.tiktoken", "tekken.json")
 # Inside a special token's text, this keeps the token from matching. It is removed after the match.
 ESCAPE = f"e{secrets.token_hex(6)}0"
 
@@ -36,6 +37,8 @@ def load(folder: Path) -> tuple[Any, list[int]]:
         # The model was trained with this file. AutoTokenizer may keep only its vocabulary, and
         # split text by the rules of another family.
         loaded = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    elif not any(path.match(name) for path in folder.iterdir() for name in OLDER_FILES):
+        raise ValueError("this model has none")
     else:
         loaded = transformers.AutoTokenizer.from_pretrained(
             folder, trust_remote_code=False, mistral_format=False
