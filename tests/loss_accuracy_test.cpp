@@ -72,6 +72,28 @@ TEST_P(LossAtSize, StudentTooCloseForQuantizedLogits) {
   }
 }
 
+// Half the rows are as close as those above, and a mask keeps only them. The others are far apart,
+// so the chunk as a whole is not close. Each kind of head has its own way to the gradient.
+TEST_P(LossAtSize, AMaskThatKeepsOnlyTheCloseRows) {
+  const std::int64_t rows = 256, vocab = 1001, hidden = 16;
+  const Tensor weight = normal({vocab, hidden}, 1 / std::sqrt(hidden), DType::bf16);
+  const Tensor theirs = normal({rows, hidden}, 1, DType::bf16), ours = theirs.clone();
+  select(theirs, 1, 0).fill_(0);
+  select(ours, 1, 0).fill_(0.004);
+  narrow(ours, 0, rows / 2, rows / 2).copy_(normal({rows / 2, hidden}, 1, DType::bf16));
+  const Tensor mask = (arange(rows, DType::i64, device) < rows / 2).to(DType::f32);
+  for (const auto& [learns, chunk_rows] : {std::pair{false, rows}, {true, rows}, {true, 200}}) {
+    for (const Divergence divergence : {Divergence::forward_kl, Divergence::jsd}) {
+      const Call call{
+          Head{leaf(ours), learns ? leaf(weight) : weight},
+          Head{theirs, weight},
+          {.divergence = divergence, .reduction = Reduction::none, .chunk_rows = chunk_rows},
+          mask};
+      EXPECT_TRUE(accurate(call));
+    }
+  }
+}
+
 TEST_P(LossAtSize, LogitsOfSeveralHundred) {
   const std::int64_t redone = chunks_redone(device);
   const std::int64_t rows = 160, vocab = 600, hidden = 4096;
@@ -86,6 +108,7 @@ TEST_P(LossAtSize, LogitsOfSeveralHundred) {
     for (const Divergence divergence : {Divergence::forward_kl, Divergence::reverse_kl}) {
       EXPECT_TRUE(
           accurate({student, other, {.divergence = divergence, .reduction = Reduction::none}}));
+      EXPECT_TRUE(accurate({student, other, {.divergence = divergence}}));
       EXPECT_EQ(losses::last_path() == losses::Path::quantized,
                 has_epilogues(device) && dtype == DType::bf16);
     }

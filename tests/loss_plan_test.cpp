@@ -89,6 +89,8 @@ TEST(LossPlan, AnythingElseOnAHeadIsChunked) {
       plan(head(), head(), {}, ampere),
       plan(head(), head(DType::f32)),
       plan(head(), head(), {.divergence = Divergence::total_variation}),
+      plan(head(), head(), {.reduction = Reduction::none}),
+      plan(head(), head(), {.reduction = Reduction::none, .chunk_rows = num_rows}),
       plan(head(), Head{hidden, weight, shaped({vocab})}),
       plan(Head{hidden, weight, shaped({vocab})}, {}, {.label_smoothing = 0.1}),
       plan(head(), shaped({num_rows, vocab})),
