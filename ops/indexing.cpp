@@ -14,12 +14,16 @@ using Move = kernels::Indexed::Move;
 void run(const char* op, Move move, const Tensor& table, int dim, const Tensor& index,
          const Tensor& values) {
   const std::array strides{index.strides(), values.strides(), table.strides().with(dim, 0)};
+  const bool in_order = move != Move::gather && deterministic();
   const kernels::Indexed kernel{
       .move = move,
-      .layout = make_layout(index.shape(), strides),
+      .layout = make_layout(in_order ? index.shape().with(dim, 1) : index.shape(), strides),
       .bases = {span(index), span(values), span(table)},
       .size = table.size(dim),
       .stride = table.stride(dim),
+      .steps = in_order ? index.size(dim) : 1,
+      .index_step = index.stride(dim),
+      .values_step = values.stride(dim),
       .fault = kernels::alarm(table.device(), op, "index {:.0f} is outside [0, {})")};
   launch(table.device(), kernel.layout.grid(compute_dtype(table.dtype())), kernel);
 }

@@ -2,8 +2,8 @@
 // Indices are i64 or i32, in [0, size). A bad one touches no memory: on the CPU the op throws, and
 // on a GPU it reads as NaN and the next call that waits for the GPU throws. Each op saves them.
 //
-// On a GPU, values that land on one element are added in no fixed order, so the last bits of
-// scatter_add, and of the gradients of gather and embedding, can differ between runs.
+// Values that land on one element do so in the order of the index: on the CPU always, and on a GPU
+// after set_deterministic(true). The gradient of embedding is summed in a fixed order everywhere.
 
 #include <fusel/tensor/tensor.h>
 
@@ -17,7 +17,7 @@ Tensor gather(const Tensor& x, int dim, const Tensor& index);
 /// The entries of `dim` that the vector `index` lists.
 Tensor index_select(const Tensor& x, int dim, const Tensor& index);
 
-/// A copy of x with out[i][index[i][j]] = source[i][j]. Of repeated indices, any one may win.
+/// A copy of x with out[i][index[i][j]] = source[i][j]. Of repeated indices, the last to land wins.
 Tensor scatter(const Tensor& x, int dim, const Tensor& index, const Operand& source);
 /// The same with +=, accumulated in at least f32.
 Tensor scatter_add(const Tensor& x, int dim, const Tensor& index, const Operand& source);

@@ -202,6 +202,8 @@ NB_MODULE(_core, module) {
   using namespace fusel;
   using namespace fusel::python;
   nb::set_leak_warnings(false);  // PyTorch may hold a context until after Python has ended.
+  // Only the dense method's short scatters are slowed, so PyTorch's own switch need not be asked.
+  set_deterministic(true);
   const nb::module_ torch = nb::module_::import_("torch");
   connect(torch);
 

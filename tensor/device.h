@@ -41,8 +41,8 @@ std::vector<std::string> unusable_gpus();
 void set_portable_kernels(bool portable);
 bool portable_kernels();
 
-/// Whether attention on a GPU takes the slower backward that gives the same bits on every run. All
-/// else does so anyway, except where scatter_add() or gather()'s backward meets an index thrice.
+/// Whether every op gives the same bits on every run. That slows a few on a GPU: scatter(),
+/// scatter_add(), and the backward of gather(), index_select() and attention.
 void set_deterministic(bool required);
 bool deterministic();
 

@@ -181,6 +181,27 @@ TEST_P(Ops, BadIndexThrowsAndLeavesTheDeviceUsable) {
   EXPECT_EQ(values(embedding(x, arange(8, DType::i64, device))), values(x));
 }
 
+// Thousands of values land on each element, so any other order would change the bits.
+TEST_P(Ops, DeterministicScattersGiveTheBitsOfTheCpu) {
+  const auto results = [](const Tensor& values, int dim, const Tensor& index) {
+    const Tensor x = leaf(zeros(values.shape().with(dim, 3), values.dtype(), values.device()));
+    const auto gradient = [&](const Tensor& y) { return grad(y, {x}, {.grad_output = values})[0]; };
+    Tensor listed = index;
+    for (int d = 2; d >= 0; --d) listed = d == dim ? listed : select(listed, d, 0);
+    return test::values(
+        stack({scatter_add(x, dim, index, values), scatter(x, dim, index, values),
+               gradient(gather(x, dim, index)), gradient(index_select(x, dim, listed))}));
+  };
+  for (int dim = 0; dim < 3; ++dim) {
+    const Shape shape = Shape{2, 5, 3}.with(dim, 9001);
+    const Tensor values = randn(shape), index = randint(0, 3, shape);
+    const Values expected = results(values, dim, index);
+    set_deterministic(true);
+    EXPECT_TRUE(results(strided(values.to(device), dim), dim, index.to(device)) == expected) << dim;
+    set_deterministic(false);
+  }
+}
+
 TEST_P(Ops, PaddingRowIsReadButGetsNoGradient) {
   for (const std::int64_t padding_idx : {1, -2}) {
     const Tensor table = leaf(floats({1, 2, 3}, {3, 1})),

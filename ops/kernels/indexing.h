@@ -10,6 +10,9 @@ namespace fusel::kernels {
 ///   gather   values[i][j] = table[i][index[i][j]]
 ///   put      table[i][index[i][j]] = values[i][j]
 ///   add      the same with +=, which is atomic on a GPU
+///
+/// Only values that differ in j alone can land on one element. So if the layout leaves j out, and
+/// each thread takes all its `steps` in turn, they land in the same order on every run.
 struct Indexed {
   static constexpr bool integers = true, scattered = true;
   enum class Move : std::uint8_t { gather, put, add };
@@ -18,6 +21,7 @@ struct Indexed {
   Layout layout;              // the table's has stride 0 along the indexed dimension
   std::array<Span, 3> bases;  // index, values, table; for `add` the table has the compute type
   Index size, stride;         // of the table's indexed dimension
+  Index steps, index_step, values_step;  // The last two are strides along that dimension.
   Alarm fault;
 
   /// Threads of the CPU would race for an element.
@@ -26,6 +30,12 @@ struct Indexed {
   template <class T, int Width>
   FUSEL_HD void tile(Tile<T, Width> tile) const {
     const auto [index, values, table] = layout.row(tile.row, bases);
+    for (Index step = 0; step < steps; ++step)
+      move_run(tile, index.at(step * index_step), values.at(step * values_step), table);
+  }
+
+  template <class T, int Width>
+  FUSEL_HD void move_run(Tile<T, Width> tile, Span index, Span values, Span table) const {
     for (Index i = tile.first; i < tile.first + tile.count; ++i) {
       const auto id = index.template get<Index>(i);
       if (id < 0 || id >= size) {
