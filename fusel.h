@@ -15,6 +15,7 @@
 #include <fusel/io/safetensors.h>
 #include <fusel/losses/distances.h>
 #include <fusel/losses/log_probs.h>
+#include <fusel/losses/logits.h>
 #include <fusel/losses/losses.h>
 #include <fusel/losses/map_logits.h>
 #include <fusel/losses/top_k.h>

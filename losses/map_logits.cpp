@@ -1,12 +1,11 @@
 #include <fusel/autograd/checkpoint.h>
 #include <fusel/autograd/record.h>
-#include <fusel/losses/detail/problem.h>
+#include <fusel/losses/detail/logits.h>
 #include <fusel/losses/map_logits.h>
 #include <fusel/ops/arithmetic.h>
 #include <fusel/ops/copies.h>
 #include <fusel/ops/detail/raw.h>
 #include <fusel/ops/products.h>
-#include <fusel/ops/unary.h>
 #include <fusel/ops/views.h>
 #include <fusel/tensor/factories.h>
 
@@ -56,8 +55,7 @@ Tensor map_logits(const Head& head, std::function<Tensor(const Tensor&, std::int
                         softcap = head.softcap](const std::vector<Tensor>& in) {
       Tensor z = project(in[0], weight, sink);
       if (bias.defined()) z = z + bias;
-      if (scale != 1) z = z * scale;
-      if (softcap > 0) z = tanh(z / softcap) * softcap;
+      z = losses::scale_and_cap(z, scale, softcap);
       Tensor result = (*shared)(z, first);
       require_floating(op, result, "the function's result");
       require_shape(op, result, "the function's result", {z.size(0)});

@@ -1,5 +1,5 @@
 #include <fusel/autograd/grad_mode.h>
-#include <fusel/losses/detail/reference.h>
+#include <fusel/losses/detail/logits.h>
 #include <fusel/losses/kernels/groups.h>
 #include <fusel/losses/top_k.h>
 #include <fusel/ops/arithmetic.h>
@@ -67,7 +67,7 @@ TopK select_all(const Student& teacher, std::int64_t k, const TopKOptions& optio
   for (std::int64_t first = 0; first < p.rows; first += step) {
     const auto chunk = [&](const Tensor& x) { return slice(x, 0, first, first + step); };
     Tensor z = p.student.is_head()
-                   ? losses::reference_logits(p.student, chunk(rows), p.vocab, p.compute)
+                   ? losses::head_logits(p.student, chunk(rows), p.vocab, p.compute)
                    : copy_of(narrow(chunk(rows), 1, 0, p.vocab), p.compute, p.device);
     if (options.temperature != 1) z.mul_(1 / options.temperature);
     const bool groups_pay = p.vocab >= 4 * k * kernels::GroupStats::size;

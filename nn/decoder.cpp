@@ -1,4 +1,5 @@
 #include <fusel/io/detail/file.h>
+#include <fusel/losses/logits.h>
 #include <fusel/nn/decoder.h>
 #include <fusel/nn/models/network.h>
 #include <fusel/ops/arithmetic.h>
@@ -150,10 +151,10 @@ DecoderOutput Decoder::forward(const Tensor& tokens, const ForwardOptions& optio
   return (*network_)(tokens, segments, {}, layers);
 }
 
-Tensor Decoder::logits(const Tensor& tokens) const { return logits_of(head(tokens)); }
+Tensor Decoder::logits(const Tensor& tokens) const { return fusel::logits(head(tokens)); }
 
 Tensor Decoder::logits(const Tensor& tokens, const std::vector<Int>& documents) const {
-  return logits_of(head(tokens, documents));
+  return fusel::logits(head(tokens, documents));
 }
 
 }  // namespace fusel::nn

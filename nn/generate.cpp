@@ -1,4 +1,5 @@
 #include <fusel/autograd/grad_mode.h>
+#include <fusel/losses/logits.h>
 #include <fusel/nn/kernels/sample.h>
 #include <fusel/nn/models/network.h>
 #include <fusel/ops/detail/raw.h>
@@ -68,7 +69,7 @@ Input last_tokens(const Sequences& sequences) {
 std::vector<Int> sample(Head head, const GenerateOptions& o, Int step) {
   head.hidden = select(head.hidden, 1, -1);
   head.weight = slice(head.weight, 0, 0, o.vocab_size.value_or(INT64_MAX));
-  const Tensor logits = packed(logits_of(head)), scores = empty_like(logits);
+  const Tensor logits = packed(fusel::logits(head)), scores = empty_like(logits);
   const Tensor ids = empty({logits.size(0)}, DType::i64, logits.device());
   launch(logits.device(), lane_grid(logits, 1),
          kernels::Sample{.logits = lanes(logits, 1),

@@ -79,6 +79,35 @@ TEST_P(LogProbsCase, RefusesBadInput) {
   }
 }
 
+TEST_P(LogProbsCase, EveryWayToAHeadsLogitsKeepsAMaskedColumnUnderASoftcap) {
+  const Head head{zeros({1, 2}, DType::f32, device), zeros({3, 2}, DType::f32, device),
+                  leaf(floats({0, 0, -inf}, {3})), 1, 2};
+  const Tensor label = ids({0});
+  const auto of_rows = [&](const Tensor& z, std::int64_t) {
+    return cross_entropy(z, label, {.reduction = Reduction::none}).value;
+  };
+  EXPECT_EQ(values(logits(head)), (Values{0, 0, -inf}));
+  EXPECT_TRUE(close(top_k(head, 1).logprobs, {-std::numbers::ln2}, 1e-6));
+  for (const Tensor& loss :
+       {cross_entropy(head, label).value, cross_entropy(logits(head), label).value,
+        cross_entropy(head, label, {.method = Method::dense}).value,
+        sum(map_logits(head, of_rows, 1)), -sum(log_probs(head, unsqueeze(label, 1)).values)}) {
+    EXPECT_TRUE(close(loss, {std::numbers::ln2}, 1e-6));
+    EXPECT_TRUE(close(grad(loss, {head.bias})[0], {-0.5, 0.5, 0}, 1e-6));
+  }
+}
+
+TEST_P(LogProbsCase, LogitsOfA16BitHeadAreScaledAndCappedInF32) {
+  const auto drawn = [&](const Shape& shape) { return normal(shape, 1, DType::bf16); };
+  const Head head{drawn({2, 3, 8}), drawn({50, 8}), drawn({50}), 0.7, 3};
+  const auto wide = [](const Tensor& x) { return x.to(DType::f64); };
+  const Tensor exact = linear(wide(head.hidden), wide(head.weight), wide(head.bias));
+  EXPECT_EQ(logits(head).shape(), (Shape{2, 3, 50}));
+  EXPECT_LT(relative_error(logits(head), values(3 * tanh(0.7 * exact / 3))), 1e-6);
+  EXPECT_TRUE(
+      throws([&] { logits({head.hidden, head.weight, {}, 1, -1}); }, {"logits", "softcap"}));
+}
+
 TEST_P(LogProbsCase, TopKOfLogitsIsThatOfTheirHeadAndLeavesThemWhole) {
   const Head head{normal({2, 3, 8}), normal({50, 8})};
   const Tensor z = linear(head.hidden, head.weight);

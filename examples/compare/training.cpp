@@ -42,11 +42,6 @@ class Model : public nn::Module {
   nn::Linear output_;
 };
 
-/// Never rounded to 16 bits, so that every method sees the same numbers.
-Tensor logits_of(const Head& head) {
-  return linear(head.hidden, head.weight, head.bias, compute_dtype(head.hidden.dtype()));
-}
-
 struct Batch {
   Tensor contexts, next;
 };
@@ -171,13 +166,13 @@ std::vector<Run> train_all(const Corpus& corpus, const Settings& settings) {
       {"labels_only", labels},
       {"dense",
        [&](const Head& student, const Batch& batch) {
-         return distill(logits_of(student), logits_of(teach(batch)), options(batch, Method::dense));
+         return distill(logits(student), logits(teach(batch)), options(batch, Method::dense));
        }},
       {"fused",
        [&](const Head& student, const Batch& batch) {
          LossOptions in_place = options(batch, Method::fused);
          in_place.overwrite_logits = true;
-         return distill(logits_of(student), logits_of(teach(batch)), in_place);
+         return distill(logits(student), logits(teach(batch)), in_place);
        }},
       {"chunked",
        [&](const Head& student, const Batch& batch) {
@@ -185,7 +180,7 @@ std::vector<Run> train_all(const Corpus& corpus, const Settings& settings) {
        }},
       {"topk_dense",
        [&](const Head& student, const Batch& batch) {
-         return distill(logits_of(student), teach_top(batch), options(batch, Method::dense));
+         return distill(logits(student), teach_top(batch), options(batch, Method::dense));
        }},
       {"topk_chunked", [&](const Head& student, const Batch& batch) {
          return distill(student, teach_top(batch), options(batch, Method::fused));

@@ -3,12 +3,12 @@
 // said.
 
 #include <fusel/autograd/grad_mode.h>
+#include <fusel/losses/detail/logits.h>
 #include <fusel/losses/detail/reference.h>
 #include <fusel/losses/kernels/bookkeeping.h>
 #include <fusel/ops/arithmetic.h>
 #include <fusel/ops/copies.h>
 #include <fusel/ops/indexing.h>
-#include <fusel/ops/products.h>
 #include <fusel/ops/reduce.h>
 #include <fusel/ops/softmax.h>
 #include <fusel/ops/unary.h>
@@ -100,7 +100,7 @@ class Definition {
   /// A side's logits or probabilities, in the compute dtype.
   Tensor values(const Side& side) const {
     if (!side.is_head()) return within_vocab(rows(side.values)).to(p_.compute);
-    return reference_logits(side, rows(side.values), p_.vocab, p_.compute);
+    return head_logits(side, rows(side.values), p_.vocab, p_.compute);
   }
 
   Tensor reduce(const Tensor& losses) const {
@@ -215,14 +215,6 @@ class Definition {
 };
 
 }  // namespace
-
-Tensor reference_logits(const Side& head, const Tensor& hidden, Index vocab, DType dtype) {
-  const auto cut = [&](const Tensor& x) {
-    return x.defined() && x.size(0) != vocab ? narrow(x, 0, 0, vocab) : x;
-  };
-  const Tensor z = scaled(linear(hidden, cut(head.weight), cut(head.bias), dtype), head.scale);
-  return head.softcap > 0 ? where(z == -inf, z, head.softcap * tanh(z / head.softcap)) : z;
-}
 
 Loss reference_loss(Problem problem, const LossOptions& options) try {
   const Loss counts = mask_rows(problem, options);

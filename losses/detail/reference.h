@@ -8,9 +8,6 @@ namespace fusel::losses {
 /// Method::dense. It is made of differentiable ops, so its value has their history.
 Loss reference_loss(Problem problem, const LossOptions& options);
 
-/// A head's first `vocab` logits for some rows of hidden states.
-Tensor reference_logits(const Side& head, const Tensor& hidden, Index vocab, DType dtype);
-
 /// `problem` is from log_probs_problem().
 LogProbs reference_log_probs(const Problem& problem, bool with_entropy);
 

@@ -1,8 +1,6 @@
 #include <fusel/autograd/checkpoint.h>
 #include <fusel/nn/models/network.h>
 #include <fusel/ops/arithmetic.h>
-#include <fusel/ops/products.h>
-#include <fusel/ops/unary.h>
 #include <fusel/ops/views.h>
 #include <fusel/tensor/factories.h>
 
@@ -71,12 +69,6 @@ DecoderOutput Decoder::Network::operator()(const Tensor& ids, const std::vector<
                   .scale = spec.logit_scale,
                   .softcap = spec.softcap};
   return {head, states};
-}
-
-Tensor logits_of(const Head& head) {
-  Tensor logits = linear(head.hidden, head.weight, head.bias, compute_dtype(head.hidden.dtype()));
-  if (head.scale != 1) logits = logits * head.scale;
-  return head.softcap > 0 ? tanh(logits / head.softcap) * head.softcap : logits;
 }
 
 }  // namespace fusel::nn

@@ -26,7 +26,4 @@ struct Decoder::Network {
   std::unique_ptr<Norm> final_norm;
 };
 
-/// The logits that a Head stands for, in at least f32.
-Tensor logits_of(const Head& head);
-
 }  // namespace fusel::nn
