@@ -151,6 +151,20 @@ TEST_P(LossAtSize, ATailThatHoldsNearlyAllTheStudentsMassDoesNotCancel) {
   for (const Divergence divergence : divergences) {
     const Call call{leaf(student), top_k_of(teacher, 5), {.divergence = divergence}};
     EXPECT_TRUE(accurate(call));
+    EXPECT_TRUE(accurate(call.with(Method::dense)));
+  }
+}
+
+// The same comes about by itself between two unrelated models with sharp distributions.
+TEST_P(LossAtSize, BothMethodsKeepABucketsGradientAtARealVocabulary) {
+  for (int seed = 0; seed < 3; ++seed) {
+    manual_seed(seed);
+    const Tensor student = normal({4, 49152}, 6), teacher = normal({4, 49152}, 6);
+    for (const Divergence divergence : divergences) {
+      const Call call{leaf(student), top_k(teacher, 32), {.divergence = divergence}};
+      EXPECT_TRUE(accurate(call));
+      EXPECT_TRUE(accurate(call.with(Method::dense)));
+    }
   }
 }
 

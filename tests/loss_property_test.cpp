@@ -269,6 +269,9 @@ ON_EACH_PATH(LossProperty);
 /// A drawn call, ready to be checked.
 using Case = std::function<Errors()>;
 
+/// How many of the running test's cases cancels() has held to the size of their terms.
+std::atomic<Int> spared = 0;
+
 /// Checks a case for each seed, and returns the number of paths that the calls took. Threads share
 /// a GPU far better than processes do, which must take turns on it.
 std::size_t for_seeds(Device device, Int count, const std::function<Case(Drawer, Int)>& draw) {
@@ -277,6 +280,7 @@ std::size_t for_seeds(Device device, Int count, const std::function<Case(Drawer,
   std::atomic<Int> next = first;
   std::mutex generator, tally;
   const Int redone = chunks_redone(device);
+  spared = 0;
   const auto work = [&] {
     const StreamGuard guard{Stream(device)};
     for (Int seed = next++; seed < first + count && !testing::Test::HasFailure(); seed = next++) {
@@ -300,6 +304,7 @@ std::size_t for_seeds(Device device, Int count, const std::function<Case(Drawer,
   }
   if (paths.contains(losses::Path::quantized))
     fmt::print("{} quantized chunks were redone\n", chunks_redone(device) - redone);
+  fmt::print("{} of {} cases were spared because they cancel\n", spared.load(), count);
   return paths.size();
 }
 
@@ -320,8 +325,9 @@ Errors check_methods(AnyCall call, const Call& described, Scale scale) {
 Case loss_case(Drawer drawer) {
   const Call call = drawer.call();
   return [=, real = drawer.is_real()] {
-    const Scale scale = real && !cancels(call) ? Scale::real : Scale::tiny;
-    return check_methods(call, call, scale);
+    const bool cancelled = real && cancels(call);
+    spared += cancelled ? 1 : 0;
+    return check_methods(call, call, real && !cancelled ? Scale::real : Scale::tiny);
   };
 }
 

@@ -205,7 +205,12 @@ std::string describe(const Call& call) {
 }
 
 bool cancels(const Call& call) {
-  if (!call.teacher) return false;
+  const Divergence divergence = call.options.divergence;
+  const bool mixes = divergence == Divergence::jsd || divergence == Divergence::skew_forward_kl ||
+                     divergence == Divergence::skew_reverse_kl;
+  const bool bounded = divergence == Divergence::total_variation ||
+                       (mixes && call.options.beta > 0 && call.options.beta < 1);
+  if (!bounded || !call.teacher || std::holds_alternative<TopK>(*call.teacher)) return false;
   const oracle::Gradient gradient = oracle::solve(restate(call)).logits;
   return norm(gradient.exact) < 1e-3 * norm(gradient.terms);
 }

@@ -38,9 +38,9 @@ struct Errors {
   double loss = 0, gradient = 0;
 };
 
-/// Whether the gradient by the logits is under a thousandth of its terms, so that their rounding in
-/// f32 may pass 1e-4 of it. A bounded divergence does that when the sides share almost no mass. The
-/// call needs its upstream.
+/// Whether a bounded divergence from a teacher with every column is so near its ceiling that the
+/// gradient by the logits is under a thousandth of its terms. Their rounding in f32 may then pass
+/// 1e-4 of it. The call needs its upstream.
 bool cancels(const Call& call);
 
 /// Whether this device has the two paths for bf16 heads, which tests must then show that they

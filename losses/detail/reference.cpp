@@ -120,7 +120,7 @@ class Definition {
     loss.soft_entropy = entropy(p_.objective.inv_temperature);
     loss.agreement = zeros_like(loss.correct);
     if (p_.target == Target::none) return;
-    const Tensor theirs = p_.target == Target::top_k ? scatter_teacher().first : values(p_.teacher);
+    const Tensor theirs = p_.target == Target::top_k ? scatter_teacher() : values(p_.teacher);
     const Tensor teaches = logical_and(counted, sum(theirs != -inf, 1) > 0);
     loss.agreement = sum(logical_and(teaches, choice == argmax(theirs, 1)));
   }
@@ -173,41 +173,54 @@ class Definition {
     return {ids, given};
   }
 
-  /// The teacher's top k as a whole row of log-probabilities, and their logsumexp in f64.
-  std::pair<Tensor, Tensor> scatter_teacher() {
+  /// The same, with each repeated id's mass in one of its slots, and its other slots empty.
+  std::pair<Tensor, Tensor> merged_slots() {
     const auto [ids, given] = clean_slots();
-    const Shape columns{p_.rows, p_.vocab + 1};  // Empty slots go last.
-
-    // Repeated ids add up in whichever of their slots wins a scatter.
     const Tensor numbers = expand(arange(ids.size(1), DType::i32, p_.device), ids.shape());
-    const Tensor winners =
-        gather(scatter(zeros(columns, DType::i32, p_.device), 1, ids, numbers), 1, ids);
+    const Tensor winners = gather(scatter_slots(ids, numbers, 0), 1, ids);
     const Tensor sums = gather(scatter_add(zeros_like(given), 1, winners, exp(given)), 1, winners);
-    const Tensor merged = where(sums < 1e-300, given, log(sums)).to(p_.compute);
-    return {within_vocab(scatter(full(columns, -inf, p_.compute, p_.device), 1, ids, merged)),
-            logsumexp(given, 1, true)};
+    const Tensor merged = where(winners == numbers, where(sums < 1e-300, given, log(sums)), -inf);
+    return {where(merged == -inf, p_.vocab, ids), merged};
   }
 
-  Tensor top_k_term(const Tensor& z) {
+  /// Puts each slot's value at its id, in rows that have one more column for the empty slots.
+  Tensor scatter_slots(const Tensor& ids, const Tensor& values, double elsewhere) const {
+    return scatter(full({p_.rows, p_.vocab + 1}, elsewhere, values.dtype(), p_.device), 1, ids,
+                   values);
+  }
+
+  /// The teacher's top k as a whole row of log-probabilities.
+  Tensor scatter_teacher() {
+    const auto [ids, log_p] = merged_slots();
+    return within_vocab(scatter_slots(ids, log_p.to(p_.compute), -inf));
+  }
+
+  /// Both sides are [rows, K + 1] here: a bin for each slot, and one for all other columns. They
+  /// are in f64, since the gradient of a bin that holds nearly all the mass is a small difference.
+  Tensor top_k_term(const Tensor& tempered) {
     const kernels::Objective& o = p_.objective;
-    auto [log_p, log_mass] = scatter_teacher();
-    Tensor log_q = log_softmax(z, 1);
-    const Tensor has_slot = log_mass != -inf, poison = nan_if_any(log_p, log_q);
+    const auto [ids, stored] = merged_slots();
+    const Tensor used = ids != p_.vocab, log_mass = logsumexp(stored, 1, true);
+    const Tensor has_slot = log_mass != -inf;
+
+    // Large logits then cost the tail's logsumexp no precision.
+    const Tensor z = tempered - max(tempered.detach(), 1, true).values;
+    const Tensor z_slots = where(used, gather(z, 1, minimum(ids, p_.vocab - 1)), -inf);
+    Tensor z_tail = logsumexp(where(within_vocab(scatter_slots(ids, used, 0)), -inf, z), 1, true);
+    Tensor p_tail = full_like(log_mass, -inf);
     if (o.tail == Tail::bucket) {
-      const Tensor stored = log_p != -inf;
-      const Tensor q_tail = logsumexp(where(stored, -inf, log_q), 1, true);
       const Tensor given = p_.tail_logprob.defined() ? rows(p_.tail_logprob).to(DType::f64)
                                                      : log(clamp(1 - exp(log_mass), o.least_tail));
-      const Tensor p_tail = where(q_tail == -inf, -inf, where(has_slot, given, 0));
-      log_mass = logaddexp(log_mass, p_tail);
-      log_p = cat({log_p, p_tail.to(p_.compute)}, 1);
-      log_q = cat({where(stored, log_q, -inf), q_tail}, 1);
+      p_tail = where(z_tail == -inf, -inf, given);
     } else if (o.tail == Tail::renormalize_both) {
-      log_p = where(has_slot, log_p, 0);  // Such a row's result is dropped below.
-      log_q = log_softmax(where(log_p == -inf, -inf, z), 1);
+      z_tail = where(has_slot, -inf, z_tail);
     }
-    if (o.tail != Tail::drop) log_p = log_p - where(has_slot, log_mass, 0).to(p_.compute);
-    return where(squeeze(has_slot, 1), divergence(o, log_p, log_q), 0) + poison;
+
+    const Tensor log_q = log_softmax(cat({z_slots, z_tail}, 1).to(DType::f64), 1);
+    Tensor log_p = cat({stored, where(has_slot, p_tail, 0)}, 1);
+    if (o.tail != Tail::drop) log_p = log_softmax(log_p, 1);
+    const Tensor loss = where(squeeze(has_slot, 1), divergence(o, log_p, log_q), 0);
+    return (loss + nan_if_any(stored, logsumexp(z.detach(), 1, true))).to(p_.compute);
   }
 
   Problem p_;
