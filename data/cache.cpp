@@ -85,6 +85,11 @@ bool CacheWriter::holds(std::int64_t number, const CachedSequence& sequence) con
 void CacheWriter::add(const CachedSequence& sequence) {
   if (finished_) fail("{}: the cache is finished, and takes no more", folder_.native());
   check_shapes(sequence);
+  if (const double own = sequence.temperature.value_or(info_.temperature);
+      own != info_.temperature) {
+    fail("{}: the cache has temperature {}, but these log-probabilities have {}", folder_.native(),
+         info_.temperature, own);
+  }
   const auto host = [](const Tensor& x, DType dtype) {
     return x.defined() ? copy_of(x, dtype, Device::cpu()) : x;
   };
@@ -142,7 +147,9 @@ std::int64_t TeacherCache::length(std::int64_t sequence) const { return shards_-
 
 CachedSequence TeacherCache::read(std::int64_t sequence, std::int64_t first,
                                   std::int64_t count) const {
-  return shards_->read(sequence, first, count);
+  CachedSequence rows = shards_->read(sequence, first, count);
+  rows.temperature = info().temperature;
+  return rows;
 }
 
 void TeacherCache::require(std::int64_t vocab_size, double temperature) const {

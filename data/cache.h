@@ -28,6 +28,8 @@ struct CachedSequence {
   Tensor ids{};           ///< [L, K]
   Tensor logprobs{};      ///< [L, K]
   Tensor tail_logprob{};  ///< [L]; defined for all of a cache's sequences or for none
+  /// That of the log-probabilities, if it is known. A cache of another one refuses them.
+  std::optional<double> temperature{};
 };
 
 /// What the cache in a folder was made from, even if it is unfinished. Nothing if there is none.

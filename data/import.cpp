@@ -48,6 +48,21 @@ CachedSequence to_rows(Scored whole) {
           from_vector(logprobs, {length, k})};
 }
 
+/// The one temperature of all the entries that a sample has left.
+std::optional<double> temperature_of(const Sample& sample, const ImportOptions& options) {
+  if (sample.generated.taught() == 0)
+    return sample.prompt.taught() > 0 ? std::optional(1.0) : std::nullopt;
+  const auto generated =
+      options.generated_temperature ? options.generated_temperature : sample.temperature;
+  if (sample.prompt.taught() > 0 && generated && *generated != 1) {
+    fail(
+        "the prompt is scored at temperature 1 and the generated tokens at {}, and a cache has "
+        "only one temperature",
+        *generated);
+  }
+  return generated;
+}
+
 void read_line(std::string_view line, const std::function<void(const CachedSequence&)>& take,
                const ImportOptions& options, ImportSummary& summary) {
   if (line.size() > most_line_bytes) fail("the line is over the limit of 2 GiB");
@@ -66,10 +81,13 @@ void read_line(std::string_view line, const std::function<void(const CachedSeque
     summary.prompt_rows += sample.prompt.taught();
     summary.generated_rows += sample.generated.taught();
     if (sample.renormalized) summary.renormalized_rows += sample.generated.taught();
+    const std::optional<double> temperature = temperature_of(sample, options);
     Scored whole;
     append(whole, std::move(sample.prompt));
     append(whole, std::move(sample.generated));
-    take(to_rows(std::move(whole)));
+    CachedSequence sequence = to_rows(std::move(whole));
+    sequence.temperature = temperature;
+    take(sequence);
   }
 }
 

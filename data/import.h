@@ -10,6 +10,8 @@ struct ImportOptions {
   /// A request that only scores a prompt must still generate a token. So where a prompt has
   /// log-probabilities, what was generated after it is left out, unless this is set.
   bool keep_generated = false;
+  /// The temperature at which generated tokens were scored, in place of what a line implies.
+  std::optional<double> generated_temperature{};
 };
 
 /// What a file turned out to hold, in rows, so that a caller can advise its user.
@@ -21,7 +23,8 @@ struct ImportSummary {
 };
 
 /// Calls `take` with each sequence in a JSON Lines file of top log-probabilities from vLLM, SGLang
-/// or axolotl; docs/formats.md has the layouts. An Error, from `take` too, names the line.
+/// or axolotl; docs/formats.md has the layouts. A sequence has its rows' temperature, unless
+/// neither its line nor the options tell it. An Error, from `take` too, names the line.
 ImportSummary read_logprob_lines(const std::filesystem::path& path,
                                  const std::function<void(const CachedSequence&)>& take,
                                  const ImportOptions& options = {});

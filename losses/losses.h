@@ -40,6 +40,9 @@ struct TopK {
   Tensor ids{}, logprobs{};
   Tail tail = Tail::bucket;
   Tensor tail_logprob{};
+  /// What the teacher's logits were divided by. A loss at another temperature is refused, since the
+  /// tail cannot be recomputed. Unset, it is taken to be the loss's.
+  std::optional<double> temperature{};
 };
 
 /// A plain Tensor is logits, [..., V]. The teacher gets no gradient.

@@ -79,7 +79,7 @@ TopK select_all(const Student& teacher, std::int64_t k, const TopKOptions& optio
     chunk(tail).copy_(rest - total);
   }
   return {view(ids, p.batch.appending(k)), view(logprobs, p.batch.appending(k)), Tail::bucket,
-          view(tail, p.batch)};
+          view(tail, p.batch), options.temperature};
 }
 
 }  // namespace

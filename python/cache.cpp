@@ -34,12 +34,14 @@ void bind_cache(nb::module_& module) {
       .def(
           "add",
           [](CacheWriter& self, nb::handle tokens, nb::handle ids, nb::handle logprobs,
-             nb::handle tail) {
+             nb::handle tail, std::optional<double> temperature) {
             const char* op = "CacheWriter.add";
             self.add({view_of(tokens, op, "tokens"), view_of(ids, op, "ids"),
-                      view_of(logprobs, op, "logprobs"), view_of(tail, op, "tail_logprob")});
+                      view_of(logprobs, op, "logprobs"), view_of(tail, op, "tail_logprob"),
+                      temperature});
           },
-          nb::arg("tokens"), nb::arg("ids"), nb::arg("logprobs"), nb::arg("tail_logprob").none())
+          nb::arg("tokens"), nb::arg("ids"), nb::arg("logprobs"), nb::arg("tail_logprob").none(),
+          nb::arg("temperature").none())
       .def("finish", &CacheWriter::finish);
 
   nb::class_<TeacherCache>(module, "TeacherCache")

@@ -77,6 +77,7 @@ Teacher read_teacher(const Reader& read, const std::string& kind) {
            .logprobs = values,
            .tail_logprob = read.tensor("tail_logprob", "TopK tail_logprob")};
   read("tail", top.tail, all_tails());
+  read("teacher_temperature", top.temperature);
   return top;
 }
 

@@ -142,6 +142,48 @@ TEST_F(Import, AxolotlSamples) {
       data::read_logprob_lines(write("lines", prepared), [](const auto&) {}).renormalized_rows, 2);
 }
 
+TEST_F(Import, EachSequenceHasTheTemperatureOfItsRows) {
+  const auto temperature = [&](const std::string& fields, data::ImportOptions options = {}) {
+    std::optional<double> found = -1;
+    data::read_logprob_lines(
+        write("lines", joined({R"({"input_ids": [4, 5], )", fields, "}"})),
+        [&](const CachedSequence& s) { found = s.temperature; }, options);
+    return found;
+  };
+  const std::string input = R"("input_top_logprobs": [null, [[-1, 5]]])",
+                    output = R"("output_top_logprobs": [[[-1, 7]]])",
+                    warm = R"(, "sampling_params": {"top_p": 0.9, "temperature": 0.7})";
+  const auto sglang = [](const std::string& lists) {
+    return joined({R"("output_ids": [7], "meta_info": {)", lists, "}"});
+  };
+  const std::string both = sglang(joined({input, ", ", output}));
+  EXPECT_EQ(temperature(sglang(output)), std::nullopt);
+  EXPECT_EQ(temperature(sglang(output), {.generated_temperature = 2}), 2);
+  EXPECT_EQ(temperature(sglang(output) + warm), 0.7);
+  EXPECT_EQ(temperature(sglang(output) + R"(, "sampling_params": {"temperature": 0})"), 1);
+  EXPECT_EQ(temperature(both + warm, {.generated_temperature = 2}), 1);
+  EXPECT_EQ(temperature(both, {.keep_generated = true}), std::nullopt);
+  EXPECT_TRUE(throws([&] { temperature(both + warm, {.keep_generated = true}); },
+                     {"lines:1", "temperature 1", "at 0.7"}));
+
+  const std::string vllm =
+      R"("choices": [{"token_ids": [7], "logprobs": [{"7": {"logprob": -3}}]}])";
+  EXPECT_EQ(temperature(vllm + warm), 1);
+  EXPECT_EQ(temperature(vllm, {.generated_temperature = 0.7}), 0.7);
+  EXPECT_EQ(temperature(R"("logprobs": [[-1]], "target_token_ids": [[5]])"), 1);
+  EXPECT_EQ(temperature(R"("target_logprobs": [[0]], "target_token_ids": [[5]])"), std::nullopt);
+}
+
+TEST_F(Import, ACacheTakesAndGivesOnlyRowsOfItsTemperature) {
+  CachedSequence rows{from_vector(Ids{1}), zeros({1, 1}, DType::i64), zeros({1, 1}), {}, 1};
+  data::CacheWriter writer(folder, {.vocab_size = 2, .temperature = 2});
+  EXPECT_TRUE(throws([&] { writer.add(rows); }, {"temperature 2", "have 1"}));
+  rows.temperature = 2;
+  writer.add(rows);
+  writer.finish();
+  EXPECT_EQ(data::TeacherCache(folder).read(0).temperature, 2);
+}
+
 TEST_F(Import, LongSequence) {
   std::string tokens = "0", entries = "null";
   for (int i = 0; i < 120000; ++i) {

@@ -108,6 +108,22 @@ TEST_P(LogProbsCase, LogitsOfA16BitHeadAreScaledAndCappedInF32) {
       throws([&] { logits({head.hidden, head.weight, {}, 1, -1}); }, {"logits", "softcap"}));
 }
 
+TEST_P(LogProbsCase, ATopKServesOnlyItsOwnTemperature) {
+  const Tensor z = normal({4, 100}, 3);
+  for (const Method method : {Method::fused, Method::dense}) {
+    const auto loss = [&](const TopK& top, double temperature) {
+      return distill(z, top, {.temperature = temperature, .method = method}).value.item<double>();
+    };
+    TopK warm = top_k(z, 32, {.temperature = 0.7});
+    EXPECT_NEAR(loss(warm, 0.7), 0, 1e-6);
+    EXPECT_TRUE(throws([&] { loss(top_k(z, 32), 2); }, {"temperature 1,", "the loss has 2"}));
+    EXPECT_TRUE(throws([&] { loss(warm, 1); }, {"temperature 0.7,", "the loss has 1"}));
+    warm.temperature = 0.7F;
+    EXPECT_NEAR(loss(warm, 0.7), 0, 1e-6);
+    EXPECT_NEAR(loss({warm.ids, warm.logprobs, warm.tail, warm.tail_logprob}, 0.7), 0, 1e-6);
+  }
+}
+
 TEST_P(LogProbsCase, TopKOfLogitsIsThatOfTheirHeadAndLeavesThemWhole) {
   const Head head{normal({2, 3, 8}), normal({50, 8})};
   const Tensor z = linear(head.hidden, head.weight);

@@ -3,6 +3,8 @@
 
 #include <fusel/io/detail/json.h>
 
+#include <optional>
+
 namespace fusel::data {
 
 struct Slot {
@@ -35,6 +37,8 @@ struct Scored {
 
 struct Sample {
   Scored prompt{}, generated{};
+  /// That of the generated entries, unless the line does not tell. A prompt's are always at 1.
+  std::optional<double> temperature = 1;
   bool renormalized = false;
 };
 

@@ -45,6 +45,7 @@ Scored vllm_generated(const Json& choice, std::size_t prompt_size) {
   return generated;
 }
 
+/// By default vLLM scores every token before it applies the request's temperature.
 Sample read_vllm(const Json& choice, const Json& body, bool keep_generated) {
   Sample sample{
       .prompt{prompt_ids(choice, body),
@@ -73,12 +74,22 @@ bool is_sglang(const Json& object) {
   return (has(object, "meta_info") && !from_axolotl) || has(object, "input_top_logprobs");
 }
 
+/// SGLang scores what it generates at the request's temperature, or at 1 if that asks for the
+/// likeliest token. A response does not repeat it, but the request's fields may have been added.
+std::optional<double> sglang_temperature(const Json& body) {
+  const Json& given = member(member(body, "sampling_params"), "temperature");
+  if (given.is_null()) return {};
+  if (!given.is_number() || given < 0) fail("the temperature cannot be {}", brief(given));
+  return given < 1e-6 ? 1 : given.get<double>();
+}
+
 /// The lists for the input start at logprob_start_len, so they may be only the prompt's end.
 Sample read_sglang(const Json& choice, const Json& body) {
   const Json& meta = has(choice, "meta_info") ? choice["meta_info"] : choice;
   const std::vector<std::int32_t> scored = ids_in(meta, "input_token_logprobs");
   Sample sample{{prompt_ids(choice, body), entries_in(meta, "input_top_logprobs")},
-                {ids_in(meta, "output_token_logprobs"), entries_in(meta, "output_top_logprobs")}};
+                {ids_in(meta, "output_token_logprobs"), entries_in(meta, "output_top_logprobs")},
+                sglang_temperature(body)};
   auto& [tokens, entries] = sample.prompt;
   if (tokens.empty()) tokens = scored;
   if (tokens.empty() || (has(meta, "prompt_tokens") && meta["prompt_tokens"] != tokens.size())) {
@@ -140,6 +151,7 @@ Sample read_axolotl(const Json& line) {
                                ? zip_rows(line, prepared ? "target_logprobs" : "logprobs")
                                : entries_in(line, "logprobs")},
                 .renormalized = prepared};
+  if (prepared) sample.temperature.reset();  // It is the kd_temperature of axolotl's config.
   auto& [tokens, entries] = sample.generated;
   if (entries.empty()) {
     fail(

@@ -120,6 +120,12 @@ void take(Problem& p, const TopK& top) {
     fail("{}: the divergence {} does not allow the tail {}; use bucket or renormalize_both", p.op,
          p.objective.divergence, top.tail);
   }
+  // A temperature may have passed through f32 on its way here.
+  const double ratio = top.temperature ? *top.temperature * p.objective.inv_temperature : 1;
+  if (p.objective.soft_weight != 0 && !(std::abs(ratio - 1) < 1e-6)) {
+    fail("{}: the TopK has temperature {:g}, but the loss has {:g}; give top_k() the loss's", p.op,
+         top.temperature.value_or(1), 1 / p.objective.inv_temperature);
+  }
   if (top.tail_logprob.defined()) {
     require_floating(p.op, top.tail_logprob, "TopK tail_logprob");
     require_rows(p, top.tail_logprob, "TopK tail_logprob", top.tail_logprob.shape());

@@ -233,10 +233,22 @@ def test_import_goes_on_after_a_line_is_mended():
         assert "another source" in refused(command)
 
 
-def test_import_says_what_its_rows_are():
-    command = "import --vocab-size 12 --temperature 2 --input"
-    assert "at temperature 1" in distill(command, STORED / "lines.jsonl", "--out", "a", stderr=True)
+def test_import_takes_only_rows_of_the_caches_temperature():
+    command = "import --vocab-size 12 --out cache --input"
+    message = refused(command, STORED / "lines.jsonl", "--temperature", 2)
+    assert "lines.jsonl:1: these log-probabilities are at temperature 1" in message
+
+    sglang = {"input_ids": [1], "output_ids": [2], "meta_info": {"output_top_logprobs": [[[-1, 2]]]}}
+    Path("sglang").write_text(json.dumps(sglang))
+    assert "pass --generated-temperature" in refused(command, "sglang")
+    assert "pass --temperature 0.7" in refused(command, "sglang", "--generated-temperature", 0.7)
+    distill(command, "sglang", "--generated-temperature", 0.7, "--temperature", 0.7)
+
+
+def test_import_says_that_axolotls_prepared_rows_have_no_tail():
     rows = {"input_ids": [1, 2], "target_logprobs": [[0], [0]], "target_token_ids": [[1], [2]]}
     Path("prepared").write_text(json.dumps(rows))
-    advice = distill(command, "prepared", "--out", "b", stderr=True)
-    assert "--tail renormalize_teacher" in advice and "temperature" not in advice
+    command = "import --vocab-size 12 --temperature 2 --input prepared --out cache"
+    assert "kd_temperature" in refused(command)
+    advice = distill(command, "--generated-temperature", 2, stderr=True)
+    assert "--tail renormalize_teacher" in advice

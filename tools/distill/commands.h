@@ -17,6 +17,7 @@ struct Settings {
   std::string teacher, student, tokenizer, tokens, cache, input, run, out, json, eval_tokens;
   std::optional<int> token_bits;
   bool allow_tokenizer_mismatch = false, keep_generated = false;
+  std::optional<double> generated_temperature;
   std::string device_name;
   Device device;
   Ranks ranks;

@@ -6,12 +6,22 @@
 namespace distill {
 namespace {
 
-void advise(const data::ImportSummary& found, const Settings& s) {
-  if (s.objective.temperature != 1 && found.prompt_rows > 0) {
-    say("warning: vLLM and SGLang score a prompt at temperature 1, whatever the request says; "
-        "--temperature {} only labels these rows, and does not change them\n",
-        s.objective.temperature);
+/// Rows cannot be brought to another temperature, since their tail is not known.
+void require_temperature(const data::CachedSequence& sequence, double wanted) {
+  if (sequence.ids.numel() == 0 || sequence.temperature == wanted) return;
+  if (!sequence.temperature) {
+    fail(
+        "the line does not tell the temperature of its generated tokens; pass "
+        "--generated-temperature, with the temperature of the request to SGLang, or axolotl's "
+        "kd_temperature");
   }
+  fail(
+      "these log-probabilities are at temperature {0}, but --temperature is {1}; pass "
+      "--temperature {0}, here and to train",
+      *sequence.temperature, wanted);
+}
+
+void advise(const data::ImportSummary& found) {
   if (found.left_out_rows > 0) {
     say("{} generated tokens after scored prompts were left out; --keep-generated teaches them "
         "too\n",
@@ -31,35 +41,31 @@ void import_cache(const Settings& s) {
   refuse_model_in(s.out);
   // The input may change between two tries, as when a bad line is mended. So the cache is named
   // after its first sequence alone, and those that it has already are compared with the file's.
-  const std::optional<data::CacheInfo> begun = data::cache_info(s.out);
-  // An earlier release read some lines otherwise, but named the cache after the whole file.
-  const bool older = begun && begun->source.starts_with("import of "),
-             same_file = older && begun->source == "import of " + sampled_hash(s.input);
   std::optional<data::CacheWriter> writer;
   const auto refuse_other_source = [&] {
     fail("{} holds a cache of another source; choose another folder", s.out);
   };
 
-  Int stored = 0, sequences = 0, tokens = 0, read_otherwise = 0;
+  Int stored = 0, sequences = 0, tokens = 0;
   Progress progress(0, 0);
   const auto store = [&](const data::CachedSequence& sequence) {
+    require_temperature(sequence, s.objective.temperature);
     if (!writer) {
       const std::string first = hash_of(
           {{"tokens", sequence.tokens}, {"ids", sequence.ids}, {"logprobs", sequence.logprobs}});
-      const std::string source = older ? begun->source : "import that starts with xxh3:" + first;
+      const std::string source = "import that starts with xxh3:" + first;
       writer.emplace(s.out, data::CacheInfo{vocab_size, s.objective.temperature, source},
                      s.shard_rows, tokenizer.files);
       stored = writer->size();
     }
-    const bool differs = sequences < stored && !writer->holds(sequences, sequence);
-    if (sequences < stored ? differs && !same_file : writer->finished()) refuse_other_source();
-    read_otherwise += differs ? 1 : 0;
+    if (sequences < stored ? !writer->holds(sequences, sequence) : writer->finished())
+      refuse_other_source();
     if (sequences++ >= stored) writer->add(sequence);
     tokens += sequence.tokens.numel();
     if (progress.seconds() > 1) progress.show(sequences, fmt::format("{} sequences", sequences));
   };
   const data::ImportSummary found =
-      data::read_logprob_lines(s.input, store, {.keep_generated = s.keep_generated});
+      data::read_logprob_lines(s.input, store, {s.keep_generated, s.generated_temperature});
   if (sequences < stored) refuse_other_source();
   if (!writer || found.prompt_rows + found.generated_rows == 0)
     fail("{}: no line has a log-probability to learn from", s.input);
@@ -68,12 +74,7 @@ void import_cache(const Settings& s) {
         s.out);
   writer->finish();
   progress.end_line();
-  if (read_otherwise > 0) {
-    say("warning: {} sequences stay as an earlier release read them; choose another --out to read "
-        "them anew\n",
-        read_otherwise);
-  }
-  advise(found, s);
+  advise(found);
   fmt::print("{}: {} sequences, {} tokens\n", s.out, sequences, tokens);
 }
 

@@ -194,6 +194,10 @@ int main(int argc, char** argv) try {
       ->required();
   importing.add_flag("--keep-generated", s.keep_generated,
                      "Also teach what was generated after a prompt that has log-probabilities");
+  importing
+      .add_option("--generated-temperature", s.generated_temperature,
+                  "The temperature at which the generated tokens were scored")
+      ->check(CLI::PositiveNumber);
   add_training(train, s);
   add_path(exporting, "--run", s.run, "DIR", "The --out of a run, which need not have finished")
       ->required();

@@ -33,7 +33,7 @@ class CacheWriter:
     Args:
         teacher: The `transformers` model. Its vocabulary and its stop tokens go into the cache.
         tokenizer: It goes into the cache too, and from there to the student.
-        temperature: The one that `top_k` is given. It only labels the rows.
+        temperature: The one that `top_k` is given. A TopK of another is refused.
         documents: Whether the sequences stand alone, so that several may be packed into a row.
         resume: Takes up an interrupted cache. Skip the len() sequences that it has already.
     """
@@ -82,7 +82,7 @@ class CacheWriter:
             ids = ids.masked_fill(untaught[:, None], PADDING["ids"])
             logprobs = logprobs.masked_fill(untaught[:, None], PADDING["logprobs"])
             tail = None if tail is None else tail.masked_fill(untaught, PADDING["tail_logprob"])
-        self._writer.add(input_ids.cpu(), ids, logprobs, tail)
+        self._writer.add(input_ids.cpu(), ids, logprobs, tail, teacher.temperature)
 
     def finish(self) -> None:
         """Until this is called, the cache cannot be read."""

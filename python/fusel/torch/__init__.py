@@ -71,13 +71,16 @@ class TopK:
     """A teacher's likeliest ids and their log-probabilities, [..., K].
 
     A slot with id -1 or log-probability -inf is empty. `tail` says what becomes of the other ids;
-    for "bucket", `tail_logprob` [...] may give their mass exactly.
+    for "bucket", `tail_logprob` [...] may give their mass exactly. `temperature` is what the
+    teacher's logits were divided by, and a loss at another one is refused. If it is None, it is
+    taken to be the loss's.
     """
 
     ids: Tensor
     logprobs: Tensor
     tail: Tail = "bucket"
     tail_logprob: Tensor | None = None
+    temperature: float | None = None
 
 
 @dataclass
@@ -179,7 +182,7 @@ def distill(
         teacher: Logits, a Head, Probs or TopK. It gets no gradient.
         divergence: Of the soft term.
         beta: The teacher's share of the mixture, in "jsd" and the skew KLs.
-        temperature: Divides logits in the soft term. No T² factor is implied.
+        temperature: Divides logits in the soft term. A TopK must have the same. No T² is implied.
         labels: One a row, for the hard term and for `ignore_index`.
         label_smoothing: Of the hard term.
         z_loss: The factor of logsumexp(logits)² in the hard term.
@@ -258,7 +261,7 @@ def top_k(
         ids, logprobs, tail = _rows.evaluate(
             "top_k", _student("top_k", teacher) | options | {"k": k}
         )
-    return TopK(ids, logprobs, tail_logprob=tail)
+    return TopK(ids, logprobs, tail_logprob=tail, temperature=temperature)
 
 
 def synchronize(device: torch.device | str | int = "cuda") -> None:
@@ -300,7 +303,8 @@ def _teacher(given: object) -> dict[str, Any]:
         return {"teacher": "probs", "teacher_values": given.values}
     if isinstance(given, TopK):
         top = {"ids": given.ids, "tail": given.tail, "tail_logprob": given.tail_logprob}
-        return {"teacher": "top_k", "teacher_values": given.logprobs, **top}
+        own = {"teacher_values": given.logprobs, "teacher_temperature": given.temperature}
+        return {"teacher": "top_k", **top, **own}
     found = type(given).__name__
     raise Error(f"distill: the teacher must be one of Tensor, Head, Probs, TopK, but is {found}")
 

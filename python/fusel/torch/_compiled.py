@@ -26,7 +26,7 @@ SCHEMA = Schema(
         "str": "teacher tail divergence reduction method",
         "int": "ignore_index vocab_size chunk_rows",
         "float": "scale softcap teacher_scale teacher_softcap beta temperature soft_weight "
-        "hard_weight label_smoothing z_loss divisor",
+        "hard_weight label_smoothing z_loss divisor teacher_temperature",
     },
 )
 
