@@ -1,5 +1,7 @@
 // tests/python/test_transformers.py compares the decoders' numbers with transformers.
 
+#include <fusel/nn/models/spec.h>
+
 #include "support.h"
 
 #include <fmt/core.h>
@@ -93,9 +95,27 @@ TEST_P(Decoder, HoldsEachWeightOnce) {
   EXPECT_LT(held, 1.01 * bytes);
 }
 
+TEST(DecoderConfig, SpreadLayersKeepTheFamilysPeriod) {
+  const auto spec = [](const char* family, int layers) {
+    return nn::read_spec(
+        fmt::format(R"({{"model_type": "{}", "num_hidden_layers": {}}})", family, layers));
+  };
+  EXPECT_EQ(nn::spread_layers(spec("llama", 30), 4), (Ids{0, 10, 19, 29}));
+  EXPECT_EQ(nn::spread_layers(spec("smollm3", 12), 5), (Ids{0, 2, 6, 7, 10}));
+  for (const auto& [family, key] :
+       {std::pair{"gemma3_text", "layer_types"}, {"smollm3", "no_rope_layers"}}) {
+    const nn::ModelSpec whole = spec(family, 26);
+    for (int count = 1; count <= 26; ++count) {
+      const Ids layers = nn::spread_layers(whole, count);
+      EXPECT_EQ(std::ranges::adjacent_find(layers, std::greater_equal{}), layers.end());
+      EXPECT_EQ(nn::config_with_layers(whole, layers)[key], spec(family, count).complete[key]);
+    }
+  }
+}
+
 TEST(DecoderConfig, WhatCannotBeHonouredIsRefusedByName) {
   for (const std::string field :
-       {R"("rope_scaling": {"type": "dynamic", "factor": 2})", R"("hidden_act": "relu2")",
+       {R"("rope_scaling": {"type": "axial", "factor": 2})", R"("hidden_act": "relu2")",
         R"("use_sliding_window": true)", R"("partial_rotary_factor": 0.5)", R"("head_dim": 3)",
         R"("quantization_config": {})", R"("rms_norm_eps": "small")", R"("model_type": "gemma")",
         R"("num_key_value_heads": 3)", R"("vocab_size": 0)",

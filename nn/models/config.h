@@ -18,6 +18,7 @@ class Config {
   const Json& operator[](const char* key) const { return member(object_, key); }
   bool contains(const char* key) const { return object_.contains(key); }
   void set(const char* key, Json value) { object_[key] = std::move(value); }
+  void erase(const char* key) { object_.erase(key); }
   const Json& completed() const { return object_; }
 
   /// Gives these fields a family's defaults, where they are missing or null.

@@ -37,6 +37,10 @@ void add_uniform_window(ModelSpec& spec, Config& config, bool slides);
 /// for which `slides` holds.
 void add_windows(ModelSpec& spec, Config& config, const std::function<bool(std::int64_t)>& slides);
 
+/// Some readers of a config go by a rule, such as an interval, and not by its lists of layers. This
+/// makes each such field true of the layers, or takes it away if no value is.
+void restate_layer_rules(ModelSpec& spec, Config& config);
+
 /// What Qwen2 and Qwen3 share.
 ModelSpec qwen_like_spec(Config& config);
 

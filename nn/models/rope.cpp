@@ -1,5 +1,6 @@
 #include <fusel/nn/models/rope.h>
 #include <fusel/ops/indexing.h>
+#include <fusel/ops/unary.h>
 #include <fusel/ops/views.h>
 #include <fusel/tensor/detail/impl.h>
 #include <fusel/tensor/factories.h>
@@ -22,7 +23,7 @@ std::vector<Int> positions_of(const std::vector<Segment>& segments) {
 Tensor Rope::table_for(Int length, Device device) const {
   const std::scoped_lock lock(mutex_);
   if (table_.defined() && table_.size(2) >= length && table_.device() == device) return table_;
-  const auto& [inv_freq, magnitude, longest_short, long_inv_freq] = frequencies_;
+  const auto& [inv_freq, magnitude, longest_short, long_inv_freq, inv_freq_at, most] = frequencies_;
   const auto positions = static_cast<Int>(std::bit_ceil<std::uint64_t>(length));
   std::vector<float> values;
   for (const bool sine : {false, true}) {
@@ -40,9 +41,27 @@ Tensor Rope::table_for(Int length, Device device) const {
   return table_ = copy_of(from_vector(values, shape), DType::f32, device);
 }
 
+Rope::Tables Rope::dynamic_tables(const std::vector<Segment>& segments, const Shape& rows,
+                                  Device device) const {
+  std::vector<float> angles;
+  for (const auto [first, count] : segments) {
+    const std::vector<float> inv_freq = frequencies_.inv_freq_at(first + count);
+    for (Int t = first; t < first + count; ++t) {
+      for (const float frequency : inv_freq) angles.push_back(static_cast<float>(t) * frequency);
+    }
+  }
+  const Tensor all =
+      from_vector(angles, rows.appending(std::ssize(frequencies_.inv_freq))).to(device);
+  return {cos(all), sin(all)};
+}
+
 Rope::Tables Rope::tables(const Tensor& tokens, const std::vector<Segment>& segments) const {
   Int longest = segments.empty() ? tokens.size(1) : 0;
   for (const auto [first, count] : segments) longest = std::max(longest, first + count);
+  if (frequencies_.inv_freq_at && longest > frequencies_.longest_short) {
+    return segments.empty() ? dynamic_tables({{0, longest}}, {longest}, tokens.device())
+                            : dynamic_tables(segments, tokens.shape(), tokens.device());
+  }
   const Tensor table = table_for(longest, tokens.device());
   const auto first_row = [&](Int length) {
     return length > frequencies_.longest_short ? table.size(2) : 0;

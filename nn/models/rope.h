@@ -3,6 +3,7 @@
 #include <fusel/nn/models/config.h>
 #include <fusel/tensor/tensor.h>
 
+#include <functional>
 #include <mutex>
 
 namespace fusel::nn {
@@ -23,6 +24,10 @@ struct RopeFrequencies {
   /// LongRoPE has other frequencies for every token of a sequence that is longer than this.
   std::int64_t longest_short = INT64_MAX;
   std::vector<float> long_inv_freq{};
+  /// Dynamic scaling has others for each length past that, which this gives.
+  std::function<std::vector<float>(std::int64_t length)> inv_freq_at{};
+  /// The longest sequence that the scaling is meant for, or 0 if it does not say.
+  std::int64_t max_positions = 0;
 };
 
 /// Reads one object of `rope_parameters`, for `dims` of each head.
@@ -50,10 +55,18 @@ class Rope {
   Tables tables(const Tensor& tokens, const std::vector<Segment>& segments) const;
 
   /// Whether a sequence that has just grown to this length turns its earlier tokens otherwise.
-  bool changes_at(std::int64_t length) const { return length - 1 == frequencies_.longest_short; }
+  /// Under dynamic scaling, cached keys stay as they are, as in `transformers`.
+  bool changes_at(std::int64_t length) const {
+    return !frequencies_.inv_freq_at && length - 1 == frequencies_.longest_short;
+  }
+
+  std::int64_t max_positions() const { return frequencies_.max_positions; }
 
  private:
   Tensor table_for(std::int64_t length, Device device) const;
+  /// The tables of dynamic scaling, which serve only one call. `rows` is their leading shape.
+  Tables dynamic_tables(const std::vector<Segment>& segments, const Shape& rows,
+                        Device device) const;
 
   RopeFrequencies frequencies_;
   mutable std::mutex mutex_;

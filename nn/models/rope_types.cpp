@@ -13,7 +13,38 @@ namespace {
 using Int = std::int64_t;
 constexpr const char* context_key = "original_max_position_embeddings";
 
-/// Each scaling stretches the context that a model was first trained on. It moves a frequency
+constexpr Int most_positions = 1 << 24;  // An angle counts them in f32.
+
+/// The power is taken in f32, as it was when the models were trained.
+std::vector<float> plain_frequencies(double theta, Int dims) {
+  std::vector<float> all;
+  for (Int i = 0; i < dims; i += 2) {
+    all.push_back(
+        1 / std::pow(static_cast<float>(theta), static_cast<float>(i) / static_cast<float>(dims)));
+  }
+  return all;
+}
+
+/// Switching a scaling on leaves max_position_embeddings as it is, so the factor gives the limit.
+Int stretched(double context, double factor) {
+  return static_cast<Int>(std::min<double>(context * factor, most_positions));
+}
+
+/// Dynamic NTK scaling raises theta with the length of a sequence that has outgrown the context.
+void scale_dynamic(RopeFrequencies& found, Config& rope, Int context) {
+  const double factor = rope.positive("factor"), theta = rope.positive("rope_theta");
+  const Int dims = 2 * std::ssize(found.inv_freq);
+  found.longest_short = context;
+  found.max_positions = most_positions;
+  found.inv_freq_at = [=](Int length) {
+    const double excess =
+        static_cast<double>(std::max<Int>(length - context, 0)) / static_cast<double>(context);
+    const double power = static_cast<double>(dims) / static_cast<double>(dims - 2);
+    return plain_frequencies(theta * std::pow(1 + factor * excess, power), dims);
+  };
+}
+
+/// Each other scaling stretches the context that a model was first trained on. It moves a frequency
 /// towards frequency / factor, by 1 - kept.
 float interpolated(double frequency, double factor, double kept) {
   kept = std::clamp(kept, 0.0, 1.0);
@@ -49,6 +80,7 @@ void scale_yarn(RopeFrequencies& found, Config& rope, double context, double str
   if (low == high) high += 0.001;
   for (double i = 0; float& frequency : found.inv_freq)
     frequency = interpolated(frequency, factor, 1 - (i++ - low) / (high - low));
+  found.max_positions = stretched(context, factor);
 
   const auto magnitude = [&](double m) { return 1 + 0.1 * m * std::log(std::max(factor, 1.0)); };
   found.magnitude =
@@ -80,17 +112,15 @@ void scale_longrope(RopeFrequencies& found, Config& rope, double context, double
 }  // namespace
 
 RopeFrequencies read_frequencies(Config& rope, Int dims, Int max_positions) {
-  const auto theta = static_cast<float>(rope.positive("rope_theta"));
-  RopeFrequencies found;
-  // The power is taken in f32, as it was when the models were trained.
-  for (Int i = 0; i < dims; i += 2)
-    found.inv_freq.push_back(1 / std::pow(theta, static_cast<float>(i) / static_cast<float>(dims)));
-
+  RopeFrequencies found{.inv_freq = plain_frequencies(rope.positive("rope_theta"), dims)};
   const Json type = rope["rope_type"];
   const auto context = [&] { return static_cast<double>(rope.size(context_key, max_positions)); };
   if (type == "linear") {
     const double factor = rope.positive("factor");
     for (float& frequency : found.inv_freq) frequency = static_cast<float>(frequency / factor);
+    found.max_positions = stretched(static_cast<double>(max_positions), factor);
+  } else if (type == "dynamic") {
+    scale_dynamic(found, rope, max_positions);
   } else if (type == "llama3") {
     scale_llama3(found, rope, context());
   } else if (type == "yarn" || type == "longrope") {
@@ -98,7 +128,8 @@ RopeFrequencies read_frequencies(Config& rope, Int dims, Int max_positions) {
                                                    static_cast<double>(max_positions) / context());
     if (!rope["attention_factor"].is_null()) found.magnitude = rope.positive("attention_factor");
   } else if (type != "default") {
-    rope.refuse("rope_type", "only default, linear, llama3, yarn and longrope are supported");
+    rope.refuse("rope_type",
+                "only default, linear, dynamic, llama3, yarn and longrope are supported");
   }
   return found;
 }
@@ -119,7 +150,7 @@ RopeFrequencies read_rope(Config& config, Int dims, Int max_positions) {
       {{"rope_type", rope["type"].is_null() && rope["factor"].is_null() ? "default" : rope["type"]},
        {"rope_theta", config.positive("rope_theta", 10000)}});
   if (rope["rope_type"] != "default" && rope["rope_type"] != "linear" &&
-      !config[context_key].is_null())
+      rope["rope_type"] != "dynamic" && !config[context_key].is_null())
     rope.set(context_key, config[context_key]);  // The top level wins in `transformers`.
   RopeFrequencies found =
       at_place(key, [&] { return read_frequencies(rope, dims, max_positions); });

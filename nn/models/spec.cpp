@@ -31,26 +31,17 @@ ModelSpec read_spec(std::string_view config_json) {
   if (!config["pruned_heads"].empty()) config.require("pruned_heads", nullptr);
 
   ModelSpec spec = family->second(config);
+  restate_layer_rules(spec, config);
+  for (const LayerSpec& layer : spec.layers) {
+    if (const auto& rope = layer.attention.rope)
+      spec.max_positions = std::max(spec.max_positions, rope->max_positions());
+  }
   spec.initializer_range = config.positive("initializer_range", 0.02);
   config.set("architectures", Json::array({spec.architecture}));
   spec.given = given;
   spec.complete = config.completed();
   spec.complete.erase("auto_map");
   return spec;
-}
-
-Json config_with_layers(const ModelSpec& spec, const std::vector<std::int64_t>& layers) {
-  Json config = spec.complete;
-  for (const char* key : {"num_hidden_layers", "n_layer"}) {
-    if (config.contains(key)) config[key] = layers.size();
-  }
-  for (const char* key : {"layer_types", "no_rope_layers"}) {
-    const Json& all = member(spec.complete, key);
-    if (!all.is_array() || all.size() < spec.layers.size()) continue;
-    config[key].clear();
-    for (const std::int64_t layer : layers) config[key].push_back(all.at(layer));
-  }
-  return config;
 }
 
 double ModelSpec::parameter_count() const {

@@ -61,9 +61,11 @@ struct ModelSpec {
   const char* architecture = nullptr;  // These are the classes in `transformers`.
   const char* tokenizer_class = nullptr;
   bool forces_tokenizer_class = false;  // Whether AutoTokenizer ignores the class that is saved.
-  std::int64_t vocab_size = 0, hidden_size = 0, max_positions = 0;
+  std::int64_t vocab_size = 0, hidden_size = 0;
+  std::int64_t max_positions = 0;  // A scaled RoPE may reach past max_position_embeddings.
   std::optional<std::int64_t> padding_idx{};
   std::vector<LayerSpec> layers{};
+  std::int64_t layer_period = 1;  // Every so many layers, one is of another kind than the rest.
   NormSpec final_norm{};
   bool tied = false;
   double embedding_scale = 1, residual_scale = 1, logit_scale = 1, softcap = 0;
@@ -85,6 +87,10 @@ ModelSpec read_spec(std::string_view config_json);
 
 /// Maps the weights in a model's folder.
 StateDict load_weights(const std::filesystem::path& folder);
+
+/// `count` layers in rising order, as evenly spread from the first to the last as they can be while
+/// they keep the model's period. llama.cpp reads no period, but assumes the published one.
+std::vector<std::int64_t> spread_layers(const ModelSpec& spec, std::int64_t count);
 
 /// The config of a model that has only these layers of `spec`, in this order.
 Json config_with_layers(const ModelSpec& spec, const std::vector<std::int64_t>& layers);

@@ -9,12 +9,13 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
-from conftest import ROOT, distill, read_json, refused, run
+from conftest import ROOT, distill, prepare_here, read_json, refused, run
 from families import CONFIGS, LLAMA, LLAMA3_ROPE, LONGROPE, YARN, error, load, save_tiny
-from models import edit_json
+from models import chat, edit_json, save_chat_tokenizer, write_lines
 from safetensors.torch import load_file, save_file, save_model
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+QWEN_YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 70}
 FOUR_PAIRS = LONGROPE | {"short_factor": [1.0, 1.5, 2.0, 3.0], "long_factor": [2.0, 5.0, 9.0, 9.0]}
 
 
@@ -57,6 +58,11 @@ def test_tiny_models(name):
         {"rope_scaling": YARN | {"mscale": 2.0, "mscale_all_dim": 0.5}},
         {"rope_scaling": YARN | {"attention_factor": 1.4}},
         {"rope_scaling": YARN | {"factor": None}},
+        # The next four stretch a context that is shorter than the 270 tokens, or just as long.
+        {"max_position_embeddings": 70, "rope_scaling": {"type": "linear", "factor": 4.0}},
+        {"max_position_embeddings": 70, "rope_scaling": QWEN_YARN},
+        {"max_position_embeddings": 70, "rope_scaling": {"type": "dynamic", "factor": 2.0}},
+        {"max_position_embeddings": 270, "rope_scaling": {"type": "dynamic", "factor": 2.0}},
         {"rope_scaling": FOUR_PAIRS | {"original_max_position_embeddings": 270}},
         {"rope_scaling": FOUR_PAIRS | {"original_max_position_embeddings": 269, "factor": 3.0}},
     ],
@@ -108,6 +114,63 @@ def test_configs_as_they_were_published():
         config.pop("layer_types", None)
         Path("model/config.json").write_text(json.dumps(config | fields))
         compare("model")
+
+
+SLIDING = {"sliding_window": 20, "use_sliding_window": True}
+LAYERED = {
+    "gemma3_text": {"sliding_window": 20, "sliding_window_pattern": 3, "head_dim": 8},
+    "smollm3": {"no_rope_layer_interval": 3, "pad_token_id": 0},
+    "qwen3": SLIDING | {"max_window_layers": 3, "head_dim": 8},
+}
+
+
+@pytest.mark.parametrize(
+    ("family", "kept", "rule"),
+    [
+        ("gemma3_text", "0,2,3,5", 2),
+        ("gemma3_text", "0,1,3,4", 5),
+        ("gemma3_text", "2,3,5", None),
+        ("smollm3", "0,2,3,5", 2),
+        ("smollm3", "2,3,5", None),
+        ("qwen3", "0,4,5", 1),
+        ("qwen3", "0,1", 2),
+        ("qwen3", "5,0", None),
+    ],
+)
+def test_the_rules_in_a_config_are_true_of_the_kept_layers(family, kept, rule, token_file):
+    sizes = LLAMA | {"num_hidden_layers": 6}
+    save_tiny(hf.AutoConfig.for_model(family, **sizes, **LAYERED[family]), "whole")
+    command = "train --tokens tokens --student whole --seq-len 16 --batch 1 --steps 1 --out part"
+    distill(command, "--keep-layers", kept)
+    compare("part", time=40)
+
+    config, whole = read_json("part/config.json"), load("whole").config
+    rules = {"_sliding_window_pattern", "sliding_window_pattern"} & config.keys()
+    rules = rules or {"no_rope_layer_interval" if family == "smollm3" else "max_window_layers"}
+    assert {config.get(key) for key in rules} == {rule}
+    key = "no_rope_layers" if family == "smollm3" else "layer_types"
+    listed = config.pop(key)
+    assert listed == [getattr(whole, key)[int(i)] for i in kept.split(",")]
+    if rule is not None:  # A reader that goes by the rule alone finds the same layers.
+        assert getattr(type(whole).from_dict(config), key) == listed
+
+
+def test_generation_goes_past_the_context_of_dynamic_rope():
+    torch.manual_seed(0)
+    rope = {"rope_type": "dynamic", "factor": 8.0, "rope_theta": 10.0}
+    sizes = LLAMA | {"vocab_size": 320, "max_position_embeddings": 24, "initializer_range": 0.3}
+    save_tiny(hf.LlamaConfig(**sizes, rope_parameters=rope, eos_token_id=None), "model")
+    save_chat_tokenizer("model")
+    write_lines("data", [{"messages": chat("page " * count, "No.")} for count in (1, 12)])
+    prepare_here("--model model --data data --out docs")
+    distill("generate --model model --tokens docs --max-new-tokens 30 --temperature 0 --out out")
+    lines = [json.loads(line) for line in Path("out").read_text().splitlines()]
+    assert sorted(len(line["prompt"]) > 24 for line in lines) == [False, True]
+    for line in lines:
+        prompt, count = torch.tensor([line["prompt"]]), len(line["completion"])
+        theirs = load("model").generate(prompt, max_new_tokens=count, do_sample=False)
+        assert theirs[0].tolist() == line["prompt"] + line["completion"]
+        assert theirs.shape[1] > 30
 
 
 @pytest.mark.skipif("FUSEL_TRANSFORMERS4" not in os.environ, reason="needs transformers 4")
