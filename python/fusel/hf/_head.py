@@ -61,8 +61,22 @@ def whole(x: Any) -> Any:
     return gathered
 
 
+def has_shards(layer: Module) -> bool:
+    return any(isinstance(p, DTensor) for p in layer.parameters())
+
+
+def refuse_own_hooks(layer: Module) -> None:
+    """A sharded layer cannot be compared with its output, so only the hooks that shard it pass."""
+    for hook in (*layer._forward_pre_hooks.values(), *layer._forward_hooks.values()):
+        package = getattr(getattr(hook, "func", hook), "__module__", None) or ""
+        if not package.startswith(("torch.", "transformers.", "accelerate.")):
+            raise NotUnderstood("is sharded, and has a hook that may change its output")
+
+
 def affine(layer: Any, x: Tensor) -> Affine:
     """What the layer would compute from x."""
+    if isinstance(layer, FSDPModule) or has_shards(layer):
+        refuse_own_hooks(layer)
     if not isinstance(layer, FSDPModule):
         return checked(layer, layer, x)
 
@@ -163,7 +177,7 @@ def checked(layer: Any, call: Callable[[Tensor], Tensor], x: Tensor) -> Affine:
 def confirm(layer: Any, call: Callable[[Tensor], Tensor], rows: Tensor) -> None:
     """Compares a layer once with its own output, which a hook or a new forward may have changed."""
     # A layer with sharded weights cannot be called on plain rows.
-    if layer in confirmed or any(isinstance(p, DTensor) for p in layer.parameters()):
+    if layer in confirmed or has_shards(layer):
         return
     with torch.no_grad(), ExitStack() as without_dropout:
         for part in layer.modules():
