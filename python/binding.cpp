@@ -4,6 +4,7 @@
 #include <fusel/losses/detail/fused.h>
 #include <fusel/losses/detail/log_probs.h>
 #include <fusel/losses/detail/reference.h>
+#include <fusel/losses/logits.h>
 #include <fusel/losses/top_k.h>
 #include <fusel/ops/arithmetic.h>
 #include <fusel/ops/reduce.h>
@@ -195,6 +196,11 @@ nb::list select_top_k(const nb::dict& fields) {
   });
 }
 
+nb::list head_logits(const nb::dict& fields) {
+  const RowsCall call("logits", fields);
+  return run(call.device, [&] { return Tensors{logits(std::get<Head>(call.student))}; });
+}
+
 }  // namespace
 }  // namespace fusel::python
 
@@ -228,6 +234,7 @@ NB_MODULE(_core, module) {
   module.def("log_probs_gradients", &log_probs_gradients, nb::arg("fields"), nb::arg("values"),
              nb::arg("entropy").none());
   module.def("top_k", &select_top_k);
+  module.def("logits", &head_logits);
   module.def("check_rows_call",
              [](const nb::dict& fields, const char* op) { const RowsCall call(op, fields); });
   module.def(

@@ -46,6 +46,9 @@ def log_probs_gradients(
 def top_k(fields: dict[str, Any]) -> list[Any]:
     """The ids, their log-probabilities, and that of the tail."""
 
+def logits(fields: dict[str, Any]) -> list[Any]:
+    """A head's logits, without a history."""
+
 def check_rows_call(fields: dict[str, Any], op: str) -> None:
     """Raises if a field of log_probs() or top_k() has the wrong type."""
 
@@ -68,7 +71,12 @@ class CacheWriter:
     ) -> None: ...
     def size(self) -> int: ...
     def add(
-        self, tokens: Tensor, ids: Tensor, logprobs: Tensor, tail_logprob: Tensor | None, temperature: float | None
+        self,
+        tokens: Tensor,
+        ids: Tensor,
+        logprobs: Tensor,
+        tail_logprob: Tensor | None,
+        temperature: float | None,
     ) -> None: ...
     def finish(self) -> None: ...
 

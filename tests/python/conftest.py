@@ -106,3 +106,10 @@ def device(request):
         pytest.skip("there is no GPU")
     torch.manual_seed(0)
     return request.param
+
+
+@pytest.fixture
+def one_gpu(monkeypatch):
+    """With more, a trainer would wrap the model in DataParallel."""
+    count = property(lambda args: int(not args.use_cpu))
+    monkeypatch.setattr("transformers.TrainingArguments.n_gpu", count)

@@ -6,13 +6,14 @@ from pathlib import Path
 import pytest
 import torch
 import transformers as hf
+from accelerate import cpu_offload
 from conftest import STORED, distill, log, prepare_here
-from hf_support import VOCAB, tiny
+from hf_support import VOCAB, adapted, assert_close, gradients, tiny
 from models import chat, read_documents, save_chat_tokenizer, write_lines
 from torch.utils.data import DataLoader
 
 import fusel.torch
-from fusel.hf import CacheWriter, TeacherCache, head
+from fusel.hf import CacheWriter, TeacherCache, head, patch
 from fusel.torch import Error, TopK, top_k
 
 
@@ -45,7 +46,7 @@ def test_both_writers_make_the_same_cache(documents):
     assert len(ours) == 6
     for own, other in zip(ours, theirs, strict=True):
         # fusel-distill ends a document at its last counted token.
-        own = {name: x[: len(other[name])] for name, x in own.items()}
+        own = {name: x[: len(other[name])] if x.dim() else x for name, x in own.items()}
         torch.testing.assert_close(own, other)
 
 
@@ -83,6 +84,109 @@ def test_an_interrupted_cache_is_refused_until_it_is_resumed(documents):
     assert [x["labels"].tolist() for x in TeacherCache("cache")] == [
         labels.tolist() for _, labels in documents
     ]
+
+
+def test_only_the_same_teacher_resumes_a_cache(documents):
+    tokenizer = hf.AutoTokenizer.from_pretrained("teacher")
+    writer = CacheWriter("cache", tiny("qwen3"), tokenizer, shard_rows=1)
+    teach(writer, tiny("qwen3"), documents[:2])
+    del writer
+    nudged, wider = tiny("qwen3"), hf.AutoTokenizer.from_pretrained("teacher")
+    nudged.model.layers[0].mlp.up_proj.weight.data[7, 3] += 1e-3
+    wider.add_tokens("<new>")
+    for other in (
+        (tiny("qwen3", seed=1), tokenizer),
+        (nudged, tokenizer),
+        (tiny("qwen3").bfloat16(), tokenizer),
+        (tiny("qwen3", rms_norm_eps=0.1), tokenizer),
+        (tiny("qwen3"), wider),
+    ):
+        with pytest.raises(Error, match="another source"):
+            CacheWriter("cache", *other, resume=True)
+    # It may come from another folder, and lie elsewhere.
+    for same in (
+        hf.AutoModelForCausalLM.from_pretrained("teacher"),
+        cpu_offload(tiny("qwen3"), "cpu"),
+    ):
+        assert len(CacheWriter("cache", same, tokenizer, resume=True)) == 1
+
+
+def test_a_cache_keeps_to_its_temperature():
+    ids, logits = torch.arange(4), torch.randn(4, VOCAB)
+    for folder, temperature in (("warm", 2), ("plain", 1)):
+        with CacheWriter(folder, tiny("qwen3"), temperature=temperature) as writer:
+            with pytest.raises(Error, match=f"cache has temperature {temperature}, but .* 0.5"):
+                writer.add(ids, top_k(logits, 3, temperature=0.5))
+            writer.add(ids, top_k(logits, 3, temperature=temperature))
+    (warm,), (plain,) = TeacherCache("warm"), TeacherCache("plain")
+    batch = TeacherCache.collate([warm, warm])
+    assert batch["temperature"] == 2
+    with pytest.raises(Error, match="one temperature"):
+        TeacherCache.collate([warm, plain])
+    with pytest.raises(Error, match="TopK has temperature 2, but the loss has 1"):
+        patch(tiny("qwen3"), temperature=1)(**batch)
+
+
+def cache_at(temperature, lengths):
+    teacher = tiny("qwen3", seed=1)
+    with CacheWriter("cache", teacher, temperature=temperature) as writer, torch.no_grad():
+        for length in lengths:
+            ids = torch.randint(VOCAB, (length,))
+            writer.add(ids, top_k(teacher(ids[None]).logits[0], 5, temperature=temperature))
+    return TeacherCache("cache")
+
+
+def trainer_on(cache, model, device, collate=True, **fields):
+    """One step of SGD on all four sequences, in two batches."""
+    step = {"max_steps": 1, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
+    step |= {"optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0, "use_cpu": device == "cpu"}
+    args = hf.TrainingArguments("out", **step | fields)
+    return hf.Trainer(model, args, cache.collate if collate else None, cache, cache)
+
+
+@pytest.mark.usefixtures("one_gpu")
+@pytest.mark.parametrize(
+    ("new_model", "options", "fields"),
+    [
+        (tiny, {}, {}),
+        (tiny, {}, {"remove_unused_columns": False}),
+        (tiny, {}, {"collate": False}),
+        (tiny, {"divergence": "jsd", "hard_weight": 0.5}, {}),
+        (lambda *given: adapted(tiny(*given)), {}, {}),
+    ],
+)
+def test_trainer_distils_a_patched_model_from_a_cache(new_model, options, fields, device):
+    cache = cache_at(0.7, [9, 4, 6, 7] if fields.get("collate", True) else [6] * 4)
+    batch = {name: x.to(device) for name, x in cache.collate(list(cache)).items()}
+    stock = new_model("granite", device)
+    logits = stock(batch["input_ids"], batch["attention_mask"]).logits
+    top = TopK(batch["ids"], batch["logprobs"], "bucket", batch["tail_logprob"])
+    rows = {"labels": batch["labels"], "shift": True, "temperature": 0.7}
+    loss = fusel.torch.distill(logits, top, **rows, **options).value
+    loss.backward()
+
+    model = patch(new_model("granite", device), **options)
+    trainer = trainer_on(cache, model, device, **fields)
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(loss.item(), rel=1e-4)
+    assert trainer.train().training_loss == pytest.approx(loss.item(), rel=1e-4)
+    steps = {
+        name: stock.get_parameter(name) - model.get_parameter(name) for name in gradients(stock)
+    }
+    assert_close(steps, gradients(stock), 1e-4)
+
+
+@pytest.mark.usefixtures("one_gpu")
+def test_trainer_never_passes_over_a_cache_in_silence():
+    cache = cache_at(1, [5] * 4)
+    with pytest.raises(Error, match=r"fusel.hf.patch\(\)"):
+        trainer_on(cache, tiny("qwen3"), "cpu").train()
+    with pytest.raises(Error, match="label_smoothing_factor"):
+        trainer_on(cache, patch(tiny("qwen3")), "cpu", label_smoothing_factor=0.1).train()
+    ids = cache[0]["input_ids"][None]
+    with pytest.raises(Error, match="the batch has no logprobs"):
+        patch(tiny("qwen3"), divergence="jsd")(ids, labels=ids)
+    with pytest.raises(TypeError, match="divergance"):
+        patch(tiny("qwen3"), divergance="jsd")
 
 
 @pytest.mark.parametrize(

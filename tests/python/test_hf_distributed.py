@@ -2,6 +2,7 @@
 
 import os
 
+import pytest
 import torch
 import torch.distributed as dist
 from conftest import GLOO_AVERAGES
@@ -13,7 +14,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 from torch.nn.parallel import DistributedDataParallel
 
 from fusel.hf import head, patch
-from fusel.torch import cross_entropy
+from fusel.torch import Error, cross_entropy
 
 #: Each has the model's fields, and the units of FSDP besides the layer and the root.
 LAYOUTS = {
@@ -76,12 +77,22 @@ def join(rank, folder):
         exact = train(new_model(layout), both)
         assert_close(train(patch(sharded(layout, mesh)), own), exact)
 
+    with torch.no_grad():  # The logits are read after FSDP has freed the weights.
+        logits = patch(sharded("untied", mesh))(**batch()).logits
+        torch.testing.assert_close(logits.clone(), new_model()(**batch()).logits)
+
     exact = train(new_model(), both)
     mixed = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
     assert_close(train(patch(sharded("own unit", mesh, mp_policy=mixed)), own), exact, 5e-2)
     replicated = patch(DistributedDataParallel(new_model()))
     train(replicated, own)
     assert_close(gradients(replicated.module), exact)
+
+    for layout in ("untied", "own unit"):
+        hooked = sharded(layout, mesh)
+        hooked.lm_head.register_forward_hook(lambda *given: given[-1] * 2)
+        with pytest.raises(Error, match="is sharded, and has a hook"):
+            head(hooked, torch.zeros(1, 32))
 
     # head() is called outside the model's forward, where the output layer is a unit or mere shards.
     for unit in (lambda m: m.lm_head, lambda m: m):

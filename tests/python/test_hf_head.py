@@ -14,7 +14,7 @@ from definition import error
 from hf_support import FAMILIES, SIZES, VOCAB, adapted, assert_same_loss, batch, tiny
 
 from fusel.hf import head, patch
-from fusel.torch import Error, cross_entropy
+from fusel.torch import Error, cross_entropy, distill
 
 MLA = {"q_lora_rank": 8, "kv_lora_rank": 8, "num_key_value_heads": 4, "dim_model_base": 8}
 EXPERTS = {"num_local_experts": 3, "output_router_logits": True, "router_aux_loss_coef": 0.5}
@@ -252,7 +252,8 @@ def test_without_labels_a_patched_model_is_as_before():
         model(ids + VOCAB, labels=ids)
     assert torch.equal(model(ids).logits, stock(ids).logits)
     assert torch.equal(*(m.generate(ids, max_new_tokens=3) for m in (model, stock)))
-    assert inspect.signature(model.forward) == inspect.signature(stock.forward)
+    ours, theirs = (inspect.signature(m.forward).parameters for m in (model, stock))
+    assert [p for p in ours.values() if p.name in theirs] == [*theirs.values()]
     assert model.state_dict().keys() == stock.state_dict().keys()
 
 
@@ -261,6 +262,21 @@ def test_a_patched_model_takes_labels_by_position_and_gives_a_tuple():
     loss, logits, *_ = model(ids, None, None, None, None, labels, return_dict=False)
     assert logits is None
     assert error(loss, tiny("qwen3")(ids, labels=labels).loss) < 1e-5
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_logits_under_no_grad_are_those_of_the_call(mode, device):
+    model, inputs = patch(tiny("gemma2", device)), batch(device)
+    with mode():
+        stock = model(inputs["input_ids"]).logits
+        read, as_student, as_teacher, stale = (model(**inputs).logits for _ in range(4))
+    assert error(torch.cat([read]), stock) < 1e-5
+    assert error(torch.tensor(read.tolist(), device=device), stock) < 1e-5
+    assert abs(distill(as_student, as_teacher).value) < 1e-6
+    with torch.no_grad():
+        model.lm_head.weight.mul_(2)
+    with pytest.raises(Error, match="weights have changed"):
+        stale.argmax(-1)
 
 
 def test_a_copy_of_a_patched_model_uses_its_own_weights():

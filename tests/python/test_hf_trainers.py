@@ -15,6 +15,8 @@ from trl.trainer import distillation_trainer, utils
 import fusel.torch
 from fusel.hf import patch, patch_trl
 
+pytestmark = pytest.mark.usefixtures("one_gpu")
+
 HOOKS = [
     (distillation_trainer, "_chunked_divergence_loss"),
     (utils, "_ChunkedLogProbFunction"),
@@ -38,12 +40,6 @@ def calls(monkeypatch):
 
         monkeypatch.setattr(f"fusel.hf.{module}.{name}", counted)
     return counts
-
-
-@pytest.fixture(autouse=True)
-def one_gpu(monkeypatch):
-    """With more, a trainer would wrap the model in DataParallel."""
-    monkeypatch.setattr(hf.TrainingArguments, "n_gpu", property(lambda args: int(not args.use_cpu)))
 
 
 def settings(device):
@@ -72,13 +68,13 @@ def common(records):
     return {"train_dataset": data, "eval_dataset": data, "processing_class": tokenizer}
 
 
-def plain(model, device):
+def plain(model, device, **fields):
     ids = torch.randint(VOCAB, (12, 9), generator=torch.Generator().manual_seed(0))
     records = [
         {"input_ids": x, "labels": x.where(x > 40 * (i % 5), -100)} for i, x in enumerate(ids)
     ]
     data = Dataset.from_list(records)
-    args = hf.TrainingArguments(**settings(device))
+    args = hf.TrainingArguments(**settings(device) | fields)
     return hf.Trainer(model, args, train_dataset=data, eval_dataset=data)
 
 
@@ -143,6 +139,28 @@ def test_trainers(make, loss, family, device, calls):
     assert_as_stock(make, lambda: tiny(family), device, calls)
     assert calls.keys() == {loss}
     assert calls[loss] == 6 + 2  # There are six batches to train on, and two to evaluate.
+
+
+@pytest.mark.parametrize("family", ["gemma2", "phi"])
+@pytest.mark.parametrize("preprocess", [None, lambda logits, _: logits.argmax(-1, keepdim=True)])
+def test_compute_metrics_gets_the_logits(family, preprocess, device):
+    def evaluated(model):
+        trainer = plain(model, device)
+        trainer.preprocess_logits_for_metrics = preprocess
+        trainer.compute_metrics = lambda found: {"best": found.predictions.argmax(-1).mean()}
+        found = trainer.predict(trainer.eval_dataset)
+        return found.predictions, trainer.evaluate()["eval_best"], found.metrics["test_loss"]
+
+    torch.testing.assert_close(
+        evaluated(patch(tiny(family))), evaluated(tiny(family)), rtol=1e-4, atol=1e-4
+    )
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+def test_an_evaluation_of_the_loss_alone_forms_no_logits(bf16, device, monkeypatch):
+    monkeypatch.delattr("fusel._core.logits")
+    trainer = plain(patch(tiny("qwen3")), device, bf16=bf16)
+    assert trainer.evaluate()["eval_loss"] > 1
 
 
 @pytest.mark.parametrize("beta", [0.0, 1.0])

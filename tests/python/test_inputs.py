@@ -238,7 +238,11 @@ def test_import_takes_only_rows_of_the_caches_temperature():
     message = refused(command, STORED / "lines.jsonl", "--temperature", 2)
     assert "lines.jsonl:1: these log-probabilities are at temperature 1" in message
 
-    sglang = {"input_ids": [1], "output_ids": [2], "meta_info": {"output_top_logprobs": [[[-1, 2]]]}}
+    sglang = {
+        "input_ids": [1],
+        "output_ids": [2],
+        "meta_info": {"output_top_logprobs": [[[-1, 2]]]},
+    }
     Path("sglang").write_text(json.dumps(sglang))
     assert "pass --generated-temperature" in refused(command, "sglang")
     assert "pass --temperature 0.7" in refused(command, "sglang", "--generated-temperature", 0.7)

@@ -92,3 +92,17 @@ def test_one_id_a_row_with_an_entropy_that_is_logged_or_learnt(device, frozen, e
     found = log_probs(head, ids, entropy=True)
     for _ in range(2):
         assert max(map(error, gradients(head, found.values, found.entropy), exact)) < 5e-3
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_top_k_serves_only_its_own_temperature(compiled, device):
+    def loss(z, made_at, used_at):
+        return distill(z, top_k(z, 32, temperature=made_at), temperature=used_at).value
+
+    torch.compiler.reset()
+    if compiled:
+        loss = torch.compile(loss, fullgraph=True, dynamic=False, backend="aot_eager")
+    z = 3 * torch.randn(4, 100, device=device)
+    assert abs(loss(z, 2, 2.0)) < 1e-6
+    with pytest.raises(Error, match="the TopK has temperature 1, but the loss has 2"):
+        loss(z, 1.0, 2.0)

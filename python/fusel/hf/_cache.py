@@ -15,6 +15,8 @@ from torch.utils.data import Dataset
 from fusel import _core
 from fusel.torch import Error, TopK
 
+from ._fingerprint import fingerprint
+
 IGNORED = -100
 #: What fills each field where a sequence is shorter than its batch, or the teacher says nothing.
 PADDING = {
@@ -27,6 +29,14 @@ PADDING = {
 }
 
 
+def one_temperature(given: Tensor | float) -> float:
+    """A collator may have kept that of each sequence."""
+    found: list[float] = torch.as_tensor(given, dtype=torch.float64).unique().tolist()
+    if len(found) != 1:
+        raise Error(f"a batch must have one temperature, but its caches have {found}")
+    return found[0]
+
+
 class CacheWriter:
     """Writes a cache that `fusel-distill train --cache` reads. Leaving a `with` block finishes it.
 
@@ -35,7 +45,8 @@ class CacheWriter:
         tokenizer: It goes into the cache too, and from there to the student.
         temperature: The one that `top_k` is given. A TopK of another is refused.
         documents: Whether the sequences stand alone, so that several may be packed into a row.
-        resume: Takes up an interrupted cache. Skip the len() sequences that it has already.
+        resume: Takes up an interrupted cache of the same weights, config and tokenizer. Skip the
+            len() sequences that it has already.
     """
 
     def __init__(
@@ -57,7 +68,8 @@ class CacheWriter:
                     part.save_pretrained(scratch)
             saved = (path for path in Path(scratch).rglob("*") if path.is_file())
             files = {str(path.relative_to(scratch)): path.read_bytes() for path in saved}
-        source = f"{teacher.config.model_type} {teacher.name_or_path!r} through fusel.hf"
+        digest = fingerprint(teacher, tokenizer)
+        source = f"{teacher.config.model_type} through fusel.hf, sha256:{digest}"
         vocab_size = teacher.config.get_text_config().vocab_size
         info = _core.CacheInfo(vocab_size, temperature, source, documents)
         self._writer = _core.CacheWriter(folder, info, shard_rows, files)
@@ -102,8 +114,8 @@ class TeacherCache(Dataset[dict[str, Tensor]]):
     """A cache's sequences. Opening it reads it once, to verify its checksums.
 
     An item has `input_ids`, `attention_mask` and `labels` [L] as `transformers` takes them, so a
-    loss needs shift=True. `ids` and `logprobs` [L, K], and `tail_logprob` [L] if the cache has it,
-    make a TopK.
+    loss needs shift=True. `ids` and `logprobs` [L, K], `tail_logprob` [L] if the cache has it, and
+    `temperature` [] make a TopK, which a patched model distils from.
     """
 
     def __init__(self, folder: str | PathLike[str]) -> None:
@@ -125,18 +137,28 @@ class TeacherCache(Dataset[dict[str, Tensor]]):
         taught[1:] = (ids[:-1] >= 0).any(-1)
         labels = tokens.masked_fill(~taught, IGNORED)
         values = tokens, torch.ones_like(tokens), labels, ids.long(), logprobs, tail
-        return {name: x for name, x in zip(PADDING, values, strict=True) if x is not None}
+        item = {name: x for name, x in zip(PADDING, values, strict=True) if x is not None}
+        return item | {"temperature": torch.tensor(self.temperature, dtype=torch.float64)}
 
     @staticmethod
     def collate(items: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
         """A DataLoader's collate_fn. It pads on the right, to the longest L and the largest K."""
+        if "logprobs" not in items[0]:
+            raise Error(
+                "TeacherCache.collate: the items have lost their logprobs; Trainer drops them "
+                "unless the model has been through fusel.hf.patch()"
+            )
         k = max(item["ids"].shape[1] for item in items)
 
         def widened(x: Tensor, value: float) -> Tensor:
             return pad(x, (0, k - x.shape[1]), value=value) if x.dim() == 2 else x
 
-        return {
+        batch = {
             name: pad_sequence([widened(item[name], value) for item in items], True, value)
             for name, value in PADDING.items()
             if name in items[0]
         }
+        if "temperature" in items[0]:
+            one_temperature(torch.stack([item["temperature"] for item in items]))
+            batch["temperature"] = items[0]["temperature"]
+        return batch

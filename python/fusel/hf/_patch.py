@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
+from inspect import Parameter
 from types import MethodType
 from typing import Any, TypeVar
 
@@ -11,20 +12,32 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from fusel.torch import Error, Head, cross_entropy
+from fusel.torch import Error, Head, Loss, Tail, TopK, cross_entropy, distill
 
+from ._cache import one_temperature
 from ._head import head_at_layer
+from ._logits import LazyLogits
 from ._modules import UNPATCHED, causal_model, overridden, standing_in
 from ._probe import surroundings
 
 Model = TypeVar("Model", bound=Module)
 
+#: A patched model keeps the options of `patch` under this name.
+OPTIONS = "_fusel_distill_options"
+#: The fields that a TeacherCache adds to a batch.
+TEACHER_FIELDS = ("ids", "logprobs", "tail_logprob", "temperature")
 
-def patch(model: Model) -> Model:
-    """Changes a model in place, and returns it. Given `labels`, it then forms no logits.
 
-    Its `loss` is the fused cross-entropy, with any auxiliary loss of its own, and its `logits` are
-    None. Without labels it is as before.
+def patch(model: Model, *, tail: Tail = "bucket", **options: Any) -> Model:
+    """Changes a model in place, and returns it. Given `labels`, its `loss` is then a fused one.
+
+    That is the cross-entropy, or for a batch of a TeacherCache the divergence from its top-k, with
+    any auxiliary loss of the model's own. Its `logits` are None, except under no_grad, where they
+    are computed if they are read. Without labels it is as before.
+
+    Args:
+        tail: What becomes of the ids outside a cache's top-k.
+        options: Those of `distill` for a cache's batches, such as `divergence` and `hard_weight`.
 
     Raises:
         Error: If the model's head or loss is not understood. The output layer may still change, so
@@ -32,21 +45,67 @@ def patch(model: Model) -> Model:
     """
     causal = causal_model("patch", model)
     require_plain_loss(causal)
+    inspect.signature(distill).bind(None, None, **options)  # A misspelt option raises here.
+    vars(causal)[OPTIONS] = tail, options
     if UNPATCHED in vars(causal):
         return model
     own = type(causal).forward
-    position = [*inspect.signature(own).parameters, "labels"].index("labels") - 1
+    signature = inspect.signature(own)
+    position = [*signature.parameters, "labels"].index("labels") - 1
+    added = [name for name in TEACHER_FIELDS if name not in signature.parameters]
 
     # Trainer and generate() read the signature. The compiler still sees the model's own forward.
     @functools.wraps(own)
     @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        cached = {name: kwargs.pop(name, None) for name in added}
         call = functools.partial(vars(self)[UNPATCHED], *args, **kwargs)
         labels = args[position] if position < len(args) else kwargs.get("labels")
-        return call() if labels is None else with_fused_loss(self, call)
+        loss_of = choose_loss(self, labels is not None, **cached)
+        return call() if labels is None else with_fused_loss(self, call, loss_of)
 
+    # Trainer drops the fields of a data set that the signature does not name.
+    vars(forward)["__signature__"] = with_keywords(signature, added)
     vars(causal).update({UNPATCHED: causal.forward, "forward": MethodType(forward, causal)})
     return model
+
+
+def with_keywords(signature: inspect.Signature, names: list[str]) -> inspect.Signature:
+    added = [Parameter(name, Parameter.KEYWORD_ONLY, default=None) for name in names]
+    parameters = sorted([*signature.parameters.values(), *added], key=lambda p: p.kind)
+    return signature.replace(parameters=parameters)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def choose_loss(
+    model: Any,
+    has_labels: bool,
+    ids: Tensor | None = None,
+    logprobs: Tensor | None = None,
+    tail_logprob: Tensor | None = None,
+    temperature: Tensor | float | None = None,
+) -> Callable[..., Loss]:
+    """A teacher, or options for one, are never passed over in silence."""
+    tail, options = vars(model)[OPTIONS]
+    if logprobs is None:
+        if has_labels and model.training and (options or tail != "bucket"):
+            raise Error("patch: it was given options for distilling, but the batch has no logprobs")
+        return cross_entropy
+    if ids is None:
+        raise Error("patch: the batch has a teacher's logprobs, but not their ids")
+    if not has_labels:
+        raise Error(
+            "patch: the batch has a teacher's logprobs, but no labels; Trainer keeps those back "
+            "for a label_smoothing_factor or a compute_loss_func, which would not distil"
+        )
+    known = None if temperature is None else one_temperature(temperature)
+
+    def loss_of(student: Head, **rows: Any) -> Loss:
+        here = functools.partial(on_device_of, student)
+        teacher = TopK(here(ids), here(logprobs), tail, here(tail_logprob), known)
+        return distill(student, teacher, **{"temperature": known or 1.0, **rows, **options})
+
+    return loss_of
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -113,7 +172,7 @@ def on_device_of(student: Head, x: Any) -> Any:
 
 
 @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
-def with_fused_loss(model: Any, call: Callable[[], Any]) -> Any:
+def with_fused_loss(model: Any, call: Callable[[], Any], loss_of: Callable[..., Loss]) -> Any:
     require_plain_loss(model)
     output, student, seen = run_to_head("patch", model, call)
     if student is None:
@@ -121,8 +180,9 @@ def with_fused_loss(model: Any, call: Callable[[], Any]) -> Any:
     options = {name: on_device_of(student, x) for name, x in seen.loss_options.items()}
     # transformers takes shift_labels in any shape that has one for each row.
     options["labels"] = options["labels"].reshape(student.hidden.shape[:-1])
-    loss = cross_entropy(student, **options).value
+    loss = loss_of(student, **options).value
+    logits = None if torch.is_grad_enabled() else LazyLogits.of(student)
     # The model's own loss now holds only what it adds to the cross-entropy, such as an MoE's term.
     if isinstance(output, tuple):
-        return loss + output[0].to(loss.device), None, *output[2:]
-    return dataclasses.replace(output, loss=loss + output.loss.to(loss.device), logits=None)
+        return loss + output[0].to(loss.device), logits, *output[2:]
+    return dataclasses.replace(output, loss=loss + output.loss.to(loss.device), logits=logits)

@@ -296,7 +296,7 @@ def _head(op: str, owner: str, head: Head, prefix: str) -> dict[str, Any]:
 
 def _teacher(given: object) -> dict[str, Any]:
     if isinstance(given, Tensor):
-        return {"teacher": "logits", "teacher_values": given}
+        return {"teacher": "logits", "teacher_values": given.detach()}
     if isinstance(given, Head):
         return {"teacher": "head", **_head("distill", "teacher", given, "teacher_")}
     if isinstance(given, Probs):
@@ -313,9 +313,10 @@ def _student(op: str, given: object) -> dict[str, Any]:
     if not isinstance(given, (Tensor, Head)):
         found = type(given).__name__
         raise Error(f"{op}: the student must be one of Tensor, Head, but is {found}")
-    fields: dict[str, Any] = (
-        _head(op, "student", given, "") if isinstance(given, Head) else {"values": given}
-    )
+    if isinstance(given, Head):
+        fields = _head(op, "student", given, "")
+    else:  # A subclass, such as a patched model's logits, may hold no values until an op asks.
+        fields = {"values": given if given.requires_grad else given.detach()}
     learns = torch.is_grad_enabled()
     for name, key in _WANTS:
         fields[key] = learns and getattr(fields.get(name), "requires_grad", False)
