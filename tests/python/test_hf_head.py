@@ -279,6 +279,15 @@ def test_logits_under_no_grad_are_those_of_the_call(mode, device):
         stale.argmax(-1)
 
 
+@pytest.mark.parametrize("wrapped", [lambda model: model, adapted])
+def test_a_compiled_model_has_logits_under_no_grad(wrapped):
+    torch.compiler.reset()
+    model = wrapped(patch(tiny("gemma2")))
+    with torch.no_grad():
+        found = torch.compile(model, backend="aot_eager")(**batch(), use_cache=False).logits
+        assert error(found, model(batch()["input_ids"]).logits) < 1e-5
+
+
 def test_a_copy_of_a_patched_model_uses_its_own_weights():
     twin, other = copy.deepcopy(patch(tiny("qwen3"))), tiny("qwen3", seed=1)
     twin.load_state_dict(other.state_dict())

@@ -18,6 +18,11 @@ from fusel.torch import Error, Head
 METADATA = {getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "requires_grad")}
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def logits_of(head: Head) -> Any:
+    return _core.logits(vars(head) | {"values": head.hidden})[0]
+
+
 def versions(head: Head) -> list[int]:
     tensors = head.hidden, head.weight, head.bias
     return [x._version for x in tensors if x is not None and not x.is_inference()]
@@ -31,8 +36,10 @@ class LazyLogits(Tensor):
     computed: Tensor | None
 
     @classmethod
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def of(cls, head: Head) -> Tensor:
+        if torch.compiler.is_compiling():  # Compiled code would read the blank in their place.
+            found: Tensor = logits_of(head)
+            return found
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             # FSDP may free the gathered weights when forward ends.
             bias = None if head.bias is None else head.bias.clone()
@@ -47,7 +54,7 @@ class LazyLogits(Tensor):
         if self.computed is None:
             if versions(self.head) != self.versions:
                 raise Error("patch: the weights have changed since forward; read its logits sooner")
-            (self.computed,) = _core.logits(vars(self.head) | {"values": self.head.hidden})
+            self.computed = logits_of(self.head)
         return self.computed
 
     @classmethod
