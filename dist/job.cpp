@@ -44,19 +44,20 @@ std::string first_host(const std::string& list) {
 Job Job::from_environment() {
   struct Names {
     Launcher launcher;
-    const char *rank, *size, *local_rank;
+    const char *rank, *size, *local_rank, *local_size;
   };
   // A batch script has SLURM_NTASKS too, though it is one process. Only srun sets the step's count.
   static constexpr std::array<Names, 3> all{
-      {{Launcher::torchrun, "RANK", "WORLD_SIZE", "LOCAL_RANK"},
+      {{Launcher::torchrun, "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"},
        {Launcher::mpirun, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
-        "OMPI_COMM_WORLD_LOCAL_RANK"},
-       {Launcher::srun, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"}}};
+        "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"},
+       {Launcher::srun, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID",
+        "SLURM_STEP_TASKS_PER_NODE"}}};
   for (const Names& names : all) {
     if (variable(names.rank).empty() || variable(names.size).empty()) continue;
     const int size = number_in(names.size, 1);
     return {names.launcher, number_in(names.rank, 0, size - 1), size,
-            number_in(names.local_rank, 0)};
+            number_in(names.local_rank, 0), variable(names.local_size) == variable(names.size)};
   }
   return {};
 }
@@ -67,15 +68,24 @@ Device Job::device() const {
   return size == 1 || gpus == 0 ? Device::best() : Device::cuda(local_rank % gpus);
 }
 
+bool stays_on_loopback(const Job& job) {
+  const std::string interface = variable("NCCL_SOCKET_IFNAME");
+  return job.is_local && variable("NCCL_COMM_ID").empty() &&
+         (interface.empty() || interface == "lo");
+}
+
 std::string rendezvous(const Job& job) {
   if (std::string given = variable("NCCL_COMM_ID"); !given.empty()) return given;
   if (job.launcher == Launcher::mpirun) return "";
+  const auto at = [&](const std::string& host, std::int64_t port) {
+    return fmt::format("{}:{}", stays_on_loopback(job) ? "127.0.0.1" : host, port);
+  };
   std::string host = variable("MASTER_ADDR");
   if (!host.empty() && !variable("MASTER_PORT").empty()) {
     if (host.find(':') != std::string::npos && host[0] != '[') host = '[' + host + ']';
     // torchrun's own store listens on MASTER_PORT, and a second job's often on the next port.
     constexpr int offset = 1009;
-    return fmt::format("{}:{}", host, number_in("MASTER_PORT", 1, 65535 - offset) + offset);
+    return at(host, number_in("MASTER_PORT", 1, 65535 - offset) + offset);
   }
   if (job.launcher == Launcher::srun && host.empty())
     host = first_host(variable("SLURM_STEP_NODELIST"));
@@ -84,7 +94,7 @@ std::string rendezvous(const Job& job) {
   // Jobs and steps that share a node should not share a port.
   const std::int64_t step =
       std::int64_t{number_in("SLURM_JOB_ID", 0)} * 16 + number_in("SLURM_STEP_ID", 0);
-  return fmt::format("{}:{}", host, 20000 + step % 10000);
+  return at(host, 20000 + step % 10000);
 }
 
 }  // namespace fusel::dist

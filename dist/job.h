@@ -19,7 +19,8 @@ struct Job {
 
   Launcher launcher = Launcher::none;
   int rank = 0, size = 1;
-  int local_rank = 0;  ///< among the ranks of this machine
+  int local_rank = 0;     ///< among the ranks of this machine
+  bool is_local = false;  ///< whether the launcher says that all ranks are on this machine
 };
 
 }  // namespace fusel::dist

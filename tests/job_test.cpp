@@ -64,6 +64,21 @@ TEST_F(Launchers, NcclMeetsBesideTheMasterPort) {
   EXPECT_EQ(address(), "other:7");
 }
 
+TEST_F(Launchers, NcclStaysOnLoopbackIfAllRanksAreLocal) {
+  set({{"SLURM_PROCID", "1"}, {"SLURM_STEP_NUM_TASKS", "4"}, {"SLURM_STEP_NODELIST", "gpu"}});
+  set({{"SLURM_STEP_TASKS_PER_NODE", "2(x2)"}});
+  EXPECT_EQ(address(), "gpu:20000");
+  set({{"SLURM_STEP_TASKS_PER_NODE", "4"}});
+  EXPECT_EQ(address(), "127.0.0.1:20000");
+  set({{"RANK", "1"}, {"WORLD_SIZE", "2"}, {"MASTER_ADDR", "node"}, {"MASTER_PORT", "29500"}});
+  set({{"LOCAL_WORLD_SIZE", "1"}});
+  EXPECT_EQ(address(), "node:30509");
+  set({{"LOCAL_WORLD_SIZE", "2"}});
+  EXPECT_EQ(address(), "127.0.0.1:30509");
+  set({{"NCCL_SOCKET_IFNAME", "ib0"}});
+  EXPECT_EQ(address(), "node:30509");
+}
+
 TEST_F(Launchers, NcclMeetsOnSlurmsFirstNodeOrAsksMpi) {
   set({{"SLURM_PROCID", "1"}, {"SLURM_STEP_NUM_TASKS", "2"}});
   set({{"SLURM_JOB_ID", "67000001"}, {"SLURM_STEP_ID", "2"}});

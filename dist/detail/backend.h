@@ -26,6 +26,9 @@ std::unique_ptr<Backend> connect_mpi(const Job& job);
 /// Only a build with CUDA defines this.
 std::unique_ptr<Backend> connect_nccl(const Job& job, Device device, double timeout_seconds);
 
+/// Whether NCCL is kept off the network, which it would trust: all ranks are on this machine, and
+/// the user has chosen no address or interface.
+bool stays_on_loopback(const Job& job);
 /// The "host:port" at which NCCL's ranks meet. It is empty if MPI is to tell them.
 std::string rendezvous(const Job& job);
 

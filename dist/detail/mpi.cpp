@@ -7,6 +7,8 @@
 #include <fusel/tensor/detail/impl.h>
 #include <fusel/tensor/factories.h>
 
+#include <cstdlib>
+
 namespace fusel::dist {
 namespace {
 
@@ -42,6 +44,8 @@ class Mpi : public Backend {
     if (answer_of("MPI_Finalized") != 0)
       fail("MPI has ended; call Communicator::world() only once");
     started_here_ = answer_of("MPI_Initialized") == 0;
+    // Its TCP transport listens on every interface, though local ranks only use shared memory.
+    if (job.is_local) setenv("OMPI_MCA_btl", "self,vader", 0);
     int provided = 0, size = 0;
     if (started_here_) call("MPI_Init_thread", nullptr, nullptr, thread_serialized, &provided);
     world_ = symbol("ompi_mpi_comm_world");

@@ -39,6 +39,7 @@ class Nccl : public Backend {
     const runtime::DeviceScope scope(device);
     // With NCCL_COMM_ID every rank finds the same id by itself, and rank 0 listens there.
     const std::string address = rendezvous(job);
+    if (stays_on_loopback(job)) setenv("NCCL_SOCKET_IFNAME", "lo", 1);
     if (!address.empty()) setenv("NCCL_COMM_ID", address.c_str(), 1);
     // Rank 0 may start late. Try n sleeps n tenths of a second, and the default gives up in a
     // minute.
