@@ -152,6 +152,12 @@ CachedSequence TeacherCache::read(std::int64_t sequence, std::int64_t first,
   return rows;
 }
 
+void TeacherCache::require_below(std::int64_t vocab_size) const {
+  if (shards_->largest_token < vocab_size) return;
+  fail("{}: it has token {}, outside the vocabulary of {}", folder().native(),
+       shards_->largest_token, vocab_size);
+}
+
 void TeacherCache::require(std::int64_t vocab_size, double temperature) const {
   if (vocab_size != info().vocab_size) {
     fail("{}: the cache has a vocabulary of {}, but the student has {}", folder().native(),

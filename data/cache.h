@@ -76,6 +76,8 @@ class TeacherCache {
   const std::filesystem::path& folder() const;
   const CacheInfo& info() const;
   const Files& teacher_files() const;
+  /// Throws if one of its tokens is not below `vocab_size`. The teacher's ids may be.
+  void require_below(std::int64_t vocab_size) const;
   /// A hash of all that the cache holds.
   std::string checksum() const;
   /// Throws unless the cache suits a student of this vocabulary, trained at this temperature.

@@ -18,9 +18,9 @@ Rows::Rows(std::vector<Window> windows) : windows_(std::move(windows)), ends_(wi
 Rows::Rows(const std::vector<Window>& windows, Int capacity) {
   std::multimap<Int, Window, std::greater<>> left;
   for (const Window& window : windows) {
-    if (window.length > capacity)
-      fail("Rows: a window of {} does not fit a row of {}", window.length, capacity);
-    left.emplace(window.length, window);
+    if (window.positions() > capacity)
+      fail("Rows: a window of {} does not fit a row of {}", window.positions(), capacity);
+    left.emplace(window.positions(), window);
   }
   while (!left.empty()) {
     for (Int room = capacity; !left.empty() && room >= left.rbegin()->first;) {
@@ -56,7 +56,13 @@ std::span<const Window> Rows::shuffled(Int number, std::uint64_t seed) {
 
 Int Rows::length(Int row) const {
   Int total = 0;
-  for (const Window& window : (*this)[row]) total += window.length;
+  for (const Window& window : (*this)[row]) total += window.positions();
+  return total;
+}
+
+Int Rows::positions() const {
+  Int total = 0;
+  for (const Window& window : windows_) total += window.positions();
   return total;
 }
 

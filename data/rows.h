@@ -1,15 +1,10 @@
 #pragma once
 
-#include <cstdint>
+#include <fusel/data/windows.h>
+
 #include <span>
-#include <vector>
 
 namespace fusel::data {
-
-/// The positions [first, first + length) of a sequence, each of which predicts the next token.
-struct Window {
-  std::int64_t sequence, first, length;
-};
 
 /// The windows that make each row of a batch.
 class Rows {
@@ -28,6 +23,8 @@ class Rows {
 
   /// The positions that a row's windows fill.
   std::int64_t length(std::int64_t row) const;
+  /// Those of all rows.
+  std::int64_t positions() const;
 
  private:
   std::vector<Window> windows_;

@@ -74,6 +74,7 @@ Archive parse(const MappedFile& file, Verify verify) {
   char* bytes = file.data.get() + 8 + length;
 
   Archive content;
+  content.stamp = file.stamp;
   for (const auto& item : member(header, "__metadata__").items()) {
     if (!item.value().is_string()) fail("the metadata {} is not a string", brief(item.key()));
     content.metadata[item.key()] = item.value();
@@ -101,11 +102,10 @@ Archive parse(const MappedFile& file, Verify verify) {
       const Tensor tensor = tensor_of(header[at.name], bytes + at.begin, at.end - at.begin, file);
       const std::string_view own(bytes + at.begin, at.end - at.begin);
       if (hashes) summary[at.name] = summary_of(header[at.name], own);
-      if (!at.name.starts_with(file_prefix)) {
-        content.tensors[at.name] = tensor;
-      } else if (verify == Verify::always) {
-        content.files[at.name.substr(file_prefix.size())] = own;
-      }
+      const bool is_file = at.name.starts_with(file_prefix);
+      if (!is_file) content.tensors[at.name] = tensor;
+      if (verify != Verify::always || header[at.name]["dtype"] != "U8") return;
+      (is_file ? content.files[at.name.substr(file_prefix.size())] : content.bytes[at.name]) = own;
     });
     if (at.begin < at.end) last = &at;
   }

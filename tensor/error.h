@@ -16,4 +16,10 @@ class OutOfMemory : public Error {
   using Error::Error;
 };
 
+/// Somebody has written to a file that was still being read.
+class FileChanged : public Error {
+ public:
+  using Error::Error;
+};
+
 }  // namespace fusel

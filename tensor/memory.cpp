@@ -93,6 +93,13 @@ std::size_t total_memory(Device device) {
   return device.is_cpu() ? host : runtime::gpu(device).memory_bytes;
 }
 
+std::size_t available_memory(Device device) {
+  const MemoryStats held = memory_stats(device);
+  const std::size_t ours =
+      device.is_cpu() ? total_memory(device) : runtime::free_memory(device) + held.reserved_bytes;
+  return ours - std::min(ours, held.allocated_bytes);
+}
+
 void require_memory(Device device, double bytes, std::string_view what) {
   if (bytes <= static_cast<double>(total_memory(device))) return;
   fail<OutOfMemory>("{} needs at least {:.1f} GiB, but {} has {}", what, bytes / 0x1p30, device,

@@ -12,6 +12,9 @@ CachingAllocator& allocator(Device device);
 /// All the memory that a device has, whether or not it is in use.
 std::size_t total_memory(Device device);
 
+/// What new tensors can still take. On a GPU, this leaves out what other processes hold.
+std::size_t available_memory(Device device);
+
 /// Throws OutOfMemory if `bytes` could never fit, so that work is refused before it fills the
 /// device. The message starts with `what`.
 void require_memory(Device device, double bytes, std::string_view what);

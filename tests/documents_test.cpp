@@ -2,6 +2,7 @@
 
 #include "support.h"
 
+#include <map>
 #include <numeric>
 #include <random>
 
@@ -30,18 +31,88 @@ class Documents : public InFolder {
 };
 
 TEST_F(Documents, ArePackedWithTheirOwnLabels) {
-  const data::Batches batches(file_of({"..xx.", "...", "xx", ".x.x", "..xxxxxxx"}), {.seq_len = 5});
+  const data::Batches batches(file_of({"..xx.", "...", "xx", ".x.x", "..xxxxxx"}), {.seq_len = 5});
   const data::Batch batch = batches.in_order(0);
-  EXPECT_EQ(batch.documents, (Ids{5, 3, 1, 1, 3, 2, 3, 2}));
+  EXPECT_EQ(batch.documents, (Ids{5, 5, 3, 1, 1, 3, 2}));
+  // The last document is cut, and its second window has its prompt again.
   EXPECT_EQ(values(batch.tokens),
-            (Values{17, 18, 19, 20, 21, 0, 1, 2, 8, 0, 10, 11, 12, 0, 0, 14, 15, 16, 0, 0}));
+            (Values{14, 15, 16, 17, 18, 14, 15, 18, 19, 20, 0, 1, 2, 8, 0, 10, 11, 12, 0, 0}));
   const double no = -100;
   EXPECT_EQ(values(batch.labels),
-            (Values{18, 19, 20, 21, 22, no, 2, 3, 9, no, 11, no, 13, no, no, no, 16, 17, no, no}));
-  EXPECT_EQ(batch.counted, 12);
+            (Values{no, 16, 17, 18, 19, no, no, no, 20, 21, no, 2, 3, 9, no, 11, no, 13, no, no}));
+  EXPECT_EQ(batch.counted, 11);
   const data::Packing packing = batches.packing().value_or(data::Packing{});
   EXPECT_EQ((Ids{packing.documents, packing.cut, packing.uncounted}), (Ids{5, 1, 1}));
-  EXPECT_EQ(packing.padding, 0.25);
+  EXPECT_NEAR(packing.padding, 0.15, 1e-12);
+}
+
+TEST_F(Documents, AreNotCutByDefault) {
+  const data::Batches batches(file_of({std::string(600, '.') + std::string(38, 'x'), ".x"}), {});
+  EXPECT_EQ(batches.in_order(0).documents, (Ids{637, 1}));
+  const data::TokenFile huge = file_of({std::string(20000, 'x')});
+  EXPECT_EQ(data::Batches(huge, {}).max_time(), data::longest_default_row);
+}
+
+/// What each counted token sees: the ids before it in its window.
+std::map<Int, Ids> contexts_of(const data::Batches& batches) {
+  const data::Batch batch = batches.in_order(0, batches.rows());
+  const Ids tokens = batch.tokens.to_vector<Int>(), labels = batch.labels.to_vector<Int>();
+  std::map<Int, Ids> contexts;
+  for (Int first = 0; const Int length : batch.documents) {
+    for (Int at = first; at < first + length; ++at) {
+      if (labels[at] < 0) continue;
+      EXPECT_FALSE(contexts.contains(labels[at])) << labels[at] << " counts twice";
+      contexts[labels[at]].assign(tokens.begin() + first, tokens.begin() + at + 1);
+    }
+    first += length;
+  }
+  return contexts;
+}
+
+TEST_F(Documents, ThatAreCutKeepTheirStartTheirQuestionAndAnOverlap) {
+  std::mt19937 random(0);
+  for (int trial = 0; trial < 100; ++trial) {
+    std::string chat;
+    std::vector<data::Span> question_of;  // [tokens]
+    for (int turn = trial % 4; turn >= 0; --turn) {
+      const data::Span question{std::ssize(chat), 1 + static_cast<Int>(random() % 23)};
+      chat += std::string(question.count, '.') + std::string(1 + random() % 200, 'x');
+      question_of.resize(chat.size(), question);
+    }
+    const auto contexts = contexts_of(data::Batches(file_of({chat}), {.seq_len = 64}));
+    ASSERT_EQ(std::ssize(contexts), std::ranges::count(chat, 'x')) << chat;
+    for (const auto& [token, context] : contexts) {
+      const data::Span question = question_of[token];
+      const Int so_far = std::min<Int>(token - question.first - question.count, 9);
+      for (const data::Span seen : {question_of[0], question, {token - so_far, so_far}}) {
+        Ids ids(seen.count);
+        std::iota(ids.begin(), ids.end(), seen.first);
+        ASSERT_TRUE(std::ranges::includes(context, ids)) << chat << " at " << token;
+      }
+      ASSERT_EQ(std::ranges::adjacent_find(context, std::greater_equal()), context.end());
+    }
+  }
+}
+
+TEST_F(Documents, LeaveOutAnAnswerWhosePromptCannotFit) {
+  const std::string long_prompt(40, '.');
+  const data::Batches batches(file_of({long_prompt + "xx", ".xx" + long_prompt + "xx..x"}),
+                              {.seq_len = 32});
+  Ids counted;
+  for (const auto& [token, context] : contexts_of(batches)) counted.push_back(token);
+  EXPECT_EQ(counted, (Ids{43, 44, 89}));
+  EXPECT_EQ(batches.packing().value_or(data::Packing{}).left_out, 2);
+  EXPECT_TRUE(throws([&] { data::Batches(file_of({long_prompt + "x"}), {.seq_len = 32}); },
+                     {"no prompt fits a row of 32"}));
+}
+
+TEST_F(Documents, ThatAreWrittenOverAreNotReadAgain) {
+  const data::TokenFile file = file_of({std::string(5000, 'x')});
+  file_of({".x"});  // This is renamed over it, which leaves the mapped one whole.
+  EXPECT_EQ(file.read(4999, 1, INT64_MAX), Ids{4999});
+  const data::TokenFile second = file_of({std::string(5000, 'x')});
+  std::filesystem::resize_file(folder / "documents", 0);
+  EXPECT_THROW(second.read(4999, 1, INT64_MAX), FileChanged);
 }
 
 TEST_F(Documents, LeaveLittlePaddingAndComeOnceInAPass) {
@@ -75,15 +146,17 @@ TEST_F(Documents, OfAlikeLengthsLeaveLittlePaddingToo) {
 
 TEST_F(Documents, GivePromptsUpToTheirLastTurn) {
   const data::TokenFile file = file_of({".x.xx.", "..", "xxx", ".......x"});
-  std::vector<Ids> prompts = data::Prompts(file, 3, {.batch_size = 4, .seq_len = 6})[0];
+  data::Prompts all(file, 3, {.seq_len = 6});
+  std::vector<Ids> prompts = all.shuffled(0, all.rows());
   std::ranges::sort(prompts);
-  EXPECT_EQ(prompts, (std::vector<Ids>{{0, 1, 2}, {6, 7}, {8}, {14, 15, 16, 17}}));
+  EXPECT_EQ(prompts, (std::vector<Ids>{{0, 1, 2}, {6, 7}, {8}}));
+  EXPECT_EQ(all.left_out(), 1);
   EXPECT_TRUE(throws([&] { data::Prompts(file, 6, {.seq_len = 6}); }, {"max_new_tokens"}));
   EXPECT_TRUE(throws([&] { data::pack({{{1}, {true}}}, {}); }, {"document 0", "1 tokens"}));
 }
 
 TEST_F(Documents, ThatCannotServeAreRefused) {
-  EXPECT_TRUE(throws([&] { file_of({".x"}, "2"); }, {"version"}));
+  EXPECT_TRUE(throws([&] { file_of({".x"}, "3"); }, {"version"}));
   EXPECT_TRUE(throws([&] { file_of({".x", ""}); }, {"offsets"}));
   EXPECT_TRUE(
       throws([&] { data::Batches(file_of({"x", ".."}), {}); }, {"no document has a token"}));

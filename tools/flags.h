@@ -12,14 +12,14 @@ namespace flags {
 
 /// An option whose value is one of `choices`, by name.
 template <class T>
-void add_choice(CLI::App& app, const char* flag, T& value, std::vector<T> choices,
-                const char* help) {
+CLI::Option* add_choice(CLI::App& app, const char* flag, T& value, std::vector<T> choices,
+                        const char* help) {
   std::vector<std::string> names(choices.size());
   std::ranges::transform(choices, names.begin(), [](T choice) { return to_string(choice); });
   const auto choose = [=, &value](const std::string& name) {
     value = choices[std::ranges::find(names, name) - names.begin()];
   };
-  app.add_option_function<std::string>(flag, choose, help)
+  return app.add_option_function<std::string>(flag, choose, help)
       ->check(CLI::IsMember(names))
       ->default_str(to_string(value));
 }
@@ -46,20 +46,22 @@ inline std::string describe(fusel::Device device, const std::string& asked) {
   return text;
 }
 
-inline void add_objective(CLI::App& app, fusel::LossOptions& objective, fusel::Tail& tail) {
-  add_choice(app, "--divergence", objective.divergence, fusel::all_divergences(),
-             "The divergence from the teacher, which is the soft term");
-  app.add_option("--beta", objective.beta,
-                 "The teacher's share of the mixture, in jsd and the skew KLs")
-      ->capture_default_str();
-  app.add_option("--temperature", objective.temperature, "Divides the logits in the soft term")
-      ->capture_default_str();
-  app.add_option("--soft-weight", objective.soft_weight, "The weight of the soft term")
-      ->capture_default_str();
-  app.add_option("--hard-weight", objective.hard_weight,
-                 "The weight of the hard term, the cross-entropy on the next token")
-      ->capture_default_str();
-  add_choice(app, "--tail", tail, fusel::all_tails(), "What a top-k loss does about the other ids");
+/// `added` is called with each option and its field.
+void add_objective(CLI::App& app, fusel::LossOptions& o, fusel::Tail& tail, const auto& added) {
+  const auto number = [&](const char* flag, double& field, const char* help) {
+    added(app.add_option(flag, field, help)->capture_default_str(), field);
+  };
+  added(add_choice(app, "--divergence", o.divergence, fusel::all_divergences(),
+                   "The divergence from the teacher, which is the soft term"),
+        o.divergence);
+  number("--beta", o.beta, "The teacher's share of the mixture, in jsd and the skew KLs");
+  number("--temperature", o.temperature, "Divides the logits in the soft term");
+  number("--soft-weight", o.soft_weight, "The weight of the soft term");
+  number("--hard-weight", o.hard_weight,
+         "The weight of the hard term, the cross-entropy on the next token");
+  added(add_choice(app, "--tail", tail, fusel::all_tails(),
+                   "What a top-k loss does about the other ids"),
+        tail);
 }
 
 inline void require_a_term(const fusel::LossOptions& objective) {

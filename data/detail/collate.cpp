@@ -12,17 +12,12 @@ using Int = std::int64_t;
 BatchOptions checked(const BatchOptions& options) {
   if (options.rank < 0 || options.rank >= options.ranks)
     fail("Batches: there is no rank {} among {}", options.rank, options.ranks);
-  if (options.batch_size >= 1 && options.seq_len >= 1) return options;
-  fail("Batches: batch_size is {} and seq_len {}, but both must be at least 1", options.batch_size,
-       options.seq_len);
+  if (options.batch_size >= 1 && options.seq_len >= 0) return options;
+  fail("Batches: batch_size cannot be {} with seq_len {}", options.batch_size, options.seq_len);
 }
 
 Tensor moved(const Tensor& x, Device device) {
   return x.defined() && x.device() != device ? copy_of(x, x.dtype(), device) : x;
-}
-
-Piece piece_of(const Document& document) {
-  return {{from_vector(document.tokens)}, {document.counted.begin() + 1, document.counted.end()}};
 }
 
 Batch collate(const std::vector<std::vector<Piece>>& rows, bool packed, Device device) {

@@ -48,7 +48,8 @@ Shard parse_shard(Archive file, std::int64_t index) {
               file.metadata["last"] == "true",
               std::move(file.files),
               file.checksum,
-              file.metadata["previous"]};
+              file.metadata["previous"],
+              file.stamp};
   check_info(shard.info);
   check_shapes(shard.rows);
   if (shard.offsets.empty() || shard.offsets.front() != 0 ||
@@ -142,10 +143,13 @@ Shards::Shards(fs::path path) : folder(std::move(path)) {
            shard_path(folder, size()).native());
     for (std::size_t i = 1; i < shard.offsets.size(); ++i)
       places_.push_back({size(), shard.offsets[i - 1], shard.offsets[i] - shard.offsets[i - 1]});
+    for (const std::int64_t token : shard.rows.tokens.to_vector<std::int64_t>())
+      largest_token = std::max(largest_token, token);
     files.merge(shard.files);
     finished = shard.last;
     mapped_[size() % mapped_.size()] = {size(), shard.rows};
     checksums_.push_back(shard.checksum);
+    stamps_.push_back(shard.stamp);
   }
 }
 
@@ -180,11 +184,13 @@ CachedSequence Shards::read(std::int64_t sequence, std::int64_t first, std::int6
     fail("{}: cannot read {} rows from {} of {}", folder.native(), count, first, length(sequence));
   }
   const Place& place = places_[sequence];
-  const CachedSequence all = rows_of(place.shard);
   const auto part = [&](const Tensor& x) {
     return x.defined() ? copy_of(rows(x, place.first + first, count)) : x;
   };
-  CachedSequence found{part(all.tokens), part(all.ids), part(all.logprobs), part(all.tail_logprob)};
+  CachedSequence found = stamps_[place.shard].guard([&]() -> CachedSequence {
+    const CachedSequence all = rows_of(place.shard);
+    return {part(all.tokens), part(all.ids), part(all.logprobs), part(all.tail_logprob)};
+  });
   at_place(shard_path(folder, place.shard),
            [&] { check_values(found, info.vocab_size, place.first + first); });
   return found;

@@ -16,6 +16,7 @@ struct Shard {
   Files files{};
   std::string checksum{};
   std::string previous{};  // This is the checksum of the shard before, if it is known.
+  FileStamp stamp{};
 };
 
 std::filesystem::path shard_path(const std::filesystem::path& folder, std::int64_t number);
@@ -43,6 +44,7 @@ class Shards {
   CacheInfo info;
   Files files;
   bool finished = false, has_tails = false;
+  std::int64_t largest_token = 0;
 
  private:
   struct Place {
@@ -57,6 +59,7 @@ class Shards {
 
   std::vector<Place> places_;
   std::vector<std::string> checksums_;
+  std::vector<FileStamp> stamps_;
   // Linux allows a process 65,530 mappings, so shards take turns in this table.
   mutable std::vector<Mapped> mapped_ = std::vector<Mapped>(4096);
   mutable std::mutex mutex_;

@@ -17,6 +17,7 @@ struct Arguments {
   std::string device;
   std::int64_t vocab = 0;
   compare::Settings settings;
+  bool overwrite = false;
 };
 
 void describe(CLI::App& app, Arguments& args) {
@@ -32,6 +33,7 @@ void describe(CLI::App& app, Arguments& args) {
       ->type_name("FILE");
   app.add_option("--json", args.json, "Also write the results, with every step's loss")
       ->type_name("FILE");
+  app.add_flag("--overwrite", args.overwrite, "Replace earlier results in --json");
   add_device(app, args.device);
   add_choice(app, "--dtype", s.dtype, {DType::f32, DType::bf16, DType::f64},
              "The dtype of both models");
@@ -51,7 +53,7 @@ void describe(CLI::App& app, Arguments& args) {
   size("--chunk-rows", s.objective.chunk_rows, 1, 1 << 20,
        "The rows of logits that a fused loss holds at once");
 
-  add_objective(app, s.objective, s.tail);
+  add_objective(app, s.objective, s.tail, [](CLI::Option*, auto&) {});
   size("--top-k", s.top_k, 1, max_top_k, "The teacher's ids that the top-k ways keep (default 32)");
 }
 
@@ -70,7 +72,10 @@ bool run(Arguments args) {
   default_to(args.vocab, large ? 65536 : 4096);
   const compare::Corpus corpus = compare::make_corpus(text, source, args.vocab, s.context);
   std::optional<ResultFile> json;
-  if (args.json) json = ResultFile(*args.json, {"methods", "agreements"});
+  if (args.json) {
+    json = ResultFile(*args.json, {"methods", "agreements"}, args.overwrite);
+    json->require_room_for({});  // No two runs take the same time.
+  }
 
   default_to(s.steps, 150);
   default_to(s.batch, large ? 4096 : 512);

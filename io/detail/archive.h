@@ -9,8 +9,11 @@ namespace fusel {
 
 struct Archive : Safetensors {
   Files files{};
+  /// The other tensors of U8, a dtype that fusel lacks. Only loading looks at these.
+  Files bytes{};
   /// Loading sets this, for a file that stores none too. It does not depend on the tensors' order.
   std::string checksum{};
+  FileStamp stamp{};  ///< Loading sets this too.
 };
 
 enum class Verify : std::uint8_t {

@@ -3,7 +3,6 @@
 #include <fcntl.h>
 #include <sys/file.h>
 #include <sys/mman.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -15,10 +14,29 @@ namespace {
 
 namespace fs = std::filesystem;
 
+fs::path folder_of(const fs::path& path) {
+  return path.has_parent_path() ? path.parent_path() : ".";
+}
+
+std::string partial_prefix(const fs::path& path) {
+  return fmt::format(".{}.", path.filename().native().substr(0, 100));
+}
+
 fs::path partial_name(const fs::path& path) {
-  const std::string stem = path.filename().native().substr(0, 100);
   return path.parent_path() /
-         fmt::format(".{}.{:08x}{}", stem, std::random_device()(), partial_suffix);
+         fmt::format("{}{:08x}{}", partial_prefix(path), std::random_device()(), partial_suffix);
+}
+
+/// A writer that is alive holds a lock on its file.
+void remove_abandoned_partials(const fs::path& path) {
+  std::error_code ignored;
+  for (const fs::path& other : fs::directory_iterator(folder_of(path), ignored)) {
+    const std::string name = other.filename();
+    if (!name.starts_with(partial_prefix(path)) || !name.ends_with(partial_suffix)) continue;
+    const int file = open(other.c_str(), O_WRONLY | O_NONBLOCK | O_CLOEXEC);
+    if (flock(file, LOCK_EX | LOCK_NB) == 0) fs::remove(other, ignored);
+    close(file);
+  }
 }
 
 bool make_if_missing(const fs::path& folder) {
@@ -47,11 +65,26 @@ void Descriptor::lock(const char* kind) const {
     fail("{}: another run is writing to this {}", shown_.native(), kind);
 }
 
+FileStamp::FileStamp(const fs::path& path, const struct stat& status)
+    : path_(fs::absolute(path)), status_(status) {}
+
+void FileStamp::require_unchanged() const {
+  const auto identity = [](const struct stat& s) { return std::pair(s.st_dev, s.st_ino); };
+  const auto version = [](const struct stat& s) {
+    return std::tuple(s.st_size, s.st_mtim.tv_sec, s.st_mtim.tv_nsec);
+  };
+  struct stat now{};
+  if (stat(path_.c_str(), &now) == 0 && identity(now) == identity(status_) &&
+      version(now) != version(status_))
+    fail<FileChanged>("{}: this file has changed since it was opened", path_.native());
+}
+
 MappedFile::MappedFile(const std::filesystem::path& path) {
   const Descriptor file(path, O_RDONLY | O_NONBLOCK, path);  // Opening a pipe would block.
   struct stat status{};
   file.require(fstat(file.number(), &status) == 0);
   if (!S_ISREG(status.st_mode)) fail("{}: this is a folder or a pipe, not a file", path.native());
+  stamp = {path, status};
   size = status.st_size;
   if (size == 0) return;
   void* mapped =
@@ -66,7 +99,10 @@ MappedFile::MappedFile(const std::filesystem::path& path) {
 OutputFile::OutputFile(fs::path path)
     : path_(std::move(path)),
       partial_(partial_name(path_)),
-      file_(partial_, O_WRONLY | O_CREAT | O_EXCL, path_) {}
+      file_(partial_, O_WRONLY | O_CREAT | O_EXCL, path_) {
+  file_.lock("file");
+  remove_abandoned_partials(path_);
+}
 
 OutputFile::~OutputFile() { unlink(partial_.c_str()); }
 
@@ -92,7 +128,7 @@ void OutputFile::commit() {
   sync();
   file_.require(rename(partial_.c_str(), path_.c_str()) == 0);
   // This makes the new name last through a power cut, on the file systems that can.
-  fsync(Descriptor(path_.has_parent_path() ? path_.parent_path() : ".", O_RDONLY, path_).number());
+  fsync(Descriptor(folder_of(path_), O_RDONLY, path_).number());
 }
 
 void write_atomically(const fs::path& path, std::string_view bytes) {

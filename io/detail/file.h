@@ -2,11 +2,38 @@
 
 #include <fusel/tensor/detail/fail.h>
 
+#include <sys/stat.h>
+
 #include <filesystem>
 #include <memory>
 #include <string_view>
 
 namespace fusel {
+
+/// What a file was like when it was mapped. A mapping shows what others write to the file later.
+class FileStamp {
+ public:
+  FileStamp() = default;
+  FileStamp(const std::filesystem::path& path, const struct stat& status);
+
+  /// Throws FileChanged if it has been written to. Another file that is renamed over it does no
+  /// harm.
+  void require_unchanged() const;
+
+  /// Runs `read` between two checks: the first keeps it off a file that has shrunk, where it would
+  /// get SIGBUS, and the second keeps back what it has read of new content.
+  template <class F>
+  auto guard(F read) const {
+    require_unchanged();
+    auto found = read();
+    require_unchanged();
+    return found;
+  }
+
+ private:
+  std::filesystem::path path_;
+  struct stat status_{};
+};
 
 /// A file in memory, read on demand. Writes to the bytes never reach the file.
 struct MappedFile {
@@ -16,6 +43,7 @@ struct MappedFile {
 
   std::shared_ptr<char> data;
   std::size_t size = 0;
+  FileStamp stamp;
 };
 
 class Descriptor {
@@ -44,6 +72,7 @@ inline constexpr std::string_view partial_suffix = ".fusel-partial";
 /// either the old content or all of the new, and a reader that has the old one mapped keeps it.
 class OutputFile {
  public:
+  /// Also deletes what a killed writer of this path has left.
   explicit OutputFile(std::filesystem::path path);
   /// Deletes the file unless it was committed.
   ~OutputFile();

@@ -46,6 +46,8 @@ inline bool hopper_kernels(Device device) {
   return FUSEL_HOPPER && device.is_cuda() && gpu(device).capability == 90 && !portable_kernels();
 }
 
+/// The bytes that no process has taken.
+std::size_t free_memory(Device device);
 /// Null when the GPU is full.
 void* allocate(Device device, std::size_t bytes);
 void release(Device device, void* data) noexcept;

@@ -22,6 +22,7 @@ const Inventory& inventory() {
   return none;
 }
 
+std::size_t free_memory(Device) { unavailable(); }
 void* allocate(Device, std::size_t) { unavailable(); }
 void release(Device, void*) noexcept {}
 void* allocate_mapped(Device, std::size_t) { unavailable(); }

@@ -64,10 +64,9 @@ def snapshot(folder="."):
     return {path: path.is_file() and path.read_bytes() for path in Path(folder).rglob("*")}
 
 
-def start(command):
-    return subprocess.Popen(
-        [BIN / "fusel-distill", *command.split(), "--device", "cpu"], stderr=subprocess.PIPE
-    )
+def start(command, **options):
+    flags = [*command.split(), "--device", "cpu"]
+    return subprocess.Popen([BIN / "fusel-distill", *flags], stderr=subprocess.PIPE, **options)
 
 
 def wait_until(process, condition):
@@ -81,8 +80,16 @@ def lines(folder):
     return log.read_text().count("\n") if log.exists() else 0
 
 
+def records(folder):
+    return [json.loads(line) for line in Path(folder, "log.jsonl").read_text().splitlines()]
+
+
 def log(folder, key):
-    return [json.loads(line)[key] for line in Path(folder, "log.jsonl").read_text().splitlines()]
+    return [record[key] for record in records(folder)]
+
+
+def weights(folder):
+    return Path(folder, "model.safetensors").read_bytes()
 
 
 def read_json(path):

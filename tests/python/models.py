@@ -5,11 +5,13 @@ from pathlib import Path
 
 import torch
 import transformers as hf
+from families import CONFIGS, save_tiny
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 TEXT = "".join(f"Line {i * 37 % 101} of the café's {i % 7}th page.\n" for i in range(200))
 END = "<|endoftext|>"
+STOP = 301  # This is <|im_end|> in save_chat_tokenizer().
 
 
 def byte_level_tokenizer(text=TEXT, size=300):
@@ -22,10 +24,10 @@ def byte_level_tokenizer(text=TEXT, size=300):
     return tokenizer
 
 
-def save_gpt2(folder):
+def save_gpt2(folder, vocab_size=320):
     """It is laid out as openai-community/gpt2 is, whose tokenizer_config.json names no class."""
     torch.manual_seed(0)
-    sizes = {"vocab_size": 320, "n_embd": 8, "n_layer": 1, "n_head": 2, "n_positions": 64}
+    sizes = {"vocab_size": vocab_size, "n_embd": 8, "n_layer": 1, "n_head": 2, "n_positions": 64}
     hf.GPT2LMHeadModel(hf.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)).save_pretrained(
         folder
     )
@@ -58,6 +60,12 @@ def save_chat_tokenizer(folder, template=CHATML):
     tokenizer.chat_template = template
     tokenizer.save_pretrained(folder)
     return tokenizer
+
+
+def save_chat_model(folder, family="qwen3", **changes):
+    fields = CONFIGS[family].to_dict() | {"vocab_size": 320, "eos_token_id": STOP} | changes
+    save_tiny(type(CONFIGS[family]).from_dict(fields), folder)
+    save_chat_tokenizer(folder)
 
 
 def chat(*contents):

@@ -20,25 +20,19 @@ from conftest import (
     refused,
     start,
     wait_until,
+    weights,
 )
-from families import CONFIGS, LLAMA, load, save_tiny
-from models import CHATML, TEXT, chat, read_documents, save_chat_tokenizer, write_lines
+from families import LLAMA, load
+from models import CHATML, STOP, TEXT, chat, read_documents, save_chat_model, write_lines
 from safetensors.torch import load_file
 
 LIVE = "train --teacher teacher --tokens docs --seq-len 128 --batch 2"
-STOP = 301
-
-
-def save_model(folder, family="qwen3", **changes):
-    fields = CONFIGS[family].to_dict() | {"vocab_size": 320, "eos_token_id": STOP} | changes
-    save_tiny(type(CONFIGS[family]).from_dict(fields), folder)
-    save_chat_tokenizer(folder)
 
 
 @pytest.fixture(autouse=True)
 def conversations(in_scratch_folder):
     torch.manual_seed(0)
-    save_model("teacher")
+    save_chat_model("teacher")
     draw = random.Random(0)
     talks = [
         chat(*(TEXT[i : i + draw.randrange(1, 25)] for i in draw.sample(range(999), turns)))
@@ -57,12 +51,8 @@ def log_probs(folder):
     return torch.cat(found).log_softmax(-1)
 
 
-def weights(folder):
-    return Path(folder, "model.safetensors").read_bytes()
-
-
 def test_packed_documents_score_as_each_does_alone():
-    save_model("student", "gemma3")
+    save_chat_model("student", "gemma3")
     q, p = log_probs("student"), log_probs("teacher")
     labels = torch.cat([ids[counted] for ids, counted in read_documents("docs")])
     nll, kl = torch.nn.functional.nll_loss(q, labels), (p.exp() * (p - q)).sum(-1).mean()
@@ -95,12 +85,14 @@ def test_packed_documents_score_as_each_does_alone():
 
 
 def test_a_cache_of_documents_goes_on_with_another_batch():
-    command = "cache --teacher teacher --tokens docs --seq-len 30 --shard-rows 100 --out"
+    write_lines("long.jsonl", [{"messages": chat("a", TEXT[: 9 * i])} for i in range(1, 20)])
+    prepare_here("--model teacher --data long.jsonl --out long")
+    command = "cache --teacher teacher --tokens long --seq-len 30 --shard-rows 100 --out"
     assert " 0 were cut" not in distill(command, "cache", "--batch", 3, stderr=True)
     shards = sorted(Path("cache").iterdir())
     whole = [load_file(shard) for shard in shards]
     taught = sum((shard["ids"][:, 0] >= 0).sum() for shard in whole)
-    assert taught == sum(counted.sum() for _, counted in read_documents("docs"))
+    assert taught == sum(counted.sum() for _, counted in read_documents("long"))
     for shard in shards[2:]:
         shard.unlink()
     distill(command, "cache", "--batch", 5)
@@ -111,13 +103,14 @@ def test_a_cache_of_documents_goes_on_with_another_batch():
     "family", ["gpt2", "qwen3", "mistral", "smollm3", "olmo2", "granite", "gemma3"]
 )
 def test_greedy_generation_gives_the_tokens_of_transformers(family, capsys):
-    save_model("model", family)
+    save_chat_model("model", family)
     model, found = load("model"), []
     for stop_ids in ([STOP], None):
         # The second time, a token that does come is a stop token.
         stop_ids = stop_ids or [STOP, found[0]["completion"][2]]
         hf.GenerationConfig(eos_token_id=stop_ids).save_pretrained("model")
-        distill("generate --model model --tokens docs --max-new-tokens 9 --temperature 0 --out out")
+        greedy = "--max-new-tokens 9 --temperature 0 --overwrite"
+        distill(f"generate --model model --tokens docs {greedy} --out out")
         found = [json.loads(line) for line in Path("out").read_text().splitlines()]
     assert len(found[0]["completion"]) <= 3
     for (ids, counted), line in list(zip(read_documents("docs"), found, strict=True))[:5]:
@@ -129,7 +122,8 @@ def test_greedy_generation_gives_the_tokens_of_transformers(family, capsys):
             max_new_tokens=9,
             eos_token_id=stop_ids,
         )
-        assert line == {"prompt": prompt.tolist(), "completion": theirs[0, len(prompt) :].tolist()}
+        assert line["prompt"] == prompt.tolist()
+        assert line["completion"] == theirs[0, len(prompt) :].tolist()
     prepare_here("--model model --data out --show 1")
     assert "<|im_start|>assistant\n⟦" in capsys.readouterr().out
 
@@ -139,11 +133,11 @@ def test_generate_replaces_only_its_own_result():
     distill(command, "a", "--batch", 1)
     distill(command, "b", "--batch", 7)
     assert Path("a").read_text() == Path("b").read_text()
-    distill(command, "b", "--seed", 1)
+    distill(command, "b", "--seed", 1, "--overwrite")
     assert Path("a").read_text() != Path("b").read_text()
     Path("b").write_text(Path("a").read_text() + '{"text": "mine"}\n')
     for name in ("b", "data.jsonl", "docs", "teacher/config.json"):
-        assert "did not write" in refused(command, name)
+        assert "did not write" in refused(command, name, "--overwrite")
     Path("c.unfinished").write_text("mine")
     assert "c.unfinished: fusel-distill did not write" in refused(command, "c")
 
@@ -180,7 +174,7 @@ def test_generate_goes_on_only_as_it_began():
     generate_until_the_disk_is_full(30)
     assert not Path("out.unfinished").exists()
     generate_until_the_disk_is_full(2000)
-    save_model("other")
+    save_chat_model("other")
     command = f"{GENERATE} --out out"
     for flag in ("--seed 1", "--top-p 0.5", "--temperature 2", "--dtype bf16", "--vocab-size 9"):
         assert f"another {flag.split()[0]}" in refused(f"{command} {flag}")
@@ -205,7 +199,7 @@ def test_generate_goes_on_only_as_it_began():
 def test_a_student_starts_from_the_layers_that_are_kept(family, flag, kept):
     lists = {} if family == "gpt2" else {"layer_types": None, "sliding_window_pattern": 2}
     lists |= {"no_rope_layers": None} if family == "smollm3" else {}
-    save_model("big", family, num_hidden_layers=11, **lists)
+    save_chat_model("big", family, num_hidden_layers=11, **lists)
     distill(f"{LIVE} --student big {flag} --steps 1 --lr 1e-20 --out small")
     big, small = load("big"), load("small")
     name = "h" if family == "gpt2" else "layers"
@@ -221,14 +215,14 @@ def test_a_student_starts_from_the_layers_that_are_kept(family, flag, kept):
 
 @pytest.mark.parametrize("more", ["", "--recompute --dtype bf16 --accumulate 2"])
 def test_frozen_parameters_stay(more):
-    save_model("student", "qwen2")
+    save_chat_model("student", "qwen2")
     command = f"{LIVE} --student student --steps 2 --lr 0.1 {more} --out run"
     distill(command, "--freeze", "embed_tokens", "--freeze", "layers.0", "--freeze", "[ku]*_proj")
     before, after = (load_file(f"{name}/model.safetensors") for name in ("student", "run"))
     for name, x in after.items():
         frozen = any(part in name for part in ("embed_tokens", "layers.0.", "k_proj", "up_proj"))
         assert x.equal(before[name].to(x.dtype)) == frozen, name
-    assert "another --freeze" in refused(command, "--resume")
+    assert "another --freeze" in refused(command, "--resume", "--freeze", "norm")
     distill(command + "3")
     assert "without --freeze" in refused(command + "3", "--resume", "--freeze", "norm")
     assert "matches no parameter" in refused(command + "2", "--freeze", "embed")
@@ -236,7 +230,7 @@ def test_frozen_parameters_stay(more):
 
 
 def test_a_base_model_learns_to_chat_and_stop_as_its_teacher():
-    save_model("base", "llama", eos_token_id=0)
+    save_chat_model("base", "llama", eos_token_id=0)
     Path("base/chat_template.jinja").unlink()
     distill("cache --teacher teacher --tokens docs --seq-len 128 --out cache")
     for out, source in {"live": LIVE, "cached": "train --cache cache"}.items():
@@ -264,7 +258,7 @@ def test_the_best_model_is_kept_beside_the_last():
 
 
 def test_an_on_policy_step_scores_the_students_own_turn():
-    save_model("student", "llama")
+    save_chat_model("student", "llama")
     write_lines("data.jsonl", [{"messages": chat("Line 1")}, {"messages": chat("Page")}])
     prepare_here("--model teacher --data data.jsonl --out docs")
     policy = "--on-policy 1 --max-new-tokens 9 --sample-temperature 0 --hard-weight 1"
@@ -293,36 +287,32 @@ def test_an_on_policy_run_resumes_to_the_same_weights():
     wait_until(process, lambda: lines("parts") >= 10)
     process.send_signal(signal.SIGINT)
     assert process.wait() == 130
-    assert "--max-new-tokens" in refused(f"{common} --accumulate 2 --out parts --resume")
+    assert "another --max-new-tokens" in refused(
+        f"{common} --max-new-tokens 5 --out parts --resume"
+    )
     distill(command, "parts", "--resume")
     assert weights("parts") == weights("whole") and weights("parts/best") == weights("whole/best")
     assert read_json("parts/generation_config.json")["eos_token_id"] == STOP
 
 
 def test_what_cannot_be_done_is_refused(token_file):
-    assert "leaves no room" in refused(f"{LIVE} --on-policy 0.5 --out run")
+    assert "leaves no room" in refused(f"{LIVE} --on-policy 0.5 --max-new-tokens 128 --out run")
     assert "one stream" in refused(
         "train --teacher teacher --tokens tokens --on-policy 1 --out run"
     )
     assert "one stream" in refused("generate --model teacher --tokens tokens --out out")
-    save_model("short", max_position_embeddings=64)
+    save_chat_model("short", max_position_embeddings=64)
     assert "teacher has 64" in refused(
         "train --teacher short --tokens docs --seq-len 128 --out run"
     )
-    prepare_here("--model teacher --data data.jsonl --out all --count-all")
-    command = "generate --model teacher --tokens all --max-new-tokens 1 --out out"
-    assert "20 documents are continued from their first" in distill(command, stderr=True)
-    command = "train --teacher teacher --tokens all --seq-len 128 --batch 1 --steps 1 --on-policy 1"
-    warned = distill(f"{command} --max-new-tokens 1 --out warned", stderr=True)
-    assert "20 documents are continued from their first" in warned
     Path("teacher/config.json").write_text('{"model_type": "qwen3_moe"}')
     message = refused(f"{LIVE} --out run")
     assert "model_type" in message and "teach through a cache" in message
 
 
 def test_the_hidden_term_matches_layers_at_the_same_depth():
-    save_model("teacher", "llama", num_hidden_layers=5)
-    save_model("student", "llama")
+    save_chat_model("teacher", "llama", num_hidden_layers=5)
+    save_chat_model("student", "llama")
     one_row = "--teacher teacher --tokens held --student student --batch 1 --steps 1"
     distill(f"train {one_row} --hidden-weight 3 --out run")
     teacher, student = load("teacher"), load("student")

@@ -176,7 +176,7 @@ def test_a_run_survives_kills_and_other_numbers_of_ranks(job):
         assert process.returncode != 0
     message = the_error(job.distill(2, f"{command} --batch 2 --out cut"))
     assert "a step had 6 rows, but the ranks × --batch × --accumulate are 4" in message
-    job.alone(f"{command} --batch 2 --accumulate 3 --out cut")
+    finish(job.distill(4 if job.device == "cpu" else 2, "train --resume --out cut"))
     assert_same_run("cut", "one")
 
 
@@ -225,15 +225,69 @@ def test_a_rank_that_is_stuck_ends_the_others_at_the_timeout(job):
         job.signal(1, signal.SIGKILL)
 
 
-def test_one_rank_names_a_bad_token_and_the_checkpoint_stands(job):
-    process = job.distill(3, f"{FOREVER} --save-every 1")
+def test_one_rank_names_a_changed_file_and_all_save(job):
+    process = job.distill(3, FOREVER)
     wait_until(process, lambda: lines("run") > 3)
-    with Path("tokens").open("r+b") as tokens:  # One that is there at the start is refused then.
-        tokens.seek(2 * 2000)
-        tokens.write((50).to_bytes(2, "little"))
+    with Path("tokens").open("r+b") as tokens:
+        tokens.write(b"\1\0")
     message = the_error(process)
-    assert "rank " in message and "position 2000" in message
+    assert "rank " in message and "tokens: this file has changed" in message
     assert load_file("run/checkpoint.safetensors")["step"] == lines("run") > 0
+
+
+@pytest.fixture
+def slow_disk(monkeypatch):
+    """A checkpoint then takes three seconds to get its name."""
+    code = """#include <fcntl.h>
+        #include <stdio.h>
+        #include <string.h>
+        #include <unistd.h>
+        int rename(const char* from, const char* to) {
+          if (strstr(to, "checkpoint")) for (int i = 0; i < 30; ++i) usleep(100000);
+          return renameat(AT_FDCWD, from, AT_FDCWD, to);
+        }"""
+    subprocess.run(
+        ["gcc", "-shared", "-fPIC", "-xc", "-", "-o", "slow.so"], input=code, text=True, check=True
+    )
+    monkeypatch.setenv("LD_PRELOAD", str(Path("slow.so").absolute()))
+
+
+def test_a_save_does_not_count_against_the_timeout(job, slow_disk):
+    if job.device == "cuda":
+        pytest.skip("NCCL's start takes longer than this timeout")
+    finish(job.distill(2, f"{NEW} --steps 2 --timeout 2 --out run"))
+
+
+def test_ctrl_c_through_mpirun_saves(job, slow_disk):
+    launcher = MPIRUN.replace("--mca odls_base_sigkill_timeout 0", "-n")
+    process = job.distill(2, FOREVER, launcher=launcher)
+    wait_until(process, lambda: lines("run") > 3)
+    process.send_signal(signal.SIGINT)
+    process.communicate(timeout=60)
+    assert load_file("run/checkpoint.safetensors")["step"] == lines("run")
+
+
+def test_local_ranks_listen_on_loopback_alone(job, monkeypatch):
+    monkeypatch.delitem(LOOPBACK, "NCCL_SOCKET_IFNAME")
+    launcher = MPIRUN.replace("--mca pml ob1 --mca btl self,vader", "") + " -n"
+    process = job.distill(2, FOREVER, launcher=launcher)
+    wait_until(process, lambda: lines("run") > 3)
+    pids = [(job.folder / f"pid{rank}").read_text().strip() for rank in range(2)]
+    opened = {
+        os.readlink(fd)
+        for pid in pids
+        for fd in Path(f"/proc/{pid}/fd").iterdir()
+        if fd.is_socket()
+    }
+    tables = "".join(path.read_text() for path in Path("/proc/net").glob("tcp*"))
+    sockets = [
+        fields
+        for fields in map(str.split, tables.splitlines())
+        if f"socket:[{fields[9]}]" in opened
+    ]
+    assert sockets  # Each rank is connected to mpirun.
+    listening = {fields[1].split(":")[0] for fields in sockets if fields[3] == "0A"}
+    assert listening <= {"0100007F", "00000000000000000000000001000000"}
 
 
 def test_a_loss_that_is_not_finite_is_said_once(job):

@@ -1,7 +1,8 @@
-"""What the release with checkpoint version 1 stored still opens, and resumes as it did there.
+"""What earlier releases stored still opens whole, and their runs go on.
 
-In tests/stored/runs-v1, that release stopped a run of each family after step 4 of 8 and then
-finished it. `teacher` is one of its finished runs, and `cache` one of its caches.
+In tests/stored/runs-v1, the release with checkpoint version 1 stopped a run of each family after
+step 4 of 8. The next release finished it from that state, with the arithmetic of its own runs.
+`teacher` is a finished run of the first, and `cache` one of its caches.
 The folders checksums, documents and completions have a file of each format that came after it.
 """
 
@@ -11,7 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import STORED, disk_with_room, distill, log, read_json, refused
+from conftest import STORED, distill, log, read_json, refused
 from safetensors.torch import load_file
 
 COMMON = "--steps 8 --batch 2 --seq-len 8 --lr 0.03 --weight-decay 0.5"
@@ -32,25 +33,25 @@ def resume(family, *more, **options):
     return distill(f"train {student} {COMMON} {RUNS[family]} --resume", *more, **options)
 
 
-@pytest.mark.parametrize("family", RUNS)
-def test_run_resumes_to_the_same_weights(family):
-    resume(family)
+def assert_finished(family):
     expected = load_file(f"{family}/finished.safetensors")
     found = load_file(f"{family}/interrupted/model.safetensors")
     # Another processor may round otherwise. Decaying a norm or not moves it by 3e-2.
     torch.testing.assert_close(found, expected, rtol=0, atol=4e-3 if family == "llama" else 1e-5)
 
 
-def test_run_that_is_saved_again_still_trains_as_it_began():
-    # The checkpoint is saved after step 5, and the log then finds the disk full.
-    log = Path("llama/interrupted/log.jsonl")
-    log.write_text(log.read_text()[:-1].ljust(39700) + "\n")
-    assert "too large" in resume(
-        "llama", "--save-every", 1, status=1, preexec_fn=disk_with_room(40000)
-    )
-    assert load_file("llama/interrupted/checkpoint.safetensors")["step"] == 5
-    test_run_resumes_to_the_same_weights("llama")
+@pytest.mark.parametrize("family", RUNS)
+def test_run_resumes_to_the_same_weights(family):
+    resume(family)
+    assert_finished(family)
+
+
+def test_run_takes_its_settings_from_an_old_checkpoint():
+    assert "pass that flag" in refused("train --tokens tokens.bin --out llama/interrupted --resume")
+    distill("train --teacher teacher --tokens tokens.bin --out llama/interrupted --resume")
+    assert_finished("llama")
     assert read_json("llama/interrupted/config.json")["pad_token_id"] == 1
+    distill("train --out llama/interrupted --resume --steps 9")
 
 
 def test_cache_is_finished_with_its_old_hashes():

@@ -9,9 +9,18 @@ namespace distill {
 
 inline const std::string checkpoint_name = "checkpoint.safetensors";
 
-struct Checkpoint {
-  static constexpr int current_version = 2;
+/// How a run was set up.
+struct Recipe {
+  Json flags{};   // FlagTable::values()
+  Json hashes{};  // of "--student", "--teacher" and "--tokens or --cache"; "" where there is none
+  std::string command{};  // FlagTable::command_hash() of the command that began it
+  Int step_rows = 0;      // over all ranks
+  std::string config{};   // the student's
+  /// The `loss` before the first step, and what it was `scored_on`. It may be null.
+  Json start{};
+};
 
+struct Checkpoint {
   /// Reads any version, and verifies its checksum.
   static Checkpoint load(const fs::path& path);
   /// Whether a file claims to be a checkpoint, however damaged it is further on.
@@ -23,18 +32,12 @@ struct Checkpoint {
   /// These two convert between an optimizer's state, which is by position, and the file's.
   /// `positions` lists the optimizer's parameters in its own order.
   void take_state(const nn::Optimizer& from, const nn::NamedTensors& positions);
-  void give_state(nn::Optimizer& to, const nn::NamedTensors& positions,
-                  const nn::Module& student) const;
+  void give_state(nn::Optimizer& to, const nn::NamedTensors& positions) const;
 
-  std::string student_config() const { return recipe.at("student config"); }
+  Int steps() const { return recipe.flags.at("--steps"); }
 
-  int version = current_version;
-  /// The version that the run began with decides how it trains, so that it resumes as it began.
-  int began_with = current_version;
   Int step = 0;
-  Json recipe{};  // These settings decide the weights, so a run resumes only with the same.
-  /// The lowest held-out `nll` so far, with its `step` and what it was `scored_on`, or null.
-  Json best{};
+  Recipe recipe{};
   StateDict model{}, optimizer{};
   StateDict loss{};  // These parameters are trained, but are no part of the student.
   Files files{};     // The student is saved with these.

@@ -1,7 +1,23 @@
 #include "checkpoint.h"
 #include "output_folder.h"
 
+#include <cmath>
+
 namespace distill {
+namespace {
+
+/// A run in 16 bits has each weight more exactly in the optimizer's master.
+StateDict weights_for(DType dtype, const Checkpoint& checkpoint) {
+  StateDict weights = checkpoint.model;
+  for (auto& [name, x] : weights) {
+    const auto master = checkpoint.optimizer.find(name + ".master");
+    if (x.defined() && x.dtype() != dtype && master != checkpoint.optimizer.end())
+      x = master->second;
+  }
+  return weights;
+}
+
+}  // namespace
 
 void export_model(const Settings& s) {
   const fs::path path =
@@ -12,7 +28,7 @@ void export_model(const Settings& s) {
     fail("{}: it has no weights", path.native());
   Files files = checkpoint.files;
   if (!s.tokenizer.empty()) {
-    const nn::ModelSpec student = nn::read_spec(checkpoint.student_config());
+    const nn::ModelSpec student = nn::read_spec(checkpoint.recipe.config);
     const Tokenizer kept{path, files}, named = Tokenizer::named(s, student.vocab_size);
     require_same_ids(kept, named, s);
     files = files_for_student(student, kept, named);
@@ -21,14 +37,20 @@ void export_model(const Settings& s) {
   OutputFolder folder(s.out, s);
   if (folder.has(checkpoint_name) || folder.has("log.jsonl"))
     fail("{}: this folder holds a run; choose another --out", s.out);
-  if (!fs::is_empty(folder.path()) && !s.overwrite)
+  if (!fs::is_empty(folder.path()) && !folder.has_manifest() && !s.overwrite)
     fail("{}: the folder is not empty; pass --overwrite", s.out);
   folder.require_room_for(files, false);
+  const DType dtype =
+      s.flags.is_given(s.dtype) ? s.dtype : checkpoint.model.begin()->second.dtype();
   const auto model = at_place(path, [&] {
-    return nn::Decoder::from_state_dict(checkpoint.student_config(), checkpoint.model,
-                                        checkpoint.model.begin()->second.dtype());
+    return nn::Decoder::from_state_dict(checkpoint.recipe.config, weights_for(dtype, checkpoint),
+                                        dtype);
   });
-  folder.save_model(*model, files);
+  for (const auto& [name, x] : model->state_dict()) {
+    if (!std::isfinite(sum(x * 0).item<double>()))
+      fail("{}: {} is not finite in {}", path.native(), name, to_string(dtype));
+  }
+  folder.save_model(*model, files, s.overwrite);
   folder.warn_if_it_has_no_tokenizer();
   fmt::print("{}: the student after {} steps\n", s.out, checkpoint.step);
 }

@@ -1,14 +1,16 @@
 #include "hidden_term.h"
 
 #include <cmath>
+#include <numeric>
 
 namespace distill {
 
-HiddenTerm::HiddenTerm(const nn::Decoder& student, const nn::Decoder& teacher, const Settings& s) {
-  const Int own = student.num_layers(), theirs = teacher.num_layers();
-  for (Int i = 0; i < own; ++i) {
-    student_layers.push_back(i);
-    teacher_layers.push_back(((i + 1) * theirs + own - 1) / own - 1);
+HiddenTerm::HiddenTerm(const nn::Decoder& student, const nn::Decoder& teacher, const Settings& s)
+    : student_layers(student.num_layers()), teacher_layers(s.teacher_layers) {
+  std::iota(student_layers.begin(), student_layers.end(), 0);
+  if (teacher_layers.size() != student_layers.size()) {
+    fail("--teacher-layers has {} entries, but the student has {} layers", teacher_layers.size(),
+         student_layers.size());
   }
   if (student.hidden_size() == teacher.hidden_size()) return;
   const Tensor weight = randn({teacher.hidden_size(), student.hidden_size()}, DType::f32, s.device);

@@ -5,8 +5,7 @@
 namespace distill {
 
 /// The term of --hidden-weight: 1 - cos(student's state, teacher's state), averaged over the
-/// student's layers. Each is matched with the teacher's layer at the same relative depth, as in
-/// TinyBERT.
+/// student's layers. Each is matched with its entry of --teacher-layers.
 class HiddenTerm : public nn::Module {
  public:
   HiddenTerm(const nn::Decoder& student, const nn::Decoder& teacher, const Settings& settings);

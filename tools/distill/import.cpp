@@ -17,7 +17,7 @@ void require_temperature(const data::CachedSequence& sequence, double wanted) {
   }
   fail(
       "these log-probabilities are at temperature {0}, but --temperature is {1}; pass "
-      "--temperature {0}, here and to train",
+      "--temperature {0}",
       *sequence.temperature, wanted);
 }
 

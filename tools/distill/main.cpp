@@ -3,142 +3,284 @@
 #include "commands.h"
 #include "flags.h"
 #include "progress.h"
+#include "signals.h"
 
 #include <fmt/ranges.h>
 
-#include <csignal>
-
 namespace {
 
-using distill::Int, distill::Settings;
+using distill::Int, distill::Role, distill::Settings, fusel::DType;
 using namespace flags;
-namespace nn = fusel::nn;
 
-template <class T>
-CLI::Option* add_size(CLI::App& app, const char* flag, T& value, const char* help, Int least = 1,
-                      Int most = 1 << 24) {
-  return app.add_option(flag, value, help)->check(CLI::Range(least, most));
-}
+/// Declares the flags of one command. One without a role is never stored.
+struct Command {
+  using Stored = std::optional<Role>;
 
-CLI::Option* add_path(CLI::App& app, const char* flag, std::string& value, const char* kind,
+  Command(CLI::App& parent, Settings& settings, const char* name, const char* help)
+      : app(*parent.add_subcommand(name, help)), s(settings) {}
+
+  template <class T>
+  CLI::Option* stored(CLI::Option* option, T& field, Stored role) {
+    return role ? s.flags.add(app, option, field, *role) : option;
+  }
+  CLI::Option* flag(const char* name, bool& field, Stored role, const char* help) {
+    return stored(app.add_flag(name, field, help), field, role);
+  }
+  /// The help shows the default, unless it says how that is chosen.
+  template <class T>
+  CLI::Option* value(const char* name, T& field, Stored role, const char* help) {
+    CLI::Option* option = stored(app.add_option(name, field, help), field, role);
+    if constexpr (std::is_arithmetic_v<T>) {
+      if (std::strstr(help, "default") == nullptr) option->capture_default_str();
+    }
+    return option;
+  }
+  CLI::Option* number(const char* name, double& field, Stored role, const char* help, double least,
+                      double most = 1e30) {
+    return value(name, field, role, help)->check(CLI::Range(least, most));
+  }
+  template <class T>
+  CLI::Option* size(const char* name, T& field, Stored role, const char* help, Int least = 1,
+                    Int most = 1 << 24) {
+    return value(name, field, role, help)->check(CLI::Range(least, most));
+  }
+  CLI::Option* path(const char* name, std::string& field, Stored role, const char* kind,
+                    const char* help) {
+    return value(name, field, role, help)->type_name(kind);
+  }
+  template <class T>
+  CLI::Option* choice(const char* name, T& field, Stored role, std::vector<T> choices,
                       const char* help) {
-  return app.add_option(flag, value, help)->type_name(kind);
-}
+    return stored(add_choice(app, name, field, std::move(choices), help), field, role);
+  }
+
+  CLI::App& app;
+  Settings& s;
+};
+
+constexpr auto recipe = Role::recipe, may_change = Role::free, input = Role::input;
 
 /// For the commands that run a model.
-void add_running(CLI::App& app, Settings& s) {
-  add_device(app, s.device_name);
-  add_choice(app, "--dtype", s.dtype, {fusel::DType::f32, fusel::DType::bf16},
-             "The dtype of the models' weights");
-  add_size(app, "--batch", s.batch, "The rows in each batch of each rank")->capture_default_str();
+void add_running(Command& c, const char* batch_help) {
+  add_device(c.app, c.s.device_name);
+  c.choice("--dtype", c.s.dtype, recipe, {DType::f32, DType::bf16},
+           "The dtype of the models' weights (default: bf16 on a GPU, and f32 on the CPU)")
+      ->default_str("");
+  c.size("--batch", c.s.batch, may_change, batch_help);
 }
 
-/// For the commands that generate.
-std::vector<CLI::Option*> add_sampling(CLI::App& app, nn::GenerateOptions& o,
-                                       const char* temperature_flag) {
-  return {add_size(app, "--max-new-tokens", o.max_new_tokens, "The most tokens in a generated turn")
-              ->capture_default_str(),
-          app.add_option(temperature_flag, o.temperature,
-                         "The temperature of sampling; 0 takes the likeliest token")
-              ->check(CLI::Range(0.0, 1e30))
-              ->capture_default_str(),
-          app.add_option("--top-p", o.top_p,
-                         "Sample among the fewest likeliest tokens that have this much mass")
-              ->check(CLI::Range(1e-30, 1.0))
-              ->capture_default_str()};
+/// For the commands that divide rows among ranks.
+void add_rows(Command& c) {
+  add_running(c, "The rows that a rank runs at once (default: from the data and the memory)");
+  c.size("--seq-len", c.s.seq_len, recipe,
+         "The tokens in a row (default: what holds the longest document, up to 16384; 512 for a "
+         "stream)",
+         2);
+  c.value("--token-bits", c.s.token_bits, may_change,
+          "The width of the ids in a token file that has no header (default 16)")
+      ->check(CLI::IsMember({16, 32, 64}));
+  c.number("--timeout", c.s.timeout, {}, "The seconds that a rank waits for one that is silent",
+           0.1, 1e9);
+}
+
+/// For the commands that read tokens from the start.
+void add_reading(Command& c) {
+  c.path("--tokens", c.s.tokens, input, "FILE",
+         "Token ids from fusel-prepare, llm.c, nanoGPT or NumPy")
+      ->required();
+  c.size("--max-tokens", c.s.max_tokens, {}, "Read only this many tokens from the start", 2,
+         INT64_MAX);
+  add_rows(c);
+}
+
+void add_sampling(Command& c, const char* temperature_flag, const char* length_help) {
+  fusel::nn::GenerateOptions& o = c.s.generation;
+  c.size("--max-new-tokens", o.max_new_tokens, recipe, length_help);
+  c.number(temperature_flag, o.temperature, recipe,
+           "The temperature of sampling; 0 takes the likeliest token", 0);
+  c.number("--top-p", o.top_p, recipe,
+           "Sample among the fewest likeliest tokens that have this much mass", 1e-30, 1);
 }
 
 /// For the commands that write a cache.
-void add_writing(CLI::App& app, Settings& s) {
-  add_path(app, "--out", s.out, "DIR", "The cache; an unfinished one is continued")->required();
-  app.add_option("--temperature", s.objective.temperature,
-                 "The temperature of the stored distributions")
-      ->capture_default_str();
-  add_size(app, "--shard-rows", s.shard_rows, "The least number of tokens in a shard")
-      ->capture_default_str();
+void add_writing(Command& c) {
+  c.path("--out", c.s.out, {}, "DIR", "The cache; an unfinished one is continued")->required();
+  c.value("--temperature", c.s.objective.temperature, recipe,
+          "The temperature of the stored distributions");
+  c.size("--shard-rows", c.s.shard_rows, {}, "The least number of tokens in a shard");
 }
 
-void add_training(CLI::App& app, Settings& s) {
-  CLI::Option* teacher =
-      add_path(app, "--teacher", s.teacher, "DIR", "A model that teaches as the student learns");
-  CLI::Option* tokens =
-      add_path(app, "--tokens", s.tokens, "FILE",
-               "Token ids; without a teacher, the student learns the next token alone");
-  add_path(app, "--cache", s.cache, "DIR", "A teacher cache, which has its own tokens")
-      ->excludes(teacher, tokens);
-  add_path(app, "--out", s.out, "DIR", "Gets the log, the checkpoint and the model")->required();
-  CLI::Option* resume = app.add_flag("--resume", s.resume, "Go on from the checkpoint in --out");
-  app.add_flag("--overwrite", s.overwrite,
-               "Replace the run in --out, at the new run's first checkpoint")
-      ->excludes(resume);
+void add_tokenizer(Command& c) {
+  c.path("--tokenizer", c.s.tokenizer, {}, "DIR",
+         "A model's folder, whose tokenizer the student gets");
+}
 
-  CLI::Option* student = add_path(app, "--student", s.student, "PATH",
-                                  "A model's folder, or a config.json to start from scratch");
-  CLI::Option* layers = add_size(app, "--layers", s.layers,
-                                 "Keep this many of --student's layers, evenly spaced; without "
-                                 "that, the layers of a new Llama (default 6)",
-                                 1, 1024);
-  app.add_option("--keep-layers", s.keep_layers,
-                 "Keep these of --student's layers, as in 0,1,28,29")
+void add_cache(Command& c) {
+  c.path("--teacher", c.s.teacher, input, "DIR", "A Hugging Face model")->required();
+  c.size("--top-k", c.s.top_k, recipe, "The ids to keep for each position", 1, fusel::max_top_k);
+  add_writing(c);
+  add_reading(c);
+}
+
+void add_import(Command& c) {
+  c.path("--input", c.s.input, input, "FILE", "JSON Lines with one request or sample a line")
+      ->required();
+  c.size("--vocab-size", c.s.objective.vocab_size, recipe,
+         "The vocab_size in the teacher's config.json")
+      ->required();
+  c.flag("--keep-generated", c.s.keep_generated, recipe,
+         "Also teach what was generated after a prompt that has log-probabilities");
+  c.value("--generated-temperature", c.s.generated_temperature, recipe,
+          "The temperature at which the generated tokens were scored")
+      ->check(CLI::PositiveNumber);
+  add_tokenizer(c);
+  add_writing(c);
+}
+
+void add_student(Command& c) {
+  Settings& s = c.s;
+  CLI::Option* student = c.path("--student", s.student, input, "PATH",
+                                "A model's folder, or a config.json to start from scratch");
+  CLI::Option* layers = c.size("--layers", s.layers, recipe,
+                               "Keep this many of --student's layers, evenly spaced; without that, "
+                               "the layers of a new Llama (default 6)",
+                               1, 1024);
+  c.value("--keep-layers", s.keep_layers, recipe,
+          "Keep these of --student's layers, as in 0,1,28,29")
       ->delimiter(',')
-      ->needs(student)
       ->excludes(layers);
-  app.add_option("--freeze", s.freeze,
-                 "Do not train the parameters that have this in their name, as in embed_tokens or "
-                 "'layers.[0-3]'")
-      ->type_name("PATTERN");
-  add_size(app, "--width", s.width, "A new Llama's hidden size (default 512)")->excludes(student);
-  add_size(app, "--heads", s.heads, "Its attention heads (default: --width / 64)")
+  c.size("--width", s.width, recipe, "A new Llama's hidden size (default 512)")->excludes(student);
+  c.size("--heads", s.heads, recipe, "Its attention heads (default: --width / 64)")
       ->excludes(student);
+  c.value("--freeze", s.freeze, recipe,
+          "Do not train the parameters that have this in their name, as in embed_tokens or "
+          "'layers.[0-3]'")
+      ->type_name("PATTERN");
+  c.size("--vocab-size", s.objective.vocab_size, recipe,
+         "The ids that the student has (default: those that both models have)");
+  add_tokenizer(c);
+}
 
-  add_objective(app, s.objective, s.tail);
-  app.add_option("--hidden-weight", s.hidden_weight,
-                 "The weight of a cosine term between the two models' hidden states")
-      ->check(CLI::Range(0.0, 1e30))
-      ->needs(teacher);
-  app.add_option("--label-smoothing", s.objective.label_smoothing,
-                 "The label smoothing of the hard term");
-  app.add_option("--z-loss", s.objective.z_loss, "The factor of logsumexp² in the hard term");
-  add_choice(app, "--method", s.objective.method, {fusel::Method::fused, fusel::Method::dense},
-             "How the loss is computed");
-  add_size(app, "--chunk-rows", s.objective.chunk_rows,
-           "The rows of logits that the loss holds at once (default: chosen for the device)");
+void add_loss(Command& c) {
+  Settings& s = c.s;
+  fusel::LossOptions& o = s.objective;
+  add_objective(c.app, o, s.tail,
+                [&](CLI::Option* option, auto& field) { c.stored(option, field, recipe); });
+  c.value("--label-smoothing", o.label_smoothing, recipe, "The label smoothing of the hard term");
+  c.value("--z-loss", o.z_loss, recipe, "The factor of logsumexp² in the hard term");
+  c.number("--hidden-weight", s.hidden_weight, recipe,
+           "The weight of a cosine term between the two models' hidden states", 0);
+  c.value("--teacher-layers", s.teacher_layers, recipe,
+          "The teacher's layer for each of the student's, in that term (default: the one that it "
+          "came from, or that is as deep)")
+      ->delimiter(',');
+  c.number("--on-policy", s.on_policy, recipe,
+           "The share of the steps in which the student writes the last turn, and the teacher "
+           "scores it",
+           0, 1);
+  add_sampling(c, "--sample-temperature",
+               "The most tokens in such a turn (default: those of the data's longest)");
+  c.choice("--method", o.method, may_change, {fusel::Method::fused, fusel::Method::dense},
+           "How the loss is computed");
+  c.size("--chunk-rows", o.chunk_rows, may_change,
+         "The rows of logits that the loss holds at once (default: chosen for the device)");
+}
 
-  CLI::Option* on_policy = app.add_option("--on-policy", s.on_policy,
-                                          "The share of the steps in which the student writes the "
-                                          "last turn, and the teacher scores it")
-                               ->check(CLI::Range(0.0, 1.0))
-                               ->needs(teacher);
-  for (CLI::Option* option : add_sampling(app, s.generation, "--sample-temperature"))
-    option->needs(on_policy);
+void add_steps(Command& c) {
+  Settings& s = c.s;
+  add_rows(c);
+  CLI::Option* epochs =
+      c.number("--epochs", s.epochs, may_change, "The passes over the data", 1e-9, 1e9);
+  c.size("--steps", s.steps, may_change, "The optimizer's steps (default: from --epochs)", 1,
+         INT32_MAX)
+      ->excludes(epochs);
+  CLI::Option* accumulate =
+      c.size("--accumulate", s.accumulate, may_change, "The batches in a step", 1, 1 << 16);
+  c.size("--step-tokens", s.step_tokens, recipe,
+         "The tokens in a step, over all ranks (default: from --batch, or else 16384 for each "
+         "rank, and fewer if a pass would have under 100 steps)",
+         1, INT32_MAX)
+      ->excludes(accumulate);
+  c.value("--lr", s.lr, recipe,
+          "The peak learning rate, which falls along a cosine to a tenth (default: from the "
+          "student's width and start)");
+  c.size("--warmup", s.warmup, recipe,
+         "The steps over which the learning rate rises (default: a twentieth)", 0, INT32_MAX);
+  c.value("--weight-decay", s.weight_decay, recipe, "AdamW's weight decay, for the matrices only");
+  c.number("--clip", s.clip, recipe, "The gradient's largest norm", 1e-9);
+  c.value("--seed", s.seed, recipe, "The seed of new weights, of the rows' order and of sampling");
+  c.flag("--recompute", s.recompute, may_change,
+         "Keep only each layer's input, and run the layer again in backward, to save memory "
+         "(default: if one row would not fit otherwise)");
+  c.flag("--deterministic", s.deterministic, may_change,
+         "Give the same bits on every run, on a GPU too");
+}
 
-  app.add_flag("--recompute", s.recompute,
-               "Keep only each layer's input, and run the layer again in backward, to save memory");
-  app.add_flag("--deterministic", s.deterministic, "Give the same bits on every run, on a GPU too");
+void add_train(Command& c) {
+  Settings& s = c.s;
+  CLI::Option* teacher =
+      c.path("--teacher", s.teacher, input, "DIR", "A model that teaches as the student learns");
+  CLI::Option* tokens =
+      c.path("--tokens", s.tokens, input, "FILE",
+             "Token ids; without a teacher, the student learns the next token alone");
+  c.path("--cache", s.cache, input, "DIR", "A teacher cache, which has its own tokens")
+      ->excludes(teacher, tokens);
+  c.path("--out", s.out, {}, "DIR", "Gets the log, the checkpoint and the model")->required();
+  c.flag("--resume", s.resume, {}, "Go on from the checkpoint in --out, with its settings");
+  c.flag("--overwrite", s.overwrite, {},
+         "Replace the run in --out, at the new run's first checkpoint");
+  add_student(c);
+  add_loss(c);
+  add_steps(c);
 
-  add_size(app, "--steps", s.steps, "The number of optimizer steps", 1, INT32_MAX)
-      ->capture_default_str();
-  add_size(app, "--accumulate", s.accumulate, "The batches whose gradients make one step", 1,
-           1 << 16)
-      ->capture_default_str();
-  add_size(app, "--warmup", s.warmup,
-           "The steps over which the learning rate rises (default: --steps / 20)", 0);
-  app.add_option("--lr", s.lr, "The peak learning rate, which falls along a cosine to a tenth")
-      ->capture_default_str();
-  app.add_option("--weight-decay", s.weight_decay, "AdamW's weight decay, for the matrices only")
-      ->capture_default_str();
-  app.add_option("--clip", s.clip, "The gradient's largest norm")
-      ->check(CLI::Range(1e-9, 1e30))
-      ->capture_default_str();
-  app.add_option("--seed", s.seed, "The seed of new weights, of the rows' order and of sampling")
-      ->capture_default_str();
-  add_size(app, "--save-every", s.save_every, "Steps between checkpoints")->capture_default_str();
-  add_path(app, "--eval-tokens", s.eval_tokens, "FILE",
-           "Held-out tokens, by which the model in --out/best is chosen");
-  add_size(app, "--eval-every", s.eval_every, "Steps between evaluations")->capture_default_str();
-  add_size(app, "--eval-max-tokens", s.eval_max_tokens,
-           "The most held-out tokens that an evaluation reads", 2, INT64_MAX)
-      ->capture_default_str();
+  c.number("--save-minutes", s.save_minutes, may_change, "Minutes between checkpoints", 0);
+  c.size("--save-every", s.save_every, may_change, "Also save after this many steps");
+  CLI::Option* held_out = c.path("--eval-tokens", s.eval_tokens, input, "FILE",
+                                 "Held-out tokens, by which the model in --out/best is chosen");
+  c.path("--eval-cache", s.eval_cache, input, "DIR", "A held-out cache, in place of those")
+      ->excludes(held_out);
+  c.size("--eval-every", s.eval_every, may_change,
+         "Steps between evaluations (default: a quarter of the steps, and at most 200)");
+  c.size("--eval-max-tokens", s.eval_max_tokens, may_change,
+         "The most held-out tokens that an evaluation reads", 2, INT64_MAX);
+}
+
+void add_export(Command& c) {
+  c.path("--run", c.s.run, input, "DIR", "The --out of a run, which need not have finished")
+      ->required();
+  c.path("--out", c.s.out, {}, "DIR", "Gets the model and its tokenizer")->required();
+  c.choice("--dtype", c.s.dtype, recipe, {DType::f32, DType::bf16, DType::f16},
+           "The dtype of the saved weights (default: the run's)")
+      ->default_str("");
+  c.flag("--overwrite", c.s.overwrite, {}, "Replace another export in --out");
+  add_tokenizer(c);
+}
+
+void add_eval(Command& c) {
+  c.path("--model", c.s.student, input, "DIR", "A Hugging Face model")->required();
+  c.path("--teacher", c.s.teacher, input, "DIR",
+         "Also report KL from this model, and top-1 agreement");
+  c.size("--vocab-size", c.s.objective.vocab_size, recipe,
+         "The teacher's ids that count (default: those that both models have)");
+  c.path("--json", c.s.json, {}, "FILE", "Also write the scores here");
+  c.flag("--overwrite", c.s.overwrite, {}, "Replace other scores in --json");
+  add_reading(c);
+}
+
+void add_generate(Command& c) {
+  Settings& s = c.s;
+  c.path("--model", s.student, input, "DIR", "A Hugging Face model")->required();
+  c.path("--tokens", s.tokens, input, "FILE", "Documents from fusel-prepare --data")->required();
+  c.path("--out", s.out, {}, "FILE",
+         "Gets a JSON line of prompt and completion ids for each; an unfinished one is continued")
+      ->required();
+  c.flag("--overwrite", s.overwrite, {}, "Replace the answers of another command in --out");
+  c.flag("--skip-bad-records", s.skip_bad_records, {},
+         "Leave out the prompts that are too long for the model");
+  c.size("--vocab-size", s.objective.vocab_size, recipe, "Draw only among this many ids");
+  add_sampling(c, "--temperature", "The most tokens in an answer");
+  c.value("--seed", s.seed, recipe, "The seed of sampling");
+  add_running(c, "The prompts to continue at once (default: from the memory)");
 }
 
 /// CLI11 would only say that a command is required.
@@ -153,111 +295,61 @@ void refuse_unknown_command(const CLI::App& app, const std::string& word) {
 
 }  // namespace
 
-void distill::announce_packing(const std::string& source, const data::Batches& batches) {
+void distill::announce_packing(const data::Batches& batches) {
   const std::optional<data::Packing>& found = batches.packing();
   if (!found) return;
-  say("{}: {} documents in {} rows, {:.1f}% padding; {} were cut to fit --seq-len, and {} had "
-      "nothing to count\n",
-      source, found->documents, batches.rows(), 100 * found->padding, found->cut, found->uncounted);
+  say("{}: {} documents in {} rows of {}, {:.1f}% padding; {} were cut to fit, and {} had nothing "
+      "to count\n",
+      name_of(batches.source()), found->documents, batches.rows(), batches.max_time(),
+      100 * found->padding, found->cut, found->uncounted);
+  if (found->left_out > 0)
+    say("{} have an answer that is left out, as its prompt leaves no room in a row\n",
+        found->left_out);
 }
 
 void distill::announce_device(const Settings& settings) {
   const int others = settings.ranks.size() - 1;
-  say("device: {}{}\n", describe(settings.device, settings.device_name),
-      others > 0 ? fmt::format(", the first of {} ranks", others + 1) : "");
+  say("device: {}{}, in {}\n", describe(settings.device, settings.device_name),
+      others > 0 ? fmt::format(", the first of {} ranks", others + 1) : "",
+      to_string(settings.dtype));
 }
 
 int main(int argc, char** argv) try {
-  std::signal(SIGXFSZ, SIG_IGN);  // A limit on file sizes is then a write error, as a full disk is.
-  std::signal(SIGPIPE, SIG_IGN);  // Ctrl-C also ends a `tee`, and the checkpoint is yet to come.
+  distill::turn_signals_into_errors();
   Settings s;
   CLI::App app("Distils a language model into a smaller one that transformers loads.",
                "fusel-distill");
   app.require_subcommand(1);
   app.set_version_flag("--version", distill::describe_build);
-  CLI::App& cache = *app.add_subcommand("cache", "Run a teacher over tokens, and store its top-k");
-  CLI::App& importing =
-      *app.add_subcommand("import", "Make a cache from vLLM, SGLang or axolotl JSON Lines");
-  CLI::App& train = *app.add_subcommand("train", "Distil from a teacher or a cache");
-  CLI::App& exporting = *app.add_subcommand("export", "Save the model in a run's last checkpoint");
-  CLI::App& eval = *app.add_subcommand("eval", "Score a model on tokens");
-  CLI::App& generate =
-      *app.add_subcommand("generate", "Let a model write each document's last turn");
-
-  add_path(cache, "--teacher", s.teacher, "DIR", "A Hugging Face model")->required();
-  add_size(cache, "--top-k", s.top_k, "The ids to keep for each position", 1, fusel::max_top_k)
-      ->capture_default_str();
-  add_path(importing, "--input", s.input, "FILE", "JSON Lines with one request or sample a line")
-      ->required();
-  add_size(importing, "--vocab-size", s.objective.vocab_size,
-           "The vocab_size in the teacher's config.json")
-      ->required();
-  importing.add_flag("--keep-generated", s.keep_generated,
-                     "Also teach what was generated after a prompt that has log-probabilities");
-  importing
-      .add_option("--generated-temperature", s.generated_temperature,
-                  "The temperature at which the generated tokens were scored")
-      ->check(CLI::PositiveNumber);
-  add_training(train, s);
-  add_path(exporting, "--run", s.run, "DIR", "The --out of a run, which need not have finished")
-      ->required();
-  add_path(exporting, "--out", s.out, "DIR", "Gets the model and its tokenizer")->required();
-  exporting.add_flag("--overwrite", s.overwrite, "Replace an earlier export in --out");
-  for (CLI::App* command : {&importing, &train, &exporting}) {
-    add_path(*command, "--tokenizer", s.tokenizer, "DIR",
-             "A model's folder, whose tokenizer the student gets");
-  }
-  for (CLI::App* command : {&eval, &generate})
-    add_path(*command, "--model", s.student, "DIR", "A Hugging Face model")->required();
-  add_path(generate, "--tokens", s.tokens, "FILE", "Documents from fusel-prepare --data")
-      ->required();
-  add_path(generate, "--out", s.out, "FILE",
-           "Gets a JSON line of prompt and completion ids for each; an unfinished one is continued")
-      ->required();
-  add_size(generate, "--vocab-size", s.objective.vocab_size, "Draw only among this many ids");
-  add_sampling(generate, s.generation, "--temperature");
-  generate.add_option("--seed", s.seed, "The seed of sampling")->capture_default_str();
-  add_path(eval, "--teacher", s.teacher, "DIR",
-           "Also report KL from this model, and top-1 agreement");
-  add_path(eval, "--json", s.json, "FILE", "Also write the scores here");
-  for (CLI::App* command : {&cache, &importing}) add_writing(*command, s);
-  for (CLI::App* command : {&cache, &train, &eval, &generate}) add_running(*command, s);
-  for (CLI::App* command : {&cache, &train, &eval}) {
-    add_size(*command, "--seq-len", s.seq_len, "The tokens in each row", 2)->capture_default_str();
-    command->add_option("--timeout", s.timeout, "The seconds that a rank waits for the others")
-        ->check(CLI::Range(0.1, 1e9))
-        ->capture_default_str();
-    command
-        ->add_option("--token-bits", s.token_bits,
-                     "The width of the ids in a token file that has no header (default 16)")
-        ->check(CLI::IsMember({16, 32, 64}));
-  }
-  for (CLI::App* command : {&train, &eval}) {
-    add_size(*command, "--vocab-size", s.objective.vocab_size,
-             "The columns that count, if the two models are padded differently");
-  }
-  for (CLI::App* command : {&cache, &eval}) {
-    add_path(*command, "--tokens", s.tokens, "FILE",
-             "Token ids from fusel-prepare, llm.c, nanoGPT or NumPy")
-        ->required();
-    add_size(*command, "--max-tokens", s.max_tokens, "Read only this many tokens from the start", 2,
-             INT64_MAX);
-  }
-  for (CLI::App* command : app.get_subcommands(nullptr)) {
-    command->add_flag("--allow-tokenizer-mismatch", s.allow_tokenizer_mismatch,
-                      "Go on though the models or the tokens disagree on what an id means");
-  }
+  const auto command = [&](const char* name, void (*add)(Command&), const char* help) -> CLI::App& {
+    Command made(app, s, name, help);
+    add(made);
+    made.flag("--allow-tokenizer-mismatch", s.allow_tokenizer_mismatch, may_change,
+              "Go on though the models or the tokens disagree on what an id means");
+    return made.app;
+  };
+  const CLI::App& cache =
+      command("cache", add_cache, "Run a teacher over tokens, and store its top-k");
+  const CLI::App& importing =
+      command("import", add_import, "Make a cache from vLLM, SGLang or axolotl JSON Lines");
+  const CLI::App& train = command("train", add_train, "Distil from a teacher or a cache");
+  const CLI::App& exporting =
+      command("export", add_export, "Save the model in a run's last checkpoint");
+  const CLI::App& eval = command("eval", add_eval, "Score a model on tokens");
+  const CLI::App& generate =
+      command("generate", add_generate, "Let a model write each document's last turn");
   parse_strictly(app);
 
   const auto job = fusel::dist::Job::from_environment();
   try {
     if (argc > 1) refuse_unknown_command(app, argv[1]);
     app.parse(argc, argv);
+    s.flags.close();
     if (cache || train || eval || generate) s.device = device_named(s.device_name);
+    if (!s.flags.is_given(s.dtype)) s.dtype = s.device.is_cuda() ? DType::bf16 : DType::f32;
     if (cache || train || eval) {
       if (s.device.is_cuda()) s.device = job.device();
-      const std::chrono::duration<double> timeout(s.timeout);
-      s.ranks = distill::Ranks(fusel::dist::Communicator::world(s.device, timeout));
+      s.ranks = distill::Ranks(s.device, std::chrono::duration<double>(s.timeout));
       s.ranks.require_same(
           [&] { return fmt::format("{}", fmt::join(argv + 1, argv + argc, "\n")); },
           "its flags are not those of rank 0; RANK=0 WORLD_SIZE=1 makes a process run alone");

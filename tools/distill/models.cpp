@@ -57,15 +57,33 @@ void require_positions(const nn::ModelSpec& model, const char* whose, Int time, 
     fail("--seq-len is {}, but the {} has {} positions", s.seq_len, whose, model.max_positions);
 }
 
-void require_room_to_run(const std::vector<nn::ModelSpec>& models, Int tokens, const Settings& s) {
+double inference_bytes_per_token(const nn::ModelSpec& model, DType dtype) {
+  return 2 * model.activations_per_token() / static_cast<double>(model.layers.size()) *
+         size_of(dtype);
+}
+
+double memory_budget(Device device) {
+  // Other programs share the host's memory, and on a GPU the libraries need some.
+  return (device.is_cpu() ? 0.5 : 0.9) * static_cast<double>(available_memory(device));
+}
+
+void plan_inference(const std::vector<nn::ModelSpec>& models, const data::TokenFile& source,
+                    Settings& s) {
+  const Int most_tokens = s.max_tokens.value_or(INT64_MAX);
+  Int seq_len = data::default_seq_len(source, most_tokens);
   double weights = 0, widest = 0;
   for (const nn::ModelSpec& model : models) {
+    seq_len = std::min(seq_len, model.max_positions);
     weights += model.parameter_count();
-    widest = std::max(
-        widest, static_cast<double>(model.hidden_size + model.layers[0].mlp.intermediate_size));
+    widest = std::max(widest, inference_bytes_per_token(model, s.dtype));
   }
-  const auto rows = static_cast<double>(std::min(s.batch * s.seq_len, tokens));
-  require_memory(s.device, 2 * widest * rows * size_of(s.dtype) + weights * size_of(s.dtype),
+  s.flags.choose(s.seq_len, seq_len);
+  const double fitting = (memory_budget(s.device) - weights * size_of(s.dtype)) / widest;
+  const auto tokens = static_cast<Int>(std::clamp<double>(fitting, 1, default_step_tokens));
+  s.flags.choose(s.batch, std::max<Int>(1, tokens / s.seq_len));
+  const auto at_once =
+      static_cast<double>(std::min({s.batch * s.seq_len, most_tokens, source.size()}));
+  require_memory(s.device, weights * size_of(s.dtype) + widest / 4 * at_once,
                  fmt::format("running {:.3g} parameters on --batch {} × --seq-len {}", weights,
                              s.batch, s.seq_len));
 }

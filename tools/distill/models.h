@@ -21,9 +21,15 @@ std::string sampled_hash(const fs::path& path, std::optional<int> token_bits = {
 void require_positions(const nn::ModelSpec& model, const char* whose, Int time,
                        const Settings& settings);
 
-/// Refuses at once to run these models over `tokens` if they cannot fit the device.
-void require_room_to_run(const std::vector<nn::ModelSpec>& models, Int tokens,
-                         const Settings& settings);
+/// An upper estimate of the bytes for each token in a forward pass that keeps no history.
+double inference_bytes_per_token(const nn::ModelSpec& model, DType dtype);
+/// The bytes that a command may plan to fill, beyond what it holds now.
+double memory_budget(Device device);
+
+/// Chooses --seq-len and --batch for a command that only runs these models over `source`, and
+/// refuses at once what cannot fit the device.
+void plan_inference(const std::vector<nn::ModelSpec>& models, const data::TokenFile& source,
+                    Settings& settings);
 
 /// Runs `work`, and adds the flags that help to an OutOfMemory.
 void with_memory_advice(const std::function<void()>& work,

@@ -15,7 +15,8 @@ std::string file_hash(const fs::path& path) {
 
 fs::path checked_output(const fs::path& path, const Settings& s) {
   std::error_code absent;
-  for (const std::string& input : {s.teacher, s.student, s.tokenizer, s.cache, s.run}) {
+  for (const std::string& input :
+       {s.teacher, s.student, s.tokenizer, s.cache, s.eval_cache, s.run}) {
     for (const fs::path& output : {path, path / "config.json"}) {
       if (fs::equivalent(input, output, absent))
         fail("{}: this output is also an input", output.native());
@@ -97,7 +98,7 @@ void OutputFolder::remove_model() {
   write_manifest();
 }
 
-void OutputFolder::save_model(const nn::Decoder& model, const Files& files) {
+void OutputFolder::save_model(const nn::Decoder& model, const Files& files, bool may_replace) {
   require_room_for(files, true);  // The user may have added a file during the run.
 
   // All is written aside first, so that a full disk leaves the earlier model as it was.
@@ -123,8 +124,16 @@ void OutputFolder::save_model(const nn::Decoder& model, const Files& files) {
   for (const std::string& name : files_in(staging)) {
     if (!fs::is_regular_file(staging / name)) continue;
     staged[name] = {file_hash(staging / name)};
-    hashes_[name].insert(*staged[name].begin());
   }
+  const auto is_there = [&](const auto& file) {
+    return file.second.contains(file_hash(path_ / file.first));
+  };
+  if (staged == hashes_ && std::ranges::all_of(staged, is_there)) return;
+  for (const auto& [name, earlier] : hashes_) {
+    if (!may_replace && (!staged.contains(name) || staged[name] != earlier))
+      fail("{}: the folder has another model; pass --overwrite", path_.native());
+  }
+  for (const auto& [name, hash] : staged) hashes_[name].insert(*hash.begin());
   write_manifest();
   for (const std::string& name : files_in(path_)) {
     if (staged.contains(name) || files.contains(name)) continue;
@@ -135,10 +144,13 @@ void OutputFolder::save_model(const nn::Decoder& model, const Files& files) {
           (path_ / name).native());
     }
   }
+  // The weights come last, so a folder that has them has all.
+  const std::string weights = "model.safetensors";
   for (const auto& [name, hash] : staged) {
     make_folder((path_ / name).parent_path());
-    fs::rename(staging / name, path_ / name);
+    if (name != weights) fs::rename(staging / name, path_ / name);
   }
+  fs::rename(staging / weights, path_ / weights);
   hashes_ = staged;
   write_manifest();
 }

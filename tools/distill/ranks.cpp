@@ -4,6 +4,7 @@
 #include <fusel/tensor/factories.h>
 
 #include <algorithm>
+#include <future>
 #include <thread>
 
 namespace distill {
@@ -21,6 +22,7 @@ void Ranks::attempt(const std::function<void()>& work) const {
     if (!error_) work();
   } catch (const std::exception& error) {
     error_ = error.what();
+    file_changed_ = dynamic_cast<const fusel::FileChanged*>(&error) != nullptr;
   }
 }
 
@@ -29,32 +31,45 @@ std::vector<double> Ranks::sum(std::vector<double> numbers) const {
   // Each rank's flag follows the numbers, so that an error costs no collective of its own.
   const auto count = std::ssize(numbers);
   numbers.resize(count + size());
-  numbers[count + rank()] = error_ ? 1 : 0;
+  numbers[count + rank()] = !error_ ? 0 : file_changed_ ? 2 : 1;
   const fusel::Tensor sums = fusel::from_vector(numbers).to(device());
   numbers = all_reduce(sums).to_vector<double>();
-  const auto failed =
-      std::find(numbers.begin() + count, numbers.end(), 1) - numbers.begin() - count;
-  if (failed == size()) return {numbers.begin(), numbers.begin() + count};
+  const auto flags = numbers.begin() + count;
+  const auto failed = std::find_if(flags, numbers.end(), [](double flag) { return flag > 0; });
+  if (failed == numbers.end()) return {numbers.begin(), flags};
 
-  if (failed == rank() && error_) print_error_of(rank(), error_->c_str());
+  if (failed - flags == rank() && error_) print_error_of(rank(), error_->c_str());
+  error_.reset();
   // A launcher kills the other ranks once one has exited, so none may exit before that is printed.
   all_reduce(sums).to_vector<double>();
-  throw Reported();
+  throw Reported{*failed == 2};
 }
 
 void Ranks::on_all(const std::function<void()>& work) const {
+  if (size() == 1) return work();
+  std::promise<void> done;
+  auto heartbeat = std::async(std::launch::async, [this, is_done = done.get_future()] {
+    const auto period = std::min(timeout_ / 4, std::chrono::duration<double>(1));
+    for (std::int64_t busy = 1; busy > 0;) {
+      busy = is_done.wait_for(period) == std::future_status::ready ? 0 : 1;
+      busy = all_reduce(fusel::from_vector(std::vector{busy}).to(device())).item<std::int64_t>();
+    }
+  });
   attempt(work);
+  done.set_value();
+  heartbeat.get();
   sum();
 }
 
 void Ranks::on_first(const std::function<void()>& work) const {
-  if (is_first()) attempt(work);
-  sum();
+  on_all([&] {
+    if (is_first()) work();
+  });
 }
 
 std::int64_t Ranks::from_first(const std::function<std::int64_t()>& work) const {
   double found = 0;
-  if (is_first()) attempt([&] { found = static_cast<double>(work()); });
+  on_first([&] { found = static_cast<double>(work()); });
   return static_cast<std::int64_t>(sum({found})[0]);
 }
 

@@ -7,12 +7,16 @@
 namespace distill {
 
 /// Ends a command whose error one rank has printed already.
-struct Reported {};
+struct Reported {
+  bool file_changed;  ///< whether that was a FileChanged
+};
 
 /// Keeps the ranks of a command together when one of them fails. Alone, work just runs and throws.
 class Ranks : public fusel::dist::Communicator {
  public:
-  explicit Ranks(Communicator world = Communicator()) : Communicator(std::move(world)) {}
+  Ranks() = default;
+  Ranks(fusel::Device device, std::chrono::duration<double> timeout)
+      : Communicator(world(device, timeout)), timeout_(timeout) {}
 
   /// This rank alone writes files and messages.
   bool is_first() const { return rank() == 0; }
@@ -24,6 +28,8 @@ class Ranks : public fusel::dist::Communicator {
   /// Reported.
   std::vector<double> sum(std::vector<double> numbers = {}) const;
 
+  /// Runs such work, however long it takes: the ranks keep telling each other that they are alive,
+  /// so the timeout does not count it.
   void on_all(const std::function<void()>& work) const;
   void on_first(const std::function<void()>& work) const;
   /// What `work` gives on the first rank.
@@ -35,7 +41,9 @@ class Ranks : public fusel::dist::Communicator {
   void require_same_files(const std::function<std::string()>& describe) const;
 
  private:
+  std::chrono::duration<double> timeout_{};
   mutable std::optional<std::string> error_;
+  mutable bool file_changed_ = false;
 };
 
 /// Ranks that have not agreed on an error often all have it. So all but the first pause here, in

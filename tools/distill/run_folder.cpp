@@ -1,5 +1,7 @@
 #include "run_folder.h"
 
+#include <unistd.h>
+
 #include <cstring>
 
 namespace distill {
@@ -11,9 +13,12 @@ bool is_our_log(const fs::path& path) {
   const std::string_view line =
       log.text().substr(0, std::min<std::size_t>(log.text().find('\n'), 1000));
   const Json first = Json::parse(line, nullptr, false);
-  const bool cut_short = line.size() == log.size && line.starts_with(R"({"step":1,)");
-  return log.size == 0 || cut_short ||
-         (first.contains("grad_norm") && first.contains("peak_bytes"));
+  const bool cut_short =
+      line.size() == log.size &&
+      std::ranges::any_of(std::array{R"({"step":0,)", R"({"step":1,)"}, [&](std::string_view ours) {
+        return line.starts_with(ours.substr(0, line.size()));
+      });
+  return cut_short || (first.contains("grad_norm") && first.contains("peak_bytes"));
 }
 
 /// The bytes of the whole lines up to `step`. A crash may have left more, and half a line.
@@ -27,21 +32,32 @@ std::uintmax_t length_through(const fs::path& log, Int step) {
   return bytes;
 }
 
+/// Whether a checkpoint is from this very command. Without --resume it must be its last, too.
+bool is_from(const Settings& s, const fs::path& path) try {
+  const Checkpoint found = Checkpoint::load(path);
+  return found.recipe.command == s.flags.command_hash() &&
+         (s.resume || found.step == found.steps());
+} catch (const Error&) {
+  return false;
+}
+
 }  // namespace
 
 RunFolder::RunFolder(const Settings& s)
     : folder_(s.out, s),
-      evaluates_(!s.eval_tokens.empty()),
       checkpoint_(folder_.path() / checkpoint_name),
       log_path_(folder_.path() / "log.jsonl") {
+  rmdir((folder_.path() / "best").c_str());  // An early kill leaves it empty.
   const bool has_checkpoint = folder_.has(checkpoint_name), has_log = folder_.has("log.jsonl");
   const bool has_model = folder_.has("config.json") || folder_.has("model.safetensors");
   has_run_ = has_checkpoint || has_log;
-  resumes_ = s.resume && has_checkpoint;
-  keeps_earlier_run_ = s.overwrite && (has_run_ || has_model);
+  // With both flags, or with neither, the checkpoint may be that of an earlier command.
+  has_own_checkpoint_ = resumes_ =
+      has_checkpoint && (s.resume != s.overwrite ? s.resume : is_from(s, checkpoint_));
+  keeps_earlier_run_ = s.overwrite && !resumes_ && (has_run_ || has_model);
   // A run that died before its first checkpoint has a log, and no model.
-  const bool can_resume = has_checkpoint || (has_log && !has_model);
-  if (!fs::is_empty(folder_.path()) && !s.overwrite && !(s.resume && can_resume)) {
+  const bool starts_again = s.resume && has_log && !has_model;
+  if (!fs::is_empty(folder_.path()) && !s.overwrite && !resumes_ && !starts_again) {
     fail("{}: the folder is not empty{}", s.out,
          s.resume ? ", and has no run to resume" : "; pass --resume or --overwrite");
   }
@@ -57,9 +73,9 @@ RunFolder::RunFolder(const Settings& s)
   if (has_model && !has_run_)
     fail("{}: this folder holds another model, and no run; choose another --out", s.out);
   if (has_checkpoint && has_model && !folder_.has_manifest()) claim_unlisted_model();
-  if (evaluates_ || (s.overwrite && fs::is_directory(folder_.path() / "best")))
-    best_.emplace(folder_.path() / "best", s);
 }
+
+bool RunFolder::has_best() const { return resumes_ && best_ && best_->has("model.safetensors"); }
 
 /// A run from before there were manifests has none. Its model is ours if it is the checkpoint's.
 void RunFolder::claim_unlisted_model() {
@@ -70,13 +86,13 @@ void RunFolder::claim_unlisted_model() {
     folder_.claim("model.safetensors");
   if (!folder_.has("config.json")) return;
   Json saved = read_object(folder_.path() / "config.json"),
-       given = parse_object(last.student_config());
+       given = parse_object(last.recipe.config);
   for (const char* added : {"dtype", "torch_dtype", "tie_word_embeddings", "architectures"})
     saved.erase(added), given.erase(added);
   if (saved == given) folder_.claim("config.json");
 }
 
-void RunFolder::require_room_for(const Files& files, const Files& originals) {
+void RunFolder::require_room_for(const Files& files, const Files& originals, const Settings& s) {
   // Such a run also has plain copies of its source's files, in which nothing can be lost.
   for (const auto& [name, bytes] : originals) {
     const fs::path path = folder_.path() / name;
@@ -85,12 +101,21 @@ void RunFolder::require_room_for(const Files& files, const Files& originals) {
       folder_.claim(name);
   }
   folder_.require_room_for(files, has_run_);
-  if (best_ && evaluates_) best_->require_room_for(files, false);
+  const bool evaluates = !s.eval_tokens.empty() || !s.eval_cache.empty();
+  if (evaluates || (!resumes_ && fs::is_directory(folder_.path() / "best")))
+    best_.emplace(folder_.path() / "best", s);
+  if (best_ && evaluates) best_->require_room_for(files, false);
 }
 
 void RunFolder::start(Int step) {
   if (keeps_earlier_run_) return;
-  if (fs::exists(log_path_)) fs::resize_file(log_path_, length_through(log_path_, step));
+  if (best_ && !resumes_) best_->remove_model();
+  if (fs::exists(log_path_))
+    fs::resize_file(log_path_, resumes_ ? length_through(log_path_, step) : 0);
+  open_log();
+}
+
+void RunFolder::open_log() {
   log_.open(log_path_, std::ios::app);
   if (!log_) fail("{}: {}", log_path_.native(), +std::strerror(errno));
 }
@@ -106,22 +131,27 @@ void RunFolder::log(const nlohmann::ordered_json& record) {
 void RunFolder::save(const Checkpoint& checkpoint) {
   OutputFile file(checkpoint_);
   checkpoint.write(file);
-  if (!keeps_earlier_run_) return file.commit();
-
-  OutputFile log(log_path_);
-  log.append(held_log_);
-  log.sync();
-  file.sync();
-  folder_.remove_model();
-  if (best_) best_->remove_model();
+  if (keeps_earlier_run_) {
+    OutputFile log(log_path_);
+    log.append(held_log_);
+    log.sync();
+    file.sync();
+    if (best_) best_->remove_model();
+    folder_.remove_model();
+    fs::remove(checkpoint_);
+    log.commit();
+    keeps_earlier_run_ = false;
+    open_log();
+  }
+  if (held_best_ && best_) best_->save_model(*std::exchange(held_best_, {}), checkpoint.files);
   file.commit();
-  log.commit();
-  keeps_earlier_run_ = false;
-  start(checkpoint.step);
+  has_own_checkpoint_ = true;
 }
 
 void RunFolder::save_best(const nn::Decoder& model, const Files& files) {
-  if (best_) best_->save_model(model, files);
+  if (has_own_checkpoint_ && best_) return best_->save_model(model, files);
+  held_best_ = nn::Decoder::from_state_dict(model.config_json(), model.state_dict(),
+                                            model.parameters().front().dtype());
 }
 
 void RunFolder::finish(const nn::Decoder& model, const Files& files) {

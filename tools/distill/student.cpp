@@ -7,9 +7,8 @@
 namespace distill {
 namespace {
 
-/// A model of the Llama family, with the vocabulary of whatever teaches it.
-nn::ModelSpec new_student(const Settings& s, Int vocab_size) {
-  if (vocab_size == 0) fail("a new student with no teacher needs --vocab-size");
+/// A model of the Llama family, with more ids than whatever teaches it. The rest are cut later.
+nn::ModelSpec new_student(const Settings& s, Int positions) {
   const Int width = s.width > 0 ? s.width : 512,
             heads = s.heads > 0 ? s.heads : std::max<Int>(1, width / 64);
   if (width % (2 * heads) != 0)
@@ -17,12 +16,13 @@ nn::ModelSpec new_student(const Settings& s, Int vocab_size) {
   // The special tokens are added when the model is saved.
   return nn::read_spec(Json{
       {"model_type", "llama"},
-      {"vocab_size", vocab_size},
+      {"vocab_size", 1 << 24},
       {"num_hidden_layers", s.layers > 0 ? s.layers : 6},
       {"hidden_size", width},
       {"intermediate_size", (width * 8 / 3 + 63) / 64 * 64},
       {"num_attention_heads", heads},
-      {"max_position_embeddings", std::max<Int>(s.seq_len, 2048)},
+      {"max_position_embeddings",
+       std::max(s.seq_len, positions > 0 ? positions : data::longest_default_row)},
       {"tie_word_embeddings", true},
       {"bos_token_id", nullptr},
       {"eos_token_id",
@@ -46,11 +46,7 @@ StateDict weights_of_layers(const StateDict& all, const std::string& list,
   return kept;
 }
 
-}  // namespace
-
-std::vector<Int> kept_layers(const Settings& s) {
-  if (s.student.empty() || (s.keep_layers.empty() && s.layers == 0)) return {};
-  const Int count = std::ssize(read_config(s.student).layers);
+std::vector<Int> kept_layers(const Settings& s, Int count) {
   if (s.layers > count) fail("--layers is {}, but {} has {}", s.layers, s.student, count);
   for (const Int layer : s.keep_layers) {
     if (layer < 0 || layer >= count)
@@ -63,25 +59,62 @@ std::vector<Int> kept_layers(const Settings& s) {
   return layers;
 }
 
-nn::ModelSpec student_spec(const Settings& s, Int vocab_size) {
-  if (s.student.empty()) return new_student(s, vocab_size);
-  nn::ModelSpec whole = read_config(s.student);
-  const std::vector<Int> layers = kept_layers(s);
-  if (layers.empty()) return whole;
-  return at_place("--keep-layers",
-                  [&] { return nn::read_spec(nn::config_with_layers(whole, layers).dump()); });
+}  // namespace
+
+StudentStart::StudentStart(const Settings& s, Int teacher_positions)
+    : spec(s.student.empty() ? new_student(s, teacher_positions) : read_config(s.student)),
+      is_pretrained(fs::is_directory(s.student)),
+      source_layers(std::ssize(spec.layers)) {
+  if (!s.student.empty()) kept = kept_layers(s, source_layers);
+  if (kept.empty()) return;
+  spec = at_place("--keep-layers",
+                  [&] { return nn::read_spec(nn::config_with_layers(spec, kept).dump()); });
 }
 
-std::unique_ptr<nn::Decoder> start_student(const Settings& s, const nn::ModelSpec& spec) {
+std::unique_ptr<nn::Decoder> StudentStart::build(const Settings& s) const {
   manual_seed(s.seed);
-  if (!fs::is_directory(s.student))
-    return std::make_unique<nn::Decoder>(spec.given.dump(), s.dtype, s.device);
-  const std::vector<Int> layers = kept_layers(s);
-  if (layers.empty()) return nn::Decoder::load(s.student, s.dtype, s.device);
-  StateDict weights = weights_of_layers(nn::load_weights(s.student), spec.names.layers, layers);
+  if (!is_pretrained) return std::make_unique<nn::Decoder>(spec.given.dump(), s.dtype, s.device);
+  StateDict weights = nn::load_weights(s.student);
+  if (!kept.empty()) weights = weights_of_layers(weights, spec.names.layers, kept);
+  cut_vocabulary(weights, read_config(s.student), spec.vocab_size);
   return at_place(s.student, [&] {
     return nn::Decoder::from_state_dict(spec.given.dump(), std::move(weights), s.dtype, s.device);
   });
+}
+
+double StudentStart::learning_rate() const {
+  const double left = static_cast<double>(spec.layers.size()) / static_cast<double>(source_layers);
+  const double share = is_pretrained ? std::clamp(2 * (1 - left), 0.1, 1.0) : 1;
+  // The rule was measured on widths of several hundred, and would overshoot on a toy.
+  return share * 0.35 / static_cast<double>(std::max<Int>(spec.hidden_size, 128));
+}
+
+std::vector<Int> layers_as_deep(const std::vector<Int>& layers, Int depth, Int teacher_depth) {
+  std::vector<Int> matched;
+  matched.reserve(layers.size());
+  for (const Int layer : layers)
+    matched.push_back(((layer + 1) * teacher_depth + depth - 1) / depth - 1);
+  return matched;
+}
+
+nn::ModelSpec with_vocabulary(const nn::ModelSpec& spec, Int size) {
+  if (size == spec.vocab_size) return spec;
+  Json config = spec.given;
+  config["vocab_size"] = size;
+  for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id"}) {
+    if (const Json& id = member(spec.complete, key); id.is_number() && id >= size)
+      config[key] = nullptr;
+  }
+  return nn::read_spec(config.dump());
+}
+
+void cut_vocabulary(StateDict& state, const nn::ModelSpec& spec, Int size) {
+  for (auto& [name, x] : state) {
+    const bool has_ids = name.find(spec.names.embed_tokens + ".weight") != std::string::npos ||
+                         name.starts_with("lm_head.weight");
+    if (has_ids && x.defined() && x.dim() == 2 && x.size(0) == spec.vocab_size)
+      x = narrow(x, 0, 0, size);
+  }
 }
 
 void freeze(const nn::Decoder& student, const std::vector<std::string>& patterns) {

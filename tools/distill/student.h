@@ -5,15 +5,31 @@
 
 namespace distill {
 
-/// The config of --student with the layers that are kept, or else that of a new Llama with this
-/// vocabulary.
-nn::ModelSpec student_spec(const Settings& settings, Int vocab_size);
+/// What the flags say of a student that has not been trained yet.
+struct StudentStart {
+  /// The config of --student with the layers that are kept, or else that of a new Llama.
+  /// `teacher_positions` is 0 if they are not known.
+  StudentStart(const Settings& settings, Int teacher_positions);
 
-/// The layers of --student that are kept, in their new order. It is empty if none were asked for.
-std::vector<Int> kept_layers(const Settings& settings);
+  /// With the weights of --student, if it is a folder, and else with new ones.
+  std::unique_ptr<nn::Decoder> build(const Settings& settings) const;
+  /// 0.35 / width for a student that has much to learn, down to a tenth of that for a whole
+  /// pretrained one. docs/distill.md has the evidence.
+  double learning_rate() const;
 
-/// With the weights of --student, if it is a folder, and else with new ones.
-std::unique_ptr<nn::Decoder> start_student(const Settings& settings, const nn::ModelSpec& spec);
+  nn::ModelSpec spec;
+  bool is_pretrained;
+  std::vector<Int> kept;  // These layers of --student stay, in this order. Empty, all do.
+  Int source_layers = 0;
+};
+
+/// The teacher's layer that ends at the same relative depth as each of `layers`, among `depth`. So
+/// a copy of one of the teacher's own layers is matched with that one.
+std::vector<Int> layers_as_deep(const std::vector<Int>& layers, Int depth, Int teacher_depth);
+
+/// The same model with only its first `size` ids, and the same cut of its weights or their state.
+nn::ModelSpec with_vocabulary(const nn::ModelSpec& spec, Int size);
+void cut_vocabulary(StateDict& state, const nn::ModelSpec& spec, Int size);
 
 /// Takes the gradient from each parameter that a pattern of --freeze matches.
 void freeze(const nn::Decoder& student, const std::vector<std::string>& patterns);

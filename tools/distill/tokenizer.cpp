@@ -173,9 +173,13 @@ void require_same_ids(const Tokenizer& a, const Tokenizer& b, const Settings& se
   }
 }
 
-void require_same_ids(const data::TokenFile& tokens, const Tokenizer& tokenizer,
+void require_same_ids(const data::Source& data, const Tokenizer& tokenizer,
                       const Settings& settings) {
-  const std::optional<data::TokenizerMark>& mark = tokens.tokenizer();
+  if (const auto* cache = std::get_if<data::TeacherCache>(&data))
+    return require_same_ids({"the teacher of " + name_of(data), cache->teacher_files()}, tokenizer,
+                            settings);
+  const auto& tokens = std::get<data::TokenFile>(data);
+  const std::optional<data::TokenizerMark>& mark = tokens.provenance().mark;
   if (settings.allow_tokenizer_mismatch || !mark) return;
   std::map<Int, Token> vocabulary = vocabulary_of(tokenizer);
   if (vocabulary.empty()) return;
@@ -193,6 +197,28 @@ void require_same_ids(const data::TokenFile& tokens, const Tokenizer& tokenizer,
   if (hash_of(lines) == mark->hash) return;
   refuse_mismatch(fmt::format("{} was prepared for {}, and its ids mean other tokens for {}",
                               tokens.name(), brief(mark->name), tokenizer.origin));
+}
+
+Int shared_vocabulary(const Vocabulary& student, const Vocabulary& teacher, const Settings& s) {
+  const Int fewer = std::min(student.size, teacher.size),
+            size = s.objective.vocab_size.value_or(fewer);
+  if (size > fewer) {
+    fail("--vocab-size is {}, but the {} has a vocabulary of {}", size,
+         fewer == student.size ? "student" : "teacher", fewer);
+  }
+  if (s.objective.vocab_size || student.size == teacher.size) return size;
+  // A teacher may have more special tokens, but a student must keep all that its tokenizer gives.
+  const std::map<Int, Token> own = vocabulary_of(student.tokenizer),
+                             taught = vocabulary_of(teacher.tokenizer);
+  const bool is_padding = !(own.empty() && taught.empty()) &&
+                          own.lower_bound(size) == own.lower_bound(student.size) &&
+                          std::all_of(taught.lower_bound(size), taught.end(),
+                                      [](const auto& entry) { return entry.second.special; });
+  if (is_padding) return size;
+  fail(
+      "the teacher has a vocabulary of {} and the student of {}, and no tokenizer shows that the "
+      "rest is padding; --vocab-size gives the ids that count",
+      teacher.size, student.size);
 }
 
 Files files_for_student(const nn::ModelSpec& student, const Tokenizer& own,

@@ -34,8 +34,18 @@ struct Tokenizer {
 /// Refuses tokenizers that give an id to different tokens. Either may have extra added tokens,
 /// and special ones may differ in name.
 void require_same_ids(const Tokenizer& a, const Tokenizer& b, const Settings& settings);
-/// The same for a file from fusel-prepare, whose ids are known to be in the vocabulary.
-void require_same_ids(const data::TokenFile& tokens, const Tokenizer& tokenizer,
+/// The same for a cache, or a file from fusel-prepare.
+void require_same_ids(const data::Source& data, const Tokenizer& tokenizer,
+                      const Settings& settings);
+
+struct Vocabulary {
+  Int size;
+  Tokenizer tokenizer;
+};
+
+/// The ids that count between two models: those of --vocab-size, or else the fewer, if a tokenizer
+/// shows that the others are padding.
+Int shared_vocabulary(const Vocabulary& student, const Vocabulary& teacher,
                       const Settings& settings);
 
 /// The files that a student is saved with. They are `source`'s, but the student's own

@@ -2,13 +2,12 @@
 
 namespace distill {
 
-Trainer::Trainer(const Settings& s, nn::Decoder& student, nn::Decoder* teacher, int began_with)
+Trainer::Trainer(const Settings& s, nn::Decoder& student, const nn::Decoder* teacher)
     : settings_(s),
       student_(student),
       teacher_(teacher),
       parameters_(student.parameters()),
-      optimized_(student.named_parameters()),
-      is_version_1_(began_with == 1) {
+      optimized_(student.named_parameters()) {
   if (s.hidden_weight > 0 && teacher != nullptr) {
     for (const auto& named : hidden_.emplace(student, *teacher, s).named_parameters()) {
       parameters_.push_back(named.second);
@@ -17,9 +16,8 @@ Trainer::Trainer(const Settings& s, nn::Decoder& student, nn::Decoder* teacher, 
   }
   std::erase_if(parameters_, [](const Tensor& p) { return !p.requires_grad(); });
   std::erase_if(optimized_, [](const auto& named) { return !named.second.requires_grad(); });
-  student.set_options({.recompute = s.recompute, .fused = !is_version_1_});
-  if (teacher != nullptr) teacher->set_options({.fused = !is_version_1_});
-  const auto decays = [&](const auto& named) { return is_version_1_ || named.second.dim() > 1; };
+  student.set_options({.recompute = s.recompute});
+  const auto decays = [](const auto& named) { return named.second.dim() > 1; };
   std::ranges::stable_partition(optimized_, decays);
   std::vector<Tensor> decayed, others;
   for (const auto& named : optimized_) (decays(named) ? decayed : others).push_back(named.second);
@@ -42,10 +40,8 @@ Trainer::Terms Trainer::loss_of(const data::Batch& batch, LossOptions options) c
   if (!batch.ids.defined() && teacher_ == nullptr)
     return {cross_entropy(own.head, batch.labels, options), {}};
   options.labels = batch.labels;
-  if (teacher_ == nullptr) {
-    const TopK top{batch.ids, batch.logprobs, settings_.tail, batch.tail_logprob};
-    return {fusel::distill(own.head, top, options), {}};
-  }
+  if (teacher_ == nullptr)
+    return {fusel::distill(own.head, top_k_in(batch, settings_.tail), options), {}};
   Terms terms{fusel::distill(own.head, theirs.head, options), {}};
   if (hidden_) {
     terms.hidden = (*hidden_)(own.hidden_states, theirs.hidden_states, batch.labels) /
@@ -61,7 +57,7 @@ Tensor Trainer::step(const std::vector<data::Batch>& batches, double counted, Lo
   options.divisor = counted / ranks.size();  // The optimizer takes the mean of the ranks.
 
   // In bf16, a gradient that is 256 times smaller than the sum so far would be rounded away.
-  if (batches.size() > 1 && settings_.dtype != DType::f32 && !is_version_1_) {
+  if (batches.size() > 1 && settings_.dtype != DType::f32) {
     for (const Tensor& p : parameters_) p.set_grad(zeros(p.shape(), DType::f32, p.device()));
   }
   const Tensor terms = zeros({4}, DType::f32, settings_.device);
@@ -73,10 +69,7 @@ Tensor Trainer::step(const std::vector<data::Batch>& batches, double counted, Lo
     if (hidden_) select(terms, 0, 3) += loss.hidden.detach();
   }
   optimizer_->set_lr(lr);
-  const bool clips_in_place = is_version_1_ && ranks.size() == 1;
-  const Tensor norm = clips_in_place ? nn::clip_grad_norm_(parameters_, settings_.clip)
-                                     : optimizer_->clip_and_step(settings_.clip);
-  if (clips_in_place) optimizer_->step();
+  const Tensor norm = optimizer_->clip_and_step(settings_.clip);
   optimizer_->zero_grad();
   if (ranks.size() > 1) ranks.all_reduce(terms).mul_(1.0 / ranks.size());
   return cat({terms, view(norm, {1})}, 0);
@@ -90,7 +83,7 @@ void Trainer::store(Checkpoint& checkpoint) const {
 
 void Trainer::restore(const Checkpoint& checkpoint) {
   if (hidden_) hidden_->load_state_dict(checkpoint.loss);
-  checkpoint.give_state(*optimizer_, optimized_, student_);
+  checkpoint.give_state(*optimizer_, optimized_);
 }
 
 }  // namespace distill

@@ -5,13 +5,15 @@
 
 namespace distill {
 
+/// What a batch from a cache has of its teacher.
+inline TopK top_k_in(const data::Batch& batch, Tail tail) {
+  return {batch.ids, batch.logprobs, tail, batch.tail_logprob, batch.temperature};
+}
+
 /// The student, its optimizer, and the arithmetic of a step.
 class Trainer {
  public:
-  /// A run that began with checkpoint version 1 goes on as it began. It decays norms and biases,
-  /// accumulates and clips in the weights' dtype, has unfused layers, and gives the padding token's
-  /// embedding a gradient.
-  Trainer(const Settings& settings, nn::Decoder& student, nn::Decoder* teacher, int began_with);
+  Trainer(const Settings& settings, nn::Decoder& student, const nn::Decoder* teacher);
 
   /// Every rank calls this, before restore() and step().
   void distribute() { optimizer_->distribute(settings_.ranks); }
@@ -40,7 +42,6 @@ class Trainer {
   std::vector<Tensor> parameters_;
   nn::NamedTensors optimized_;  // These are the same parameters in the optimizer's order.
   std::unique_ptr<nn::AdamW> optimizer_;
-  bool is_version_1_;
 };
 
 }  // namespace distill

@@ -63,6 +63,13 @@ const Inventory& inventory() {
   return found;
 }
 
+std::size_t free_memory(Device device) {
+  const DeviceScope scope(device);
+  std::size_t free = 0, total = 0;
+  check(cudaMemGetInfo(&free, &total), "cudaMemGetInfo");
+  return free;
+}
+
 void* allocate(Device device, std::size_t bytes) {
   const DeviceScope scope(device);
   void* data = nullptr;

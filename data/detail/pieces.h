@@ -1,0 +1,20 @@
+#pragma once
+// Reads a window from a token file or a cache.
+
+#include <fusel/data/batches.h>
+
+namespace fusel::data {
+
+/// A window as it was read. It has one token more than positions, which is the last label.
+struct Piece {
+  CachedSequence content;
+  std::vector<bool> labelled;  // [positions]
+};
+
+Piece read_piece(const Source& source, const Window& window, std::int64_t vocab_size);
+Piece piece_of(const Document& document);
+
+/// For each token, whether the teacher says anything of it in the row before.
+std::vector<bool> counted_tokens(const CachedSequence& sequence);
+
+}  // namespace fusel::data
