@@ -19,8 +19,7 @@ bool is_stream(const Source& source) {
 
 /// The lengths of the documents or cached sequences that start within `max_tokens`.
 std::vector<Int> lengths_in(const Source& source, Int max_tokens) {
-  const auto* cache = std::get_if<TeacherCache>(&source);
-  const Int count = cache != nullptr ? cache->size() : std::get<TokenFile>(source).documents();
+  const Int count = documents_in(source);
   std::vector<Int> lengths;
   for (Int total = 0; std::ssize(lengths) < count && total < max_tokens; total += lengths.back())
     lengths.push_back(
@@ -81,6 +80,17 @@ std::vector<Window> windows_of_sequences(const Source& source, const BatchOption
 std::string name_of(const Source& source) {
   const auto* file = std::get_if<TokenFile>(&source);
   return file != nullptr ? file->name() : std::get<TeacherCache>(source).folder().native();
+}
+
+Int documents_in(const Source& source) {
+  const auto* cache = std::get_if<TeacherCache>(&source);
+  return cache != nullptr ? cache->size() : std::get<TokenFile>(source).documents();
+}
+
+Document document_in(const Source& source, Int number) {
+  if (const auto* file = std::get_if<TokenFile>(&source)) return file->document(number, INT64_MAX);
+  const CachedSequence sequence = std::get<TeacherCache>(source).read(number);
+  return {sequence.tokens.to_vector<Int>(), counted_tokens(sequence)};
 }
 
 Int default_seq_len(const Source& source, Int max_tokens) {

@@ -15,6 +15,11 @@ using Source = std::variant<TokenFile, TeacherCache>;
 /// The path of the file or the folder.
 std::string name_of(const Source& source);
 
+/// The number of documents, or of cached sequences.
+std::int64_t documents_in(const Source& source);
+/// One of those, whole. A cached token counts if the teacher says anything of it.
+Document document_in(const Source& source, std::int64_t number);
+
 /// No row is longer than this, unless it is asked to be.
 inline constexpr std::int64_t longest_default_row = 16384;
 

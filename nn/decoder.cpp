@@ -2,6 +2,7 @@
 #include <fusel/losses/logits.h>
 #include <fusel/nn/decoder.h>
 #include <fusel/nn/models/network.h>
+#include <fusel/nn/models/saved_folder.h>
 #include <fusel/ops/arithmetic.h>
 #include <fusel/ops/reduce.h>
 #include <fusel/tensor/detail/check.h>
@@ -92,30 +93,21 @@ std::unique_ptr<Decoder> Decoder::load(const std::filesystem::path& folder, DTyp
   const MappedFile config(folder / "config.json");
   at_place(folder / "config.json", [&] { read_spec(config.text()); });
   StateDict weights = load_weights(folder);
-  return at_place(
+  auto decoder = at_place(
       folder, [&] { return from_state_dict(config.text(), std::move(weights), dtype, device); });
+  decoder->network_->tokenizer = Tokenizer::read(folder);
+  return decoder;
 }
 
 void Decoder::save(const std::filesystem::path& folder) const {
-  make_folder(folder);
-  const StateDict weights = state_dict();
-  save_safetensors(folder / "model.safetensors", {weights, {{"format", "pt"}}});
+  save_folder(folder, network_->spec, state_dict(), tokenizer(), network_->tokenizer_was_set);
+}
 
-  // Without an index, vLLM would load every safetensors file in the folder, a checkpoint too.
-  Json index;
-  Int bytes = 0;
-  for (const auto& [name, x] : weights) {
-    index["weight_map"][name] = "model.safetensors";
-    bytes += x.numel() * size_of(x.dtype());
-  }
-  index["metadata"]["total_size"] = bytes;
-  write_atomically(folder / "model.safetensors.index.json", index.dump(2) + '\n');
+const Tokenizer& Decoder::tokenizer() const { return network_->tokenizer; }
 
-  Json config = network_->spec.complete;
-  constexpr std::array dtype_names{"float64", "float32", "bfloat16", "float16"};
-  config["dtype"] = config["torch_dtype"] =
-      dtype_names.at(static_cast<std::size_t>(network_->tokens->weight.dtype()));
-  write_atomically(folder / "config.json", config.dump(2) + '\n');
+void Decoder::set_tokenizer(const Tokenizer& tokenizer) {
+  network_->tokenizer = portable_tokenizer(tokenizer, network_->spec);
+  network_->tokenizer_was_set = true;
 }
 
 void Decoder::set_options(const DecoderOptions& options) { network_->options = options; }

@@ -2,6 +2,7 @@
 
 #include <fusel/losses/losses.h>
 #include <fusel/nn/module.h>
+#include <fusel/nn/tokenizer.h>
 
 #include <filesystem>
 
@@ -48,7 +49,7 @@ class Decoder : public Module {
  public:
   /// With random weights. A config that cannot be honoured is refused by the field's name.
   explicit Decoder(std::string_view config_json, DType dtype = DType::f32, Device device = {});
-  /// From a folder with config.json and safetensors weights.
+  /// From a folder with config.json, safetensors weights, and perhaps a tokenizer.
   static std::unique_ptr<Decoder> load(const std::filesystem::path& folder,
                                        DType dtype = DType::f32, Device device = {});
   /// With copies of these weights, under their names in `transformers`.
@@ -56,11 +57,18 @@ class Decoder : public Module {
                                                   DType dtype = DType::f32, Device device = {});
   ~Decoder() override;
 
-  /// Writes model.safetensors, its index, and a config.json with every field that the model depends
-  /// on. It replaces files of those names.
+  /// Writes model.safetensors, its index, a config.json with every field that the model depends
+  /// on, and the tokenizer's files. It replaces files of those names.
   void save(const std::filesystem::path& folder) const;
   /// The config as it was given, in a normal form.
   std::string config_json() const;
+
+  /// That of the folder from which it was loaded, or an empty one.
+  const Tokenizer& tokenizer() const;
+  /// Gives it the tokenizer that it is trained with, as in
+  /// student.set_tokenizer(teacher.tokenizer()). The saved folder then splits text, chats and stops
+  /// as that does, whatever the model's family.
+  void set_tokenizer(const Tokenizer& tokenizer);
 
   void set_options(const DecoderOptions& options);
 

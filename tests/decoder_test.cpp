@@ -208,5 +208,25 @@ TEST(Schedule, WarmsUpAndFallsAlongACosine) {
                     {0.25, 1, 1, 0.8, 0.6, 0.2, 0.2}, 1e-14));
 }
 
+class SavedDecoder : public InFolder {};
+
+TEST_F(SavedDecoder, HasTheTokenizerThatItWasLoadedWithOrGiven) {
+  const auto teacher = nn::Decoder::load(stored / "checksums/model");
+  teacher->save(folder / "copy");
+  for (const char* name : {"tokenizer.json", "tokenizer_config.json", "generation_config.json"})
+    EXPECT_EQ(nn::Tokenizer::read(folder / "copy").files.at(name),
+              teacher->tokenizer().files.at(name));
+
+  nn::Decoder student(R"({"model_type": "gpt2", "vocab_size": 12, "n_embd": 2, "n_head": 1})");
+  nn::Tokenizer tokenizer = teacher->tokenizer();
+  tokenizer.add_stop_ids({7});
+  student.set_tokenizer(tokenizer);
+  student.save(folder / "student");
+  const nn::Tokenizer saved = nn::Decoder::load(folder / "student")->tokenizer();
+  EXPECT_EQ(saved.files.at("tokenizer.json"), tokenizer.files.at("tokenizer.json"));
+  EXPECT_EQ(saved.stop_ids(), tokenizer.stop_ids());
+  EXPECT_EQ(saved.stop_ids().back(), 7);
+}
+
 }  // namespace
 }  // namespace fusel::test

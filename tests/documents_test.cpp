@@ -121,8 +121,9 @@ TEST_F(Documents, LeaveLittlePaddingAndComeOnceInAPass) {
   Ids expected;
   for (Int first = 0; std::string & chat : chats) {
     const auto length = static_cast<Int>(std::lognormal_distribution(5.0, 0.8)(random)) + 4;
-    chat = std::string(length / 2, '.') + std::string(length - length / 2, 'x');
-    for (Int i = length / 2; i < length; ++i) expected.push_back(first + i);
+    const Int prompt = std::min<Int>(length / 2, 400);
+    chat = std::string(prompt, '.') + std::string(length - prompt, 'x');
+    for (Int i = prompt; i < length; ++i) expected.push_back(first + i);
     first += length;
   }
   data::Batches batches(file_of(chats), {.batch_size = 1, .seq_len = 512});

@@ -21,6 +21,8 @@ struct Decoder::Network {
 
   ModelSpec spec;
   DecoderOptions options;
+  Tokenizer tokenizer;
+  bool tokenizer_was_set = false;
   std::unique_ptr<Embedding> tokens, positions, output;
   std::vector<std::shared_ptr<Block>> blocks;  // A checkpoint may outlive the model.
   std::unique_ptr<Norm> final_norm;

@@ -7,6 +7,7 @@ import shutil
 import signal
 from pathlib import Path
 
+import prepared
 import pytest
 import torch
 import transformers as hf
@@ -113,9 +114,8 @@ def test_greedy_generation_gives_the_tokens_of_transformers(family, capsys):
         distill(f"generate --model model --tokens docs {greedy} --out out")
         found = [json.loads(line) for line in Path("out").read_text().splitlines()]
     assert len(found[0]["completion"]) <= 3
-    for (ids, counted), line in list(zip(read_documents("docs"), found, strict=True))[:5]:
-        starts = (counted.int().diff() == 1).nonzero()
-        prompt = ids[: starts[-1] + 1] if len(starts) else ids
+    for document, line in list(zip(prepared.read(), found, strict=True))[:5]:
+        prompt = torch.tensor(document.prompt)
         theirs = model.generate(
             prompt[None],
             attention_mask=torch.ones_like(prompt[None]),
@@ -192,7 +192,7 @@ def test_generate_goes_on_only_as_it_began():
     ("family", "flag", "kept"),
     [
         ("gemma3", "--keep-layers 1,10,2", [1, 10, 2]),
-        ("smollm3", "--layers 4", [0, 3, 7, 10]),
+        ("smollm3", "--layers 4", [0, 3, 6, 9]),
         ("gpt2", "--layers 2", [0, 10]),
     ],
 )
@@ -215,7 +215,7 @@ def test_a_student_starts_from_the_layers_that_are_kept(family, flag, kept):
 
 @pytest.mark.parametrize("more", ["", "--recompute --dtype bf16 --accumulate 2"])
 def test_frozen_parameters_stay(more):
-    save_chat_model("student", "qwen2")
+    save_chat_model("student", "llama unusual")
     command = f"{LIVE} --student student --steps 2 --lr 0.1 {more} --out run"
     distill(command, "--freeze", "embed_tokens", "--freeze", "layers.0", "--freeze", "[ku]*_proj")
     before, after = (load_file(f"{name}/model.safetensors") for name in ("student", "run"))
@@ -260,13 +260,15 @@ def test_the_best_model_is_kept_beside_the_last():
 def test_an_on_policy_step_scores_the_students_own_turn():
     save_chat_model("student", "llama")
     write_lines("data.jsonl", [{"messages": chat("Line 1")}, {"messages": chat("Page")}])
-    prepare_here("--model teacher --data data.jsonl --out docs")
+    prepare_here("--model teacher --data data.jsonl --out docs --overwrite")
     policy = "--on-policy 1 --max-new-tokens 9 --sample-temperature 0 --hard-weight 1"
     distill(f"{LIVE} --student student {policy} --steps 1 --out run")
     assert "no document has a token" in refused(f"{LIVE} --student student --out other")
 
     distill("generate --model student --tokens docs --max-new-tokens 9 --temperature 0 --out out")
-    prepare_here("--model teacher --data out --out docs")
+    drawn = map(json.loads, Path("out").read_text().splitlines())
+    write_lines("drawn", [line | {"finished": True} for line in drawn])  # The step scores them all.
+    prepare_here("--model teacher --data drawn --out docs --overwrite")
     q, p = log_probs("student"), log_probs("teacher")
     assert log("run", "loss") == pytest.approx(
         [(p.exp() * (p - q)).sum(-1).mean().item()], rel=1e-4

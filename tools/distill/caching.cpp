@@ -126,7 +126,8 @@ struct Caching {
     const data::Packing found = packed ? packed->packing().value() : data::Packing{};
     const bool is_unmarked = found.cut + found.left_out > 0 && data::cache_info(s.out) == info;
     if (found.cut + found.left_out > 0 && !is_unmarked) info.source += ", overlapping";
-    writer = std::make_unique<data::CacheWriter>(s.out, info, s.shard_rows, tokenizer.files);
+    writer = std::make_unique<data::CacheWriter>(s.out, info, s.shard_rows,
+                                                 tokenizer_of(tokens, tokenizer).files);
     if (is_unmarked && !writer->finished())
       fail("{}: this cache has cut long documents off their prompts; choose another --out", s.out);
   }

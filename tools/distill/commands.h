@@ -23,7 +23,7 @@ struct Settings {
   std::string teacher, student, tokenizer, tokens, cache, input, run, out, json;
   std::string eval_tokens, eval_cache;
   std::optional<int> token_bits;
-  bool allow_tokenizer_mismatch = false, keep_generated = false, skip_bad_records = false;
+  bool allow_tokenizer_mismatch = false, keep_generated = false, skip_bad = false;
   std::optional<double> generated_temperature;
   std::string device_name;
   Device device;

@@ -26,12 +26,12 @@ void export_model(const Settings& s) {
   const Checkpoint checkpoint = Checkpoint::load(path);
   if (checkpoint.model.empty() || !checkpoint.model.begin()->second.defined())
     fail("{}: it has no weights", path.native());
-  Files files = checkpoint.files;
-  if (!s.tokenizer.empty()) {
-    const nn::ModelSpec student = nn::read_spec(checkpoint.recipe.config);
-    const Tokenizer kept{path, files}, named = Tokenizer::named(s, student.vocab_size);
-    require_same_ids(kept, named, s);
-    files = files_for_student(student, kept, named);
+  Tokenizer tokenizer{path, checkpoint.files};
+  if (Tokenizer named = named_tokenizer(s, nn::read_spec(checkpoint.recipe.config).vocab_size);
+      named.exists()) {
+    require_same_ids(tokenizer, named, s);
+    named.add_stop_ids(tokenizer.stop_ids());
+    tokenizer = std::move(named);
   }
 
   OutputFolder folder(s.out, s);
@@ -39,7 +39,6 @@ void export_model(const Settings& s) {
     fail("{}: this folder holds a run; choose another --out", s.out);
   if (!fs::is_empty(folder.path()) && !folder.has_manifest() && !s.overwrite)
     fail("{}: the folder is not empty; pass --overwrite", s.out);
-  folder.require_room_for(files, false);
   const DType dtype =
       s.flags.is_given(s.dtype) ? s.dtype : checkpoint.model.begin()->second.dtype();
   const auto model = at_place(path, [&] {
@@ -50,7 +49,9 @@ void export_model(const Settings& s) {
     if (!std::isfinite(sum(x * 0).item<double>()))
       fail("{}: {} is not finite in {}", path.native(), name, to_string(dtype));
   }
-  folder.save_model(*model, files, s.overwrite);
+  model->set_tokenizer(tokenizer);
+  folder.require_room_for(model->tokenizer().files, false);
+  folder.save_model(*model, s.overwrite);
   folder.warn_if_it_has_no_tokenizer();
   fmt::print("{}: the student after {} steps\n", s.out, checkpoint.step);
 }

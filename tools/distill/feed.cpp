@@ -50,7 +50,7 @@ Feed::Feed(Settings& s, const Inputs& inputs, const Checkpoint* resumed) : s_(s)
   choose_lengths(s, inputs);
   batching_ = s.batching(inputs.student.vocab_size);
   generation_ = s.generation;
-  generation_.stop_ids = inputs.stop_ids;
+  generation_.stop_ids = inputs.tokenizer.stop_ids();
   generation_.seed = s.seed;
   // If every step is on-policy, the documents need no answers.
   if (s.on_policy < 1) batches_.emplace(inputs.source, batching_);

@@ -23,11 +23,11 @@ struct Questions {
       without_prompt += length == 1 ? 1 : 0;
     }
     left_out = std::ssize(too_long);
-    if (too_long.empty() || (s.skip_bad_records && !numbers.empty())) return;
+    if (too_long.empty() || (s.skip_bad && !numbers.empty())) return;
     too_long.resize(std::min<Int>(left_out, 20));
     fail(
         "{}: {} prompts are longer than the model's {} positions, in documents {}{}; "
-        "--skip-bad-records leaves them out",
+        "--skip-bad leaves them out",
         file.name(), left_out, model.max_positions, fmt::join(too_long, ", "),
         left_out > 20 ? " and more" : "");
   }
@@ -69,10 +69,7 @@ void generate(Settings& s) {
     at_place(s.out + ".unfinished", [&] { s.flags.adopt(begun); });
   s.flags.choose(s.objective.vocab_size, spec.vocab_size);
   nn::GenerateOptions options = s.generation;
-  options.stop_ids = tokenizer.stop_ids();
-  for (const Int id : file.provenance().stop_ids) {
-    if (std::ranges::count(options.stop_ids, id) == 0) options.stop_ids.push_back(id);
-  }
+  options.stop_ids = tokenizer_of(file, tokenizer).stop_ids();
   options.seed = s.seed;
   options.vocab_size = s.objective.vocab_size;
   // The draws depend on a prompt's number and not on its batch, so --batch may change.

@@ -37,7 +37,7 @@ void advise(const data::ImportSummary& found) {
 
 void import_cache(const Settings& s) {
   const Int vocab_size = s.objective.vocab_size.value_or(0);
-  const Tokenizer tokenizer = Tokenizer::named(s, vocab_size);
+  const Tokenizer tokenizer = named_tokenizer(s, vocab_size);
   refuse_model_in(s.out);
   // The input may change between two tries, as when a bad line is mended. So the cache is named
   // after its first sequence alone, and those that it has already are compared with the file's.

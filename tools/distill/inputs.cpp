@@ -64,16 +64,15 @@ Inputs::Inputs(Settings& s, const Checkpoint* resumed) : source(open_source(s.ca
   // A checkpoint has all of the student, so its source may be gone.
   if (resumed == nullptr || s.flags.is_given(s.student))
     hashes["--student"] = hash_of_model(s.student);
-  const Tokenizer teachers = cache() != nullptr
-                                 ? Tokenizer{"the teacher of " + s.cache, cache()->teacher_files()}
-                                 : Tokenizer::read(s.teacher);
+  const Tokenizer teachers = Tokenizer::read(s.teacher), of_data = tokenizer_of(source, teachers);
+  require_same_ids(source, teachers, s);
   if (resumed != nullptr) {
     at_place(fs::path(s.out) / checkpoint_name,
              [&] { require_same_hashes(resumed->recipe.hashes, hashes); });
     hashes["--student"] = member(resumed->recipe.hashes, "--student");
     student = nn::read_spec(resumed->recipe.config);
   } else {
-    choose_student(s, teachers);
+    choose_student(s, of_data);
   }
   if (s.hidden_weight > 0 && teacher) {
     std::vector<Int> own(student.layers.size());
@@ -83,7 +82,7 @@ Inputs::Inputs(Settings& s, const Checkpoint* resumed) : source(open_source(s.ca
                                                     is_cut ? start->source_layers : std::ssize(own),
                                                     std::ssize(teacher->layers)));
   }
-  choose_tokenizer(s, teachers, resumed);
+  choose_tokenizer(s, of_data, resumed);
 
   if (cache() != nullptr) s.flags.choose(s.objective.temperature, cache()->info().temperature);
   for (const data::Source* any : {&source, held_out ? &*held_out : nullptr}) {
@@ -96,19 +95,22 @@ Inputs::Inputs(Settings& s, const Checkpoint* resumed) : source(open_source(s.ca
     fail("{}: this model is the teacher of {}; choose another --out", s.out, s.cache);
 }
 
-void Inputs::choose_student(Settings& s, const Tokenizer& teachers) {
-  StudentStart& made =
-      start.emplace(s, teacher ? teacher->max_positions : positions_in(teachers.files));
+void Inputs::choose_student(Settings& s, const Tokenizer& of_data) {
+  StudentStart& made = start.emplace(s, positions_in(of_data.files));
   const Int taught = teacher              ? teacher->vocab_size
                      : cache() != nullptr ? cache()->info().vocab_size
                                           : 0;
   if (s.student.empty()) {
-    const Int size = taught > 0 ? taught : s.objective.vocab_size.value_or(0);
+    const auto tokens = of_data.vocabulary();
+    const Int size =
+        taught > 0
+            ? taught
+            : s.objective.vocab_size.value_or(tokens.empty() ? 0 : tokens.rbegin()->first + 1);
     if (size == 0) fail("a new student with no teacher needs --vocab-size");
     made.spec = with_vocabulary(made.spec, size);
   }
   const Int size = shared_vocabulary({made.spec.vocab_size, Tokenizer::read(s.student)},
-                                     {taught > 0 ? taught : made.spec.vocab_size, teachers}, s);
+                                     {taught > 0 ? taught : made.spec.vocab_size, of_data}, s);
   student = made.spec = with_vocabulary(made.spec, size);
   if (!student.unportable.empty())
     fail("{}: transformers would refuse the result: {}", s.student, student.unportable);
@@ -120,37 +122,17 @@ void Inputs::choose_student(Settings& s, const Tokenizer& teachers) {
   s.flags.choose(s.lr, made.learning_rate());
 }
 
-void Inputs::choose_tokenizer(const Settings& s, const Tokenizer& teachers,
+void Inputs::choose_tokenizer(const Settings& s, const Tokenizer& of_data,
                               const Checkpoint* resumed) {
-  const auto* tokens = std::get_if<data::TokenFile>(&source);
-  const bool has_source = resumed == nullptr || s.flags.is_given(s.student);
-  const Tokenizer own = has_source ? Tokenizer::read(s.student) : Tokenizer{};
-  const Tokenizer named = Tokenizer::named(s, student.vocab_size);
-  const Tokenizer kept{"the run so far", resumed != nullptr ? resumed->files : Files{}};
-  // A student that starts from a base model learns the teacher's way to chat from documents.
-  const bool documents = tokens != nullptr ? tokens->documents() > 0 : cache()->info().documents;
-  const bool own_serves =
-      own.exists() && !(documents && teachers.has_chat_template() && !own.has_chat_template());
-  const Tokenizer& chosen = named.exists()                         ? named
-                            : own_serves || teachers.files.empty() ? own
-                                                                   : teachers;
-  for (const Tokenizer* other : {&kept, &teachers, &own}) require_same_ids(*other, chosen, s);
-  const Tokenizer& reference = teachers.exists() ? teachers : chosen.exists() ? chosen : kept;
-  require_same_ids(source, reference, s);
-  if (held_out) require_same_ids(*held_out, reference, s);
-  // A tokenizer that was named when the run began stays, even if its flag is now left out.
-  student_files =
-      kept.exists() && !named.exists() ? kept.files : files_for_student(student, own, chosen);
-  source_files = chosen.files;
-  if (!documents) return;
-  // It must stop at the token that ends the teacher's turns, too.
-  for (const Tokenizer* any : {&kept, &own, &chosen, &teachers}) {
-    for (const Int id : any->stop_ids()) {
-      if (id >= 0 && id < student.vocab_size && std::ranges::count(stop_ids, id) == 0)
-        stop_ids.push_back(id);
-    }
-  }
-  set_stop_ids(student_files, stop_ids);
+  const Tokenizer named = named_tokenizer(s, student.vocab_size);
+  // A run keeps the tokenizer that it began with, even if --tokenizer is now left out.
+  const Tokenizer own =
+      resumed != nullptr ? Tokenizer{"the run so far", resumed->files} : Tokenizer::read(s.student);
+  tokenizer = tokenizer_for_student(source, of_data, own,
+                                    resumed != nullptr && !named.exists() ? own : named);
+  for (const Tokenizer* other : {&of_data, &own}) require_same_ids(*other, tokenizer, s);
+  require_same_ids(source, tokenizer, s);
+  if (held_out) require_same_ids(*held_out, tokenizer, s);
 }
 
 }  // namespace distill

@@ -17,15 +17,13 @@ struct Inputs {
   std::optional<nn::ModelSpec> teacher;
   std::optional<StudentStart> start;  // A resumed run has none.
   nn::ModelSpec student;
-  Json hashes;  // These are as in a Recipe.
-  /// The student is saved with `student_files`, which are made from `source_files`.
-  Files student_files, source_files;
-  std::vector<Int> stop_ids;  // These end a turn that the student writes.
+  Json hashes;          // These are as in a Recipe.
+  Tokenizer tokenizer;  // The student is saved with this, and ends the turns that it writes by it.
 
  private:
   const data::TeacherCache* cache() const { return std::get_if<data::TeacherCache>(&source); }
-  void choose_student(Settings& settings, const Tokenizer& teachers);
-  void choose_tokenizer(const Settings& settings, const Tokenizer& teachers,
+  void choose_student(Settings& settings, const Tokenizer& of_data);
+  void choose_tokenizer(const Settings& settings, const Tokenizer& of_data,
                         const Checkpoint* resumed);
 };
 

@@ -275,8 +275,7 @@ void add_generate(Command& c) {
          "Gets a JSON line of prompt and completion ids for each; an unfinished one is continued")
       ->required();
   c.flag("--overwrite", s.overwrite, {}, "Replace the answers of another command in --out");
-  c.flag("--skip-bad-records", s.skip_bad_records, {},
-         "Leave out the prompts that are too long for the model");
+  c.flag("--skip-bad", s.skip_bad, {}, "Leave out the prompts that are too long for the model");
   c.size("--vocab-size", s.objective.vocab_size, recipe, "Draw only among this many ids");
   add_sampling(c, "--temperature", "The most tokens in an answer");
   c.value("--seed", s.seed, recipe, "The seed of sampling");

@@ -7,6 +7,8 @@
 namespace distill {
 namespace {
 
+using nn::files_in, nn::is_tokenizer_file;
+
 const std::string manifest_name = ".fusel-files.json", manifest_format = "fusel-model-files";
 
 std::string file_hash(const fs::path& path) {
@@ -98,7 +100,8 @@ void OutputFolder::remove_model() {
   write_manifest();
 }
 
-void OutputFolder::save_model(const nn::Decoder& model, const Files& files, bool may_replace) {
+void OutputFolder::save_model(const nn::Decoder& model, bool may_replace) {
+  const Files& files = model.tokenizer().files;
   require_room_for(files, true);  // The user may have added a file during the run.
 
   // All is written aside first, so that a full disk leaves the earlier model as it was.
@@ -109,14 +112,7 @@ void OutputFolder::save_model(const nn::Decoder& model, const Files& files, bool
   });
   model.save(staging);
   for (const auto& [name, bytes] : files) {
-    if (name == "config.json") {
-      Json config = read_object(staging / name);
-      config.update(parse_object(bytes));
-      write_atomically(staging / name, config.dump(2) + '\n');
-    } else if (is_tokenizer_file(name) && (!has(name) || is_ours(name))) {
-      make_folder((staging / name).parent_path());
-      write_atomically(staging / name, bytes);
-    }
+    if (is_tokenizer_file(name) && has(name) && !is_ours(name)) fs::remove(staging / name);
   }
 
   // While files are being renamed the manifest lists both the old and the new, in case of a crash.

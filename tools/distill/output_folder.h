@@ -25,9 +25,8 @@ class OutputFolder {
   /// did not write. Only a folder that is ours already may have other tokenizer files.
   void require_room_for(const Files& files, bool has_run) const;
 
-  /// `files` is a result of files_for_student(). Unless it `may_replace` an earlier model, it only
-  /// adds what that lacks, and refuses another.
-  void save_model(const nn::Decoder& model, const Files& files, bool may_replace = true);
+  /// Unless it `may_replace` an earlier model, it only adds what that lacks, and refuses another.
+  void save_model(const nn::Decoder& model, bool may_replace = true);
   void warn_if_it_has_no_tokenizer() const;
   void remove_model();
 

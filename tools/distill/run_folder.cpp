@@ -96,7 +96,7 @@ void RunFolder::require_room_for(const Files& files, const Files& originals, con
   // Such a run also has plain copies of its source's files, in which nothing can be lost.
   for (const auto& [name, bytes] : originals) {
     const fs::path path = folder_.path() / name;
-    if (has_run_ && !folder_.has_manifest() && is_tokenizer_file(name) &&
+    if (has_run_ && !folder_.has_manifest() && nn::is_tokenizer_file(name) &&
         fs::is_regular_file(path) && MappedFile(path).text() == bytes)
       folder_.claim(name);
   }
@@ -143,19 +143,20 @@ void RunFolder::save(const Checkpoint& checkpoint) {
     keeps_earlier_run_ = false;
     open_log();
   }
-  if (held_best_ && best_) best_->save_model(*std::exchange(held_best_, {}), checkpoint.files);
+  if (held_best_ && best_) best_->save_model(*std::exchange(held_best_, {}));
   file.commit();
   has_own_checkpoint_ = true;
 }
 
-void RunFolder::save_best(const nn::Decoder& model, const Files& files) {
-  if (has_own_checkpoint_ && best_) return best_->save_model(model, files);
+void RunFolder::save_best(const nn::Decoder& model) {
+  if (has_own_checkpoint_ && best_) return best_->save_model(model);
   held_best_ = nn::Decoder::from_state_dict(model.config_json(), model.state_dict(),
                                             model.parameters().front().dtype());
+  held_best_->set_tokenizer(model.tokenizer());
 }
 
-void RunFolder::finish(const nn::Decoder& model, const Files& files) {
-  folder_.save_model(model, files);
+void RunFolder::finish(const nn::Decoder& model) {
+  folder_.save_model(model);
   folder_.warn_if_it_has_no_tokenizer();
 }
 

@@ -31,8 +31,8 @@ class RunFolder {
   /// With --overwrite, this is when the earlier run goes.
   void save(const Checkpoint& checkpoint);
   /// Before the first checkpoint, the model waits for it in the host's memory.
-  void save_best(const nn::Decoder& model, const Files& files);
-  void finish(const nn::Decoder& model, const Files& files);
+  void save_best(const nn::Decoder& model);
+  void finish(const nn::Decoder& model);
 
   /// Says what the user still has, for a run that must stop.
   const char* what_stands() const;

@@ -46,17 +46,14 @@ StateDict weights_of_layers(const StateDict& all, const std::string& list,
   return kept;
 }
 
-std::vector<Int> kept_layers(const Settings& s, Int count) {
+std::vector<Int> kept_layers(const Settings& s, const nn::ModelSpec& whole) {
+  const Int count = std::ssize(whole.layers);
   if (s.layers > count) fail("--layers is {}, but {} has {}", s.layers, s.student, count);
   for (const Int layer : s.keep_layers) {
     if (layer < 0 || layer >= count)
       fail("--keep-layers has {}, but {} has layers 0 to {}", layer, s.student, count - 1);
   }
-  std::vector<Int> layers = s.keep_layers;
-  // These are the nearest to even steps from the first layer to the last.
-  for (Int i = 0; i < s.layers; ++i)
-    layers.push_back(i == 0 ? 0 : (2 * i * (count - 1) + s.layers - 1) / (2 * (s.layers - 1)));
-  return layers;
+  return s.layers > 0 ? nn::spread_layers(whole, s.layers) : s.keep_layers;
 }
 
 }  // namespace
@@ -65,7 +62,7 @@ StudentStart::StudentStart(const Settings& s, Int teacher_positions)
     : spec(s.student.empty() ? new_student(s, teacher_positions) : read_config(s.student)),
       is_pretrained(fs::is_directory(s.student)),
       source_layers(std::ssize(spec.layers)) {
-  if (!s.student.empty()) kept = kept_layers(s, source_layers);
+  if (!s.student.empty()) kept = kept_layers(s, spec);
   if (kept.empty()) return;
   spec = at_place("--keep-layers",
                   [&] { return nn::read_spec(nn::config_with_layers(spec, kept).dump()); });

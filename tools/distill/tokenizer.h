@@ -1,35 +1,18 @@
 #pragma once
-// A model's tokenizer, as the files that `transformers` reads. fusel runs none of it: it only
-// checks that two parties mean the same by an id, and hands the files on to the student.
+// Checks that the data and the models mean the same by an id, and chooses the student's tokenizer.
 
 #include "models.h"
 
 namespace distill {
 
-/// Whether a file of this name, relative to a model's folder, says how it tokenizes, chats or
-/// stops.
-bool is_tokenizer_file(const std::string& name);
+using nn::Tokenizer;
 
-/// The names of a folder's files, with those of its additional chat templates.
-std::vector<std::string> files_in(const fs::path& folder);
+/// That of --tokenizer, or an empty one. Only its special tokens may lie past `vocab_size`.
+Tokenizer named_tokenizer(const Settings& settings, Int vocab_size);
 
-struct Tokenizer {
-  /// Gives an empty one if `folder` is no folder.
-  static Tokenizer read(const fs::path& folder);
-
-  /// That of --tokenizer, or an empty one. Only its special tokens may lie past `vocab_size`.
-  static Tokenizer named(const Settings& settings, Int vocab_size);
-
-  /// Whether there is a vocabulary, and not just settings.
-  bool exists() const;
-
-  bool has_chat_template() const;
-  /// The ids that end a generation: generation_config.json's, or else the model config's.
-  std::vector<Int> stop_ids() const;
-
-  std::string origin{};  // Messages name this.
-  Files files{};         // The model's config.json is among them, for its special tokens.
-};
+/// The tokenizer that made some data, with the tokens that end their turns. Of data that do not
+/// carry one, it is taken to be `teachers`.
+Tokenizer tokenizer_of(const data::Source& data, const Tokenizer& teachers);
 
 /// Refuses tokenizers that give an id to different tokens. Either may have extra added tokens,
 /// and special ones may differ in name.
@@ -48,12 +31,9 @@ struct Vocabulary {
 Int shared_vocabulary(const Vocabulary& student, const Vocabulary& teacher,
                       const Settings& settings);
 
-/// The files that a student is saved with. They are `source`'s, but the student's own
-/// generation_config.json wins. Under "config.json" are the fields to add to the student's config.
-Files files_for_student(const nn::ModelSpec& student, const Tokenizer& own,
-                        const Tokenizer& source);
-
-/// Makes a student that is saved with `files` stop at these ids.
-void set_stop_ids(Files& files, const std::vector<Int>& ids);
+/// Of `data`'s, the student's `own` and the `named` one, that with which the student reads and
+/// stops as it is trained.
+Tokenizer tokenizer_for_student(const data::Source& data, const Tokenizer& of_data,
+                                const Tokenizer& own, const Tokenizer& named);
 
 }  // namespace distill

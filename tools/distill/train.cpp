@@ -1,3 +1,5 @@
+#include <fusel/nn/models/saved_folder.h>
+
 #include "evaluation.h"
 #include "flags.h"
 #include "memory_plan.h"
@@ -133,14 +135,15 @@ Run::Run(Settings& settings, RunFolder* folder, bool resumes)
                    feed_.step_rows(),
                    inputs_.student.given.dump(),
                    state_.recipe.start};
-  state_.files = inputs_.student_files;
-  if (folder_ != nullptr) folder_->require_room_for(state_.files, inputs_.source_files, s_);
+  state_.files = nn::portable_tokenizer(inputs_.tokenizer, inputs_.student).files;
+  if (folder_ != nullptr) folder_->require_room_for(state_.files, inputs_.tokenizer.files, s_);
 
   if (inputs_.teacher) teacher_ = nn::Decoder::load(s_.teacher, s_.dtype, s_.device);
   while_resuming([&] {
     student_ = inputs_.start ? inputs_.start->build(s_)
                              : nn::Decoder::from_state_dict(state_.recipe.config, state_.model,
                                                             s_.dtype, s_.device);
+    student_->set_tokenizer(inputs_.tokenizer);
     freeze(*student_, s_.freeze);
     trainer_ = std::make_unique<Trainer>(s_, *student_, teacher_.get());
   });
@@ -294,7 +297,7 @@ void Run::evaluate() {
   if (!(scores->loss < best_loss_)) return;
   require_finite_weights();
   best_loss_ = scores->loss;
-  ranks_.on_first([&] { folder_->save_best(*student_, state_.files); });
+  ranks_.on_first([&] { folder_->save_best(*student_); });
   if (state_.step > 0 && ranks_.from_first([&] { return folder_->has_own_checkpoint(); }) == 0)
     save();
 }
@@ -348,7 +351,7 @@ void Run::finish() {
   if (state_.step < s_.steps)
     return say("stopped after step {}; to go on, run: fusel-distill train --resume --out {}\n",
                state_.step, s_.out);
-  folder_->finish(*student_, state_.files);
+  folder_->finish(*student_);
   fmt::print("{}: the student after {} steps\n", s_.out, state_.step);
   if (std::isfinite(best_loss_))
     say("{}: the best on the held-out data, with a loss of {:.4f}\n",
