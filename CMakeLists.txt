@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(fusel VERSION 0.1.0 LANGUAGES CXX
+project(fusel VERSION 0.2.0 LANGUAGES CXX
         DESCRIPTION "Tensors, autograd and fused losses for distilling language models")
 
 include(cmake/options.cmake)

@@ -81,9 +81,9 @@ std::unique_ptr<nn::Decoder> StudentStart::build(const Settings& s) const {
 
 double StudentStart::learning_rate() const {
   const double left = static_cast<double>(spec.layers.size()) / static_cast<double>(source_layers);
-  const double share = is_pretrained ? std::clamp(2 * (1 - left), 0.1, 1.0) : 1;
+  const double times_width = is_pretrained ? std::min(0.035 + 2.4 * (1 - left), 0.7) : 0.7;
   // The rule was measured on widths of several hundred, and would overshoot on a toy.
-  return share * 0.35 / static_cast<double>(std::max<Int>(spec.hidden_size, 128));
+  return times_width / static_cast<double>(std::max<Int>(spec.hidden_size, 256));
 }
 
 std::vector<Int> layers_as_deep(const std::vector<Int>& layers, Int depth, Int teacher_depth) {

@@ -13,8 +13,8 @@ struct StudentStart {
 
   /// With the weights of --student, if it is a folder, and else with new ones.
   std::unique_ptr<nn::Decoder> build(const Settings& settings) const;
-  /// 0.35 / width for a student that has much to learn, down to a tenth of that for a whole
-  /// pretrained one. docs/distill.md has the evidence.
+  /// From 0.035 / width for a whole pretrained student, up to 0.7 / width for a new one or one that
+  /// has lost many layers. docs/distill.md has the evidence.
   double learning_rate() const;
 
   nn::ModelSpec spec;
