@@ -32,8 +32,8 @@
 #include <fusel/ops/attention.h>
 #include <fusel/ops/copies.h>
 #include <fusel/ops/indexing.h>
+#include <fusel/ops/linear.h>
 #include <fusel/ops/norm.h>
-#include <fusel/ops/products.h>
 #include <fusel/ops/reduce.h>
 #include <fusel/ops/sampling.h>
 #include <fusel/ops/softmax.h>

@@ -45,7 +45,7 @@ PerInput<Tensor> log_probs_backward(Saved saved, const LogProbs& upstream, bool 
     const Tensor values = upstream.values.defined() ? packed(upstream.values)
                                                     : zeros(p.ids.shape(), p.compute, p.device);
     const Tensor entropy = p.entropy_gradient ? packed(upstream.entropy) : Tensor{};
-    const kernels::MutedAlarms muted;
+    const kernels::MutedErrorFlags muted;
     Pass pass(p, values);
     pass.args.upstream = {};  // It is no factor of the whole row here.
     pass.args.log_probs = {.grad_values = span(values), .grad_entropy = span(entropy)};

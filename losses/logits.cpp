@@ -1,7 +1,7 @@
 #include <fusel/losses/detail/logits.h>
 #include <fusel/losses/logits.h>
 #include <fusel/ops/arithmetic.h>
-#include <fusel/ops/products.h>
+#include <fusel/ops/linear.h>
 #include <fusel/ops/unary.h>
 #include <fusel/ops/views.h>
 

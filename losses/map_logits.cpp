@@ -5,7 +5,7 @@
 #include <fusel/ops/arithmetic.h>
 #include <fusel/ops/copies.h>
 #include <fusel/ops/detail/raw.h>
-#include <fusel/ops/products.h>
+#include <fusel/ops/linear.h>
 #include <fusel/ops/views.h>
 #include <fusel/tensor/factories.h>
 

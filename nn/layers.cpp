@@ -1,7 +1,7 @@
 #include <fusel/nn/layers.h>
 #include <fusel/ops/indexing.h>
+#include <fusel/ops/linear.h>
 #include <fusel/ops/norm.h>
-#include <fusel/ops/products.h>
 #include <fusel/ops/sampling.h>
 #include <fusel/ops/views.h>
 #include <fusel/tensor/factories.h>

@@ -3,7 +3,7 @@
 #include <fusel/ops/detail/linear.h>
 #include <fusel/ops/detail/raw.h>
 #include <fusel/ops/kernels/activations.h>
-#include <fusel/ops/products.h>
+#include <fusel/ops/linear.h>
 #include <fusel/tensor/backend/launch.h>
 #include <fusel/tensor/factories.h>
 

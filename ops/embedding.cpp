@@ -64,15 +64,15 @@ Tensor embedding(const Tensor& weight, const Tensor& ids, std::optional<Index> p
 
   const Tensor index = packed(ids),
                y = empty(ids.shape().appending(width), weight.dtype(), ids.device());
-  launch(
-      y.device(), {ids.numel(), width, compute_dtype(y.dtype())},
-      kernels::LookUp{.ids = span(index),
-                      .table = span(weight).at(0, weight.stride(1)),
-                      .out = span(y),
-                      .table_rows = rows,
-                      .table_stride = weight.stride(0),
-                      .width = width,
-                      .fault = kernels::alarm(y.device(), op, "index {:.0f} is outside [0, {})")});
+  launch(y.device(), {ids.numel(), width, compute_dtype(y.dtype())},
+         kernels::LookUp{
+             .ids = span(index),
+             .table = span(weight).at(0, weight.stride(1)),
+             .out = span(y),
+             .table_rows = rows,
+             .table_stride = weight.stride(0),
+             .width = width,
+             .fault = kernels::error_flag(y.device(), op, "index {:.0f} is outside [0, {})")});
   const Index frozen = padding_idx ? (*padding_idx + rows) % rows : -1;
   return record(op, y, {.inputs = {weight}, .saved = {index}}, [=](const Backward& pass) {
     const auto add = [&](const Tensor& sum) {

@@ -24,7 +24,7 @@ void run(const char* op, Move move, const Tensor& table, int dim, const Tensor& 
       .steps = in_order ? index.size(dim) : 1,
       .index_step = index.stride(dim),
       .values_step = values.stride(dim),
-      .fault = kernels::alarm(table.device(), op, "index {:.0f} is outside [0, {})")};
+      .fault = kernels::error_flag(table.device(), op, "index {:.0f} is outside [0, {})")};
   launch(table.device(), kernel.layout.grid(compute_dtype(table.dtype())), kernel);
 }
 

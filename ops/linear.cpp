@@ -6,7 +6,7 @@
 #include <fusel/ops/copies.h>
 #include <fusel/ops/detail/linear.h>
 #include <fusel/ops/detail/raw.h>
-#include <fusel/ops/products.h>
+#include <fusel/ops/linear.h>
 #include <fusel/ops/views.h>
 #include <fusel/tensor/factories.h>
 

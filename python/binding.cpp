@@ -122,7 +122,7 @@ Tensors reference_gradients(const losses::Problem& problem,
 nb::list gradients(const nb::dict& fields, nb::handle upstream) {
   Call call(fields);
   const Tensor grad = upstream_of(upstream);
-  const kernels::MutedAlarms muted;
+  const kernels::MutedErrorFlags muted;
   return run(call.device, [&] {
     losses::Problem problem = call.problem();
     if (problem.method == Method::dense) {
@@ -170,7 +170,7 @@ nb::list log_probs_backward(const Context& context, const nb::sequence& saved, n
 nb::list log_probs_gradients(const nb::dict& fields, nb::handle values, nb::handle entropy) {
   const RowsCall call("log_probs", fields);
   const LogProbs upstream{upstream_of(values), upstream_of(entropy)};
-  const kernels::MutedAlarms muted;
+  const kernels::MutedErrorFlags muted;
   return run(call.device, [&] {
     const losses::Problem problem = call.log_probs_problem();
     if (problem.method == Method::fused) {

@@ -150,7 +150,7 @@ TEST_P(LossError, BadValueSpoilsTheLossAndItsGradient) {
       {"top k's id", loss(top, {})},
       {"log_probs' id", scored(bad_ids, {})},
       {"log_probs' weight", scored(unsqueeze(y, 1), bad)}};
-  const kernels::MutedAlarms muted;
+  const kernels::MutedErrorFlags muted;
   for (const auto& [name, objective] : cases) {
     for (const Method method : {Method::fused, Method::dense}) {
       for (const bool is_head : {false, true}) {

@@ -139,7 +139,7 @@ Forward fused_forward(Problem problem, const LossOptions& options) try {
 }
 
 PerInput<Tensor> fused_backward(Saved saved, const Tensor& upstream, bool retained) try {
-  const kernels::MutedAlarms muted;
+  const kernels::MutedErrorFlags muted;
   if (saved.kept.gradient.defined()) return finish_kept_chunk(saved.problem, saved.kept, upstream);
   if (!saved.recompute) {
     const auto& [values, weight, bias] = saved.unit_grads;

@@ -28,13 +28,13 @@ RowOrder::RowOrder(const Problem& p) : list(empty({p.rows}, DType::i64, p.device
   using kernels::PackRows;
   const Tensor summary = empty({PackRows::size}, DType::f64, p.device);
   launch(p.device, {1, p.rows, p.compute},
-         PackRows{
-             .row_weights = span(p.mask.weights),
-             .mean_scale = span(p.mask.scale),
-             .order = static_cast<Index*>(list.data_ptr()),
-             .summary = static_cast<double*>(summary.data_ptr()),
-             .expected = p.counted_rows.value_or(-1),
-             .fault = kernels::alarm(p.device, p.op, "{:.0f} rows count, but counted_rows is {}")});
+         PackRows{.row_weights = span(p.mask.weights),
+                  .mean_scale = span(p.mask.scale),
+                  .order = static_cast<Index*>(list.data_ptr()),
+                  .summary = static_cast<double*>(summary.data_ptr()),
+                  .expected = p.counted_rows.value_or(-1),
+                  .fault = kernels::error_flag(p.device, p.op,
+                                               "{:.0f} rows count, but counted_rows is {}")});
   if (p.counted_rows) {
     counted = *p.counted_rows;
     max_weight = counted > 0 ? 1 : 0;

@@ -266,7 +266,7 @@ Loss mask_rows(Problem& p, const LossOptions& o) {
   if (!weights.defined())
     p.counted_rows = labels.defined() || o.shift ? o.counted_rows : o.counted_rows.value_or(p.rows);
   const Index length = p.batch.empty() ? 1 : p.batch[p.batch.size() - 1];
-  const kernels::Alarm fault = kernels::alarm(
+  const kernels::ErrorFlag fault = kernels::error_flag(
       p.device, p.op, "labels has {:.0f}, which is neither in [0, {}) nor ignore_index");
   const kernels::MaskRows kernel{
       .labels = span(labels),
@@ -313,16 +313,16 @@ kernels::Rows rows_of(Tensor& x, bool of_chunk) {
 kernels::TopKView top_k_view(Problem& p) {
   if (!p.ids.defined()) return {};
   const bool teacher = p.target == Target::top_k;
-  return {
-      .ids = rows_of(p.ids),
-      .logprobs = rows_of(p.teacher.values),
-      .tail_logprob = rows_of(p.tail_logprob),
-      .k = static_cast<int>(p.ids.size(-1)),
-      .vocab = p.vocab,
-      .cut = teacher && p.vocab_given,
-      .fault = kernels::alarm(p.device, p.op,
-                              teacher ? "TopK ids has {:.0f}, which is neither in [0, {}) nor -1"
-                                      : "ids has {:.0f}, which is neither in [0, {}) nor -1")};
+  return {.ids = rows_of(p.ids),
+          .logprobs = rows_of(p.teacher.values),
+          .tail_logprob = rows_of(p.tail_logprob),
+          .k = static_cast<int>(p.ids.size(-1)),
+          .vocab = p.vocab,
+          .cut = teacher && p.vocab_given,
+          .fault = kernels::error_flag(
+              p.device, p.op,
+              teacher ? "TopK ids has {:.0f}, which is neither in [0, {}) nor -1"
+                      : "ids has {:.0f}, which is neither in [0, {}) nor -1")};
 }
 
 }  // namespace fusel::losses

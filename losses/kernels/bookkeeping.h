@@ -21,7 +21,7 @@ struct MaskRows {
   Index shifted_length;  // This is a sequence's length under `shift`, and otherwise 0.
   double divisor;        // A negative one stands for the sum of the weights.
   Span device_divisor;   // Unless it is null, it takes the place of `divisor`.
-  Alarm fault, weight_fault, divisor_fault, zero_divisor_fault;
+  ErrorFlag fault, weight_fault, divisor_fault, zero_divisor_fault;
 
   Index* row_labels;
   Span row_weights, count, weight_sum, scale;
@@ -94,7 +94,7 @@ struct PackRows {
   Index* order;
   double* summary;
   Index expected;  // This is the count that the host assumes, or -1.
-  Alarm fault;
+  ErrorFlag fault;
 
   template <class R, class T = typename R::Value>
   FUSEL_HD void row(R row) const {

@@ -27,7 +27,7 @@ struct TopKView {
   int k = 0;
   Index vocab = 0;
   bool cut = false;  // Whether an id past `vocab` is an empty slot, and not a fault.
-  Alarm fault{};
+  ErrorFlag fault{};
 
   struct Slot {
     int id;  // It is -1 if the slot is empty.

@@ -4,8 +4,8 @@
 #include <fusel/ops/arithmetic.h>
 #include <fusel/ops/attention.h>
 #include <fusel/ops/copies.h>
+#include <fusel/ops/linear.h>
 #include <fusel/ops/norm.h>
-#include <fusel/ops/products.h>
 #include <fusel/ops/unary.h>
 #include <fusel/ops/views.h>
 

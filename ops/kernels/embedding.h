@@ -12,7 +12,7 @@ struct LookUp {
 
   Span ids, table, out;
   Index table_rows, table_stride, width;
-  Alarm fault;
+  ErrorFlag fault;
 
   template <class T, int Width>
   FUSEL_HD void tile(Tile<T, Width> tile) const {

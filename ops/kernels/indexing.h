@@ -22,7 +22,7 @@ struct Indexed {
   std::array<Span, 3> bases;  // index, values, table; for `add` the table has the compute type
   Index size, stride;         // of the table's indexed dimension
   Index steps, index_step, values_step;  // The last two are strides along that dimension.
-  Alarm fault;
+  ErrorFlag fault;
 
   /// Threads of the CPU would race for an element.
   bool serial() const { return move != Move::gather; }

@@ -62,12 +62,12 @@ void throw_if_raised(Fault& fault) {
 
 }  // namespace
 
-Alarm alarm(Device device, const char* op, const char* message) {
+ErrorFlag error_flag(Device device, const char* op, const char* message) {
   return {caller.muted > 0 ? nullptr : &fault_of(device), op, message};
 }
 
-MutedAlarms::MutedAlarms() { ++caller.muted; }
-MutedAlarms::~MutedAlarms() { --caller.muted; }
+MutedErrorFlags::MutedErrorFlags() { ++caller.muted; }
+MutedErrorFlags::~MutedErrorFlags() { --caller.muted; }
 
 void throw_if_faulted(Device device, std::thread::id thread) {
   if (device.is_cpu()) return throw_if_raised(caller.on_cpu);

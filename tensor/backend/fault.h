@@ -20,8 +20,8 @@ struct Fault {
 };
 
 /// One thing that a kernel may complain of. Both strings are static, and only the host reads them.
-struct Alarm {
-  Fault* fault;  // Null silences the alarm.
+struct ErrorFlag {
+  Fault* fault;  // Null mutes the flag.
   const char* op;
   const char* message;  // This formats the value, and then the limit if it has a use for that.
 
@@ -46,16 +46,16 @@ struct Alarm {
   }
 };
 
-Alarm alarm(Device device, const char* op, const char* message);
+ErrorFlag error_flag(Device device, const char* op, const char* message);
 
-/// Silences the alarms that this thread makes while it lives. A backward pass meets the forward's
+/// Mutes the flags that this thread makes while it lives. A backward pass meets the forward's
 /// bad values again, perhaps on another thread, where a later and healthy call would throw them.
-class MutedAlarms {
+class MutedErrorFlags {
  public:
-  MutedAlarms();
-  ~MutedAlarms();
-  MutedAlarms(const MutedAlarms&) = delete;
-  MutedAlarms& operator=(const MutedAlarms&) = delete;
+  MutedErrorFlags();
+  ~MutedErrorFlags();
+  MutedErrorFlags(const MutedErrorFlags&) = delete;
+  MutedErrorFlags& operator=(const MutedErrorFlags&) = delete;
 };
 
 /// Throws the pending fault of a thread's kernels on this device, if there is one, and clears it.

@@ -41,7 +41,7 @@ struct LogitsArgs {
 struct F32Logits {
   const LogitsArgs& args;
   const GemmSizes& sizes;
-  Outbox outbox;
+  TileWriter writer;
 
   __device__ static WeightBox weight_box(const LogitsArgs& args, int tile, int half) {
     return {args.weight, tile * tile_columns + half * 128};

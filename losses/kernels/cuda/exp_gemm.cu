@@ -79,7 +79,7 @@ template <bool Peaks, bool Capped>
 struct Exponentials {
   const HeadArgs& args;
   const GemmSizes& sizes;
-  Outbox outbox;
+  TileWriter writer;
   // By these steps the staging memory has drained, and the next tile's loads still have time.
   int third = min(3, (sizes.steps - 1) / 4), fourth = min(7, (sizes.steps - 1) / 2);
   int first_row = 0, tile = -1;
@@ -135,7 +135,7 @@ struct Exponentials {
       pairs[j / 2][j % 2 * 2 + 1] = lower.exponentiate(sums + 4 * j, column, args);
     }
     if (args.head.out)
-      outbox.send(box % 2, pairs, args.out, first_row, tile * tile_columns + 64 * box);
+      writer.send(box % 2, pairs, args.out, first_row, tile * tile_columns + 64 * box);
     if (box < 3) return;
     upper.finish(args, tile);
     lower.finish(args, tile);

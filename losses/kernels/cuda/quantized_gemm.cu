@@ -15,7 +15,7 @@ using namespace hopper;
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-/// Four boxes of 64 columns, each laid out for Outbox::send().
+/// Four boxes of 64 columns, each laid out for TileWriter::send().
 using Codes = std::uint32_t[4][4][4];
 
 template <int Half>
@@ -124,7 +124,7 @@ struct Quantized {
 
   const HeadArgs& args;
   const GemmSizes& sizes;
-  Outbox outbox;
+  TileWriter writer;
   int spacing = max(1, sizes.steps / jobs);
   // The two warpgroups take turns, so that one of them keeps the tensor cores fed.
   int delay = __shfl_sync(~0U, threadIdx.x / 128 - 1, 0);
@@ -195,7 +195,7 @@ struct Quantized {
   }
 
   __device__ void send(int box) const {
-    outbox.send(box % 2, codes[box], args.out, first_row, tile * tile_columns + 64 * box);
+    writer.send(box % 2, codes[box], args.out, first_row, tile * tile_columns + 64 * box);
   }
 };
 

@@ -24,7 +24,7 @@ struct Args {
 struct Gated {
   const Args& args;
   const GemmSizes& sizes;
-  Outbox outbox;
+  TileWriter writer;
   int boxes = args.saves ? 6 : 2, spacing = max(1, sizes.steps / boxes);
   // The two warpgroups take turns, so that one of them keeps the tensor cores fed.
   int delay = __shfl_sync(~0U, threadIdx.x / 128 - 1, 0);
@@ -62,10 +62,10 @@ struct Gated {
     switch (sent++) {
       case 0: return send_result<0>();
       case 1: return send_result<1>();
-      case 2: return outbox.send(0, kept[0], args.halves[0], row, column);
-      case 3: return outbox.send(1, kept[1], args.halves[0], row, column + 64);
-      case 4: return outbox.send(0, kept[2], args.halves[1], row, column);
-      default: return outbox.send(1, kept[3], args.halves[1], row, column + 64);
+      case 2: return writer.send(0, kept[0], args.halves[0], row, column);
+      case 3: return writer.send(1, kept[1], args.halves[0], row, column + 64);
+      case 4: return writer.send(0, kept[2], args.halves[1], row, column);
+      default: return writer.send(1, kept[3], args.halves[1], row, column + 64);
     }
   }
 
@@ -82,7 +82,7 @@ struct Gated {
       pairs[i / 4][i % 4] =
           BFloat16::pair(gated(a << 16, b << 16), gated(a & 0xffff0000, b & 0xffff0000));
     }
-    outbox.send(Box, pairs, args.out, row, column + 64 * Box);
+    writer.send(Box, pairs, args.out, row, column + 64 * Box);
   }
 };
 

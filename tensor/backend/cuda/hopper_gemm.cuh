@@ -6,7 +6,7 @@
 // warpgroups run wgmma on 64 rows each. Two blocks form a cluster over 256 rows. Each loads half of
 // W's tile and multicasts it to both, which saves a third of the traffic from L2.
 //
-// Each consumer warp makes an Epilogue{args, sizes, outbox} for its 16 rows of every tile. Tensor
+// Each consumer warp makes an Epilogue{args, sizes, writer} for its 16 rows of every tile. Tensor
 // cores idle while take() runs, so an epilogue leaves what it can for the next tile's steps.
 //
 // - weight_box(args, tile, half) gives the map and the first row of a half of W's tile.
@@ -74,7 +74,7 @@ struct WeightBox {
 };
 
 /// A warp's way out to device memory, in boxes of 16 rows × 64 columns of bf16.
-struct Outbox {
+struct TileWriter {
   Address staging;
 
   /// `pairs` are laid out as an accumulator is. Successive calls must alternate their `slot`.

@@ -1,6 +1,6 @@
 #include <fusel/autograd/record.h>
 #include <fusel/ops/detail/raw.h>
-#include <fusel/ops/products.h>
+#include <fusel/ops/linear.h>
 #include <fusel/ops/views.h>
 #include <fusel/tensor/factories.h>
 
