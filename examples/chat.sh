@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Distils SmolLM2-135M-Instruct into three students, in the current folder, on answers that it
-# writes itself. docs/distill.md has the results. fusel-prepare and fusel-distill must be on the PATH.
+# writes itself. It is small enough for a CPU, and too small for a useful student.
+# fusel-prepare and fusel-distill must be on the PATH.
 set -euo pipefail
 
 for topic in rain snow wind thunder rivers oceans deserts forests mountains volcanoes stars planets \
@@ -17,16 +18,16 @@ done >questions.jsonl
 
 fusel-prepare --model HuggingFaceTB/SmolLM2-135M-Instruct --save-model teacher \
   --data questions.jsonl --out questions.docs
-fusel-distill generate --model teacher --tokens questions.docs --batch 32 \
-  --max-new-tokens 64 --temperature 0.7 --top-p 0.9 --out answers.jsonl
+fusel-distill generate --model teacher --tokens questions.docs \
+  --max-new-tokens 128 --temperature 0.7 --top-p 0.9 --out answers.jsonl
 fusel-prepare --model teacher --data answers.jsonl --out train.docs --held-out held.docs --show
 
 # distil NAME FLAGS...
 distil() {
   fusel-distill train --teacher teacher --tokens train.docs --eval-tokens held.docs \
-    --batch 4 --seq-len 256 --steps 100 --eval-every 25 --lr 1e-3 --resume --out "$@"
+    --epochs 3 --resume --out "$@"
   fusel-distill eval --model "$1" --teacher teacher --tokens held.docs --json "$1.json"
 }
 distil kept --student teacher --layers 6
-distil on-policy --student teacher --layers 6 --on-policy 0.25 --max-new-tokens 48
+distil on-policy --student teacher --layers 6 --on-policy 0.25
 distil scratch --student teacher/config.json --layers 6

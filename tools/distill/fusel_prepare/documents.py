@@ -68,6 +68,8 @@ class Encoder:
 
     def is_unfinished(self, record: Record, layout: Conversation | Text | Ids) -> bool:
         finished = record.take_truth("finished")
+        if finished is not None:
+            record.take("recipe")  # It is for `generate` alone.
         # Before `generate` wrote "finished", its lines had these two fields and no others.
         if isinstance(layout, Ids) and record.fields.keys() == {"prompt", "completion"}:
             return any(layout.counted) and layout.ids[-1] not in self.stop_ids

@@ -29,6 +29,7 @@ COLUMNS = {
     "label": ("label",),
     "weight": ("weight",),
     "finished": ("finished",),
+    "recipe": ("recipe",),
 }
 # These choose the layout, so a flag that names one turns the others off.
 MAIN_PARTS = ("messages", "prompt", "input_ids", "text")
