@@ -104,8 +104,7 @@ void scale_grad(const Tensor& parameter, const Tensor& factor) {
 
 }  // namespace
 
-Optimizer::Optimizer(const char* name, const std::vector<Tensor>& parameters, double lr,
-                     int moments)
+Optimizer::Optimizer(const char* name, const ParamList& parameters, double lr, int moments)
     : name_(name), moments_(moments) {
   set_lr(lr);
   if (parameters.empty()) fail("{}: the list of parameters is empty", name);
@@ -118,24 +117,26 @@ void Optimizer::add_param_group(const ParamGroup& group) {
   require_within(name_, "lr", group.lr.value_or(0));
   if (group.lr && lr_ == 0)
     fail("{}: a group's lr follows the optimizer's, which cannot be 0 now", name_);
-  std::unordered_set<const TensorImpl*> seen;
-  for (const Slot& slot : slots_) seen.insert(&impl(slot.parameter));
-  for (const Tensor& parameter : group.params) {
-    const std::size_t number = seen.size();
+  std::vector<Slot> slots = slots_;
+  for (const auto& [name, parameter] : group.params) {
     require_floating(name_, parameter, "a parameter");
-    if (!parameter.is_leaf() || !parameter.is_contiguous()) {
+    slots.push_back({.name = name.empty() ? std::to_string(slots.size()) : name,
+                     .parameter = parameter,
+                     .moments = std::vector<Tensor>(moments_),
+                     .weight_decay = group.weight_decay,
+                     .lr_factor = group.lr ? *group.lr / lr_ : 1});
+  }
+  std::unordered_set<const TensorImpl*> tensors;
+  std::unordered_set<std::string> names;
+  for (const Slot& slot : slots) {
+    if (!slot.parameter.is_leaf() || !slot.parameter.is_contiguous()) {
       fail("{}: parameter {} is not a contiguous leaf; call requires_grad_() after any .to()",
-           name_, number);
+           name_, slot.name);
     }
-    if (!seen.insert(&impl(parameter)).second)
-      fail("{}: parameter {} is in the list twice", name_, number);
+    if (!tensors.insert(&impl(slot.parameter)).second || !names.insert(slot.name).second)
+      fail("{}: parameter {} is in the list twice", name_, slot.name);
   }
-  for (const Tensor& parameter : group.params) {
-    slots_.push_back({.parameter = parameter,
-                      .moments = std::vector<Tensor>(moments_),
-                      .weight_decay = group.weight_decay,
-                      .lr_factor = group.lr ? *group.lr / lr_ : 1});
-  }
+  slots_ = std::move(slots);
 }
 
 /// Throws if the model no longer reads a parameter, so that updating it would have no effect.
@@ -222,10 +223,10 @@ StateDict Optimizer::state_of(Slot slot) {
 StateDict Optimizer::state_dict() const {
   StateDict state = buckets_ ? gather_state() : StateDict{};
   if (buckets_ && buckets_->world().rank() != 0) return {};
-  for (std::size_t i = 0; i < slots_.size(); ++i) {
-    state[fmt::format("{}.steps", i)] = from_vector(std::vector{slots_[i].steps}, {});
+  for (const Slot& slot : slots_) {
+    state[slot.name + ".steps"] = from_vector(std::vector{slot.steps}, {});
     if (buckets_) continue;
-    for (const auto& [name, x] : state_of(slots_[i])) state[fmt::format("{}.{}", i, name)] = x;
+    for (const auto& [name, x] : state_of(slot)) state[slot.name + "." + name] = x;
   }
   return state;
 }
@@ -237,8 +238,7 @@ void Optimizer::load_state_dict(const StateDict& state) {
   }
   for (Slot& slot : buckets_ ? shards_ : slots_) make_state(slot);
   buckets_ ? load_shards(state) : copy_state(state_dict(), state);
-  for (std::size_t i = 0; Slot & slot : slots_)
-    slot.steps = state.at(fmt::format("{}.steps", i++)).item<std::int64_t>();
+  for (Slot& slot : slots_) slot.steps = state.at(slot.name + ".steps").item<std::int64_t>();
 }
 
 void Optimizer::zero_grad() {
@@ -246,7 +246,7 @@ void Optimizer::zero_grad() {
   for (const Slot& slot : slots_) slot.parameter.set_grad({});
 }
 
-SGD::SGD(const std::vector<Tensor>& parameters, const SGDOptions& options)
+SGD::SGD(const ParamList& parameters, const SGDOptions& options)
     : Optimizer("SGD", parameters, options.lr, options.momentum != 0 ? 1 : 0), options_(options) {
   require_within("SGD", "momentum", options.momentum, 1);
   require_within("SGD", "weight_decay", options.weight_decay);
@@ -262,7 +262,7 @@ void SGD::update(const Slot& slot) {
                          .weight_decay = slot.weight_decay.value_or(options_.weight_decay)});
 }
 
-AdamW::AdamW(const std::vector<Tensor>& parameters, const AdamWOptions& options)
+AdamW::AdamW(const ParamList& parameters, const AdamWOptions& options)
     : Optimizer("AdamW", parameters, options.lr, 2), options_(options) {
   require_within("AdamW", "beta1", options.beta1, 1);
   require_within("AdamW", "beta2", options.beta2, 1);

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <fusel/dist/communicator.h>
-#include <fusel/io/safetensors.h>
+#include <fusel/nn/module.h>
 
 #include <optional>
 
@@ -9,9 +9,18 @@ namespace fusel::nn {
 
 class Buckets;
 
+/// What parameters() or named_parameters() gives, or tensors in braces. Names may be empty.
+struct ParamList : NamedTensors {
+  ParamList(NamedTensors named) : NamedTensors(std::move(named)) {}
+  ParamList(std::initializer_list<Tensor> tensors = {}) : ParamList(std::vector(tensors)) {}
+  ParamList(const std::vector<Tensor>& tensors) {
+    for (const Tensor& tensor : tensors) emplace_back("", tensor);
+  }
+};
+
 /// Parameters with settings of their own. A setting that is left out is the optimizer's.
 struct ParamGroup {
-  std::vector<Tensor> params{};
+  ParamList params{};
   std::optional<double> weight_decay{};
   /// It keeps its ratio to the optimizer's own when set_lr() changes that.
   std::optional<double> lr{};
@@ -47,11 +56,12 @@ class Optimizer {
   /// Drops the gradients, which frees their memory.
   void zero_grad();
 
-  /// Each parameter's step count, moments and master, under its place in the list: "0.steps".
+  /// Each parameter's step count, moments and master, as "NAME.steps", "NAME.moment1" and so on.
+  /// A parameter that was given without a name goes by its place in the list: "0.steps".
   /// After distribute(), every rank calls it. Rank 0 gets it all on the CPU, and the others
   /// nothing.
   StateDict state_dict() const;
-  /// For the same parameters in the same order. Unless all matches, it throws and changes nothing.
+  /// Unless names and shapes all match, it throws and changes nothing.
   /// After distribute(), each rank is given the whole state, and copies its share.
   void load_state_dict(const StateDict& state);
 
@@ -61,6 +71,7 @@ class Optimizer {
  protected:
   /// A parameter and its state, which is made at its first step and follows it between devices.
   struct Slot {
+    std::string name{};
     Tensor parameter, master{};
     std::vector<Tensor> moments{};
     std::int64_t steps = 0;  // The step in progress is included.
@@ -70,7 +81,7 @@ class Optimizer {
   };
 
   /// The parameters are distinct contiguous leaves.
-  Optimizer(const char* name, const std::vector<Tensor>& parameters, double lr, int moments);
+  Optimizer(const char* name, const ParamList& parameters, double lr, int moments);
   virtual void update(const Slot& slot) = 0;
   /// Updates all these slots, with their gradients times `factor` if that is defined.
   virtual void update_all(const std::vector<const Slot*>& slots, const Tensor& factor);
@@ -103,7 +114,7 @@ struct SGDOptions {
 /// v = momentum * v + grad + weight_decay * p, then p -= lr * v.
 class SGD : public Optimizer {
  public:
-  explicit SGD(const std::vector<Tensor>& parameters, const SGDOptions& options = {});
+  explicit SGD(const ParamList& parameters, const SGDOptions& options = {});
 
  private:
   void update(const Slot& slot) override;
@@ -117,7 +128,7 @@ struct AdamWOptions {
 /// Adam with decoupled weight decay, as PyTorch defines it.
 class AdamW : public Optimizer {
  public:
-  explicit AdamW(const std::vector<Tensor>& parameters, const AdamWOptions& options = {});
+  explicit AdamW(const ParamList& parameters, const AdamWOptions& options = {});
 
  private:
   void update(const Slot& slot) override { update_all({&slot}, {}); }

@@ -63,7 +63,7 @@ StateDict Optimizer::gather_state() const {
     for (std::size_t i = 0; i < slots_.size() && buckets_->world().rank() == 0; ++i) {
       const Tensor& p = slots_[i].parameter;
       if (name == "master" && !has_master(p)) continue;
-      state[fmt::format("{}.{}", i, name)] = wholes[i] = empty(p.shape(), compute_dtype(p.dtype()));
+      state[slots_[i].name + "." + name] = wholes[i] = empty(p.shape(), compute_dtype(p.dtype()));
     }
     own.reserve(shards_.size());
     for (const Slot& shard : shards_) own.push_back(state_of(shard)[name]);
@@ -74,17 +74,16 @@ StateDict Optimizer::gather_state() const {
 
 void Optimizer::load_shards(const StateDict& state) {
   StateDict shapes;
-  for (std::size_t i = 0; i < slots_.size(); ++i) {
-    const Tensor& p = slots_[i].parameter;
-    shapes[fmt::format("{}.steps", i)] = empty({});
-    for (const std::string& name : state_names(moments_, has_master(p)))
-      shapes[fmt::format("{}.{}", i, name)] = p;
+  for (const Slot& slot : slots_) {
+    shapes[slot.name + ".steps"] = empty({});
+    for (const std::string& name : state_names(moments_, has_master(slot.parameter)))
+      shapes[slot.name + "." + name] = slot.parameter;
   }
   require_matching(shapes, state);
   for (std::size_t s = 0; s < shards_.size(); ++s) {
     const Buckets::Piece& piece = buckets_->shards()[s];
     for (const auto& [name, own] : state_of(shards_[s]))
-      own.copy_(piece.of(packed(state.at(fmt::format("{}.{}", piece.parameter, name)))));
+      own.copy_(piece.of(packed(state.at(slots_[piece.parameter].name + "." + name))));
   }
 }
 

@@ -110,6 +110,21 @@ TEST(Optimizer, GroupHasItsOwnWeightDecay) {
   EXPECT_EQ(values(stack({a, b})), (Values{0.75, 1}));
 }
 
+TEST(Optimizer, StateGoesByNameInAnyOrder) {
+  const Tensor a = leaf(ones({2})), b = leaf(ones({3}));
+  const nn::NamedTensors first{{"a", a}}, second{{"b", b}};
+  nn::AdamW one(first), other(second);
+  one.add_param_group({.params = second, .weight_decay = 0});
+  other.add_param_group({.params = first});
+  sum(b).backward();
+  one.step();
+  other.load_state_dict(one.state_dict());
+  EXPECT_TRUE(close(other.state_dict().at("b.moment1"), Values(3, 0.1), 1e-6));
+  EXPECT_EQ(other.state_dict().at("a.steps").item<double>(), 0);
+  const nn::NamedTensors namesake{{"a", leaf(ones({}))}};
+  EXPECT_TRUE(throws([&] { one.add_param_group({namesake}); }, {"parameter a", "twice"}));
+}
+
 TEST_P(Nn, OptimizersMatchTheirFormulas) {
   const Tensor a = leaf(normal({37}, 1, DType::f64)), b = leaf(a);
   nn::SGD sgd({a}, {.lr = 0.1, .momentum = 0.9, .weight_decay = 0.01});
