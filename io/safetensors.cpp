@@ -18,7 +18,6 @@ static_assert(std::endian::native == std::endian::little);
 
 namespace fs = std::filesystem;
 
-constexpr std::array dtype_names{"F64", "F32", "BF16", "F16", "I64", "I32", "BOOL"};
 constexpr std::uint64_t most_header_bytes = 100'000'000;
 const std::string checksum_key = "fusel_checksum", file_prefix = "fusel_file/";
 
@@ -42,9 +41,10 @@ Extent extent_of(const std::string& name, const Json& entry, std::int64_t availa
 Tensor tensor_of(const Json& entry, char* bytes, std::int64_t size, const MappedFile& file) {
   const Json &type = member(entry, "dtype"), &sizes = member(entry, "shape");
   if (!type.is_string() || !sizes.is_array()) fail("it needs a dtype and a shape");
-  const auto* known = std::ranges::find(dtype_names, type.get<std::string>());
-  if (known == dtype_names.end()) return {};
-  const auto dtype = static_cast<DType>(known - dtype_names.begin());
+  const auto* known =
+      std::ranges::find(dtype_table, type.get<std::string>(), &DTypeTraits::safetensors_name);
+  if (known == dtype_table.end()) return {};
+  const DType dtype = known->dtype;
   Shape shape;
   for (const Json& n : sizes) shape = shape.appending(integer_in(n, "a size", 0, INT64_MAX));
   if (shape.numel() * size_of(dtype) != size) fail("{} of {} is not {} bytes", shape, dtype, size);
@@ -145,7 +145,7 @@ Safetensors load_shards(const fs::path& index) {
 }
 
 Json entry_of(const Tensor& x) {
-  return {{"dtype", dtype_names.at(static_cast<std::size_t>(x.dtype()))},
+  return {{"dtype", traits_of(x.dtype()).safetensors_name},
           {"shape", std::vector(x.shape().begin(), x.shape().end())}};
 }
 

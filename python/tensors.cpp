@@ -13,19 +13,12 @@
 namespace fusel::python {
 namespace {
 
-struct DTypeName {
-  DType dtype;
-  dl::dtype_code code;
-  const char* name;
-};
-
-constexpr std::array<DTypeName, 7> dtypes{{{DType::f64, dl::dtype_code::Float, "float64"},
-                                           {DType::f32, dl::dtype_code::Float, "float32"},
-                                           {DType::bf16, dl::dtype_code::Bfloat, "bfloat16"},
-                                           {DType::f16, dl::dtype_code::Float, "float16"},
-                                           {DType::i64, dl::dtype_code::Int, "int64"},
-                                           {DType::i32, dl::dtype_code::Int, "int32"},
-                                           {DType::boolean, dl::dtype_code::Bool, "bool"}}};
+dl::dtype dlpack_dtype(DType dtype) {
+  if (dtype == DType::boolean) return nb::dtype<bool>();
+  using enum dl::dtype_code;
+  const auto code = dtype == DType::bf16 ? Bfloat : is_floating(dtype) ? Float : Int;
+  return {static_cast<std::uint8_t>(code), static_cast<std::uint8_t>(8 * size_of(dtype)), 1};
+}
 
 constexpr int dl_cpu = nb::device::cpu::value, dl_cuda = nb::device::cuda::value,
               dl_pinned = nb::device::cuda_host::value;
@@ -34,7 +27,7 @@ constexpr int dl_cpu = nb::device::cpu::value, dl_cuda = nb::device::cuda::value
 struct Torch {
   const ExchangeApi* api;
   nb::object tensor_type, device_type, empty, out_of_memory;
-  std::array<nb::object, dtypes.size()> dtype;
+  std::array<nb::object, dtype_table.size()> dtype;
   std::unordered_map<int, nb::object> devices;  // These take their memory from PyTorch.
 };
 Torch& torch = *new Torch;
@@ -107,10 +100,9 @@ Tensor borrow(nb::handle tensor, const char* op, const char* name) {
   if (torch.api->borrow(tensor.ptr(), &x) != 0) refuse_layout(tensor, op, name);
   const int place = x.device.device_type;
   if (place != dl_cpu && place != dl_pinned && place != dl_cuda) refuse_layout(tensor, op, name);
-  const auto* known = std::ranges::find_if(dtypes, [&](const DTypeName& d) {
-    return x.dtype.code == static_cast<int>(d.code) && x.dtype.bits == 8 * size_of(d.dtype);
-  });
-  if (known == dtypes.end())
+  const auto* known = std::ranges::find_if(
+      dtype_table, [&](const DTypeTraits& d) { return x.dtype == dlpack_dtype(d.dtype); });
+  if (known == dtype_table.end())
     fail("{}: {} has none of the dtypes f64, f32, bf16, f16, i64, i32, boolean", op, name);
   const Original original{{x.shape, x.shape + x.ndim}, {x.strides, x.strides + x.ndim}};
   if (x.data == nullptr && original.shape.numel() > 0)
@@ -129,7 +121,8 @@ void connect(const nb::module_& module) {
   torch.device_type = module.attr("device");
   torch.empty = module.attr("empty");
   torch.out_of_memory = module.attr("OutOfMemoryError");
-  for (const DTypeName& d : dtypes) torch.dtype[static_cast<int>(d.dtype)] = module.attr(d.name);
+  for (const DTypeTraits& d : dtype_table)
+    torch.dtype[static_cast<int>(d.dtype)] = module.attr(d.torch_name);
   const nb::object published =
       nb::getattr(torch.tensor_type, "__dlpack_c_exchange_api__", nb::none());
   torch.api = nb::isinstance<nb::capsule>(published)

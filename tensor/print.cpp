@@ -1,7 +1,6 @@
 #include <fusel/tensor/detail/fail.h>
 #include <fusel/tensor/detail/impl.h>
 
-#include <array>
 #include <ostream>
 
 namespace fusel {
@@ -33,10 +32,7 @@ std::string nested(const Tensor& x, int indent, bool shorten) {
 
 }  // namespace
 
-std::string to_string(DType dtype) {
-  constexpr std::array names{"f64", "f32", "bf16", "f16", "i64", "i32", "boolean"};
-  return names.at(static_cast<std::size_t>(dtype));
-}
+std::string to_string(DType dtype) { return traits_of(dtype).name; }
 
 std::string to_string(Device device) {
   return device.is_cpu() ? "cpu" : fmt::format("cuda:{}", device.index());

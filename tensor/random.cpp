@@ -26,13 +26,8 @@ Tensor draw(const Shape& shape, DType dtype, Device device, Random kernel) {
 }
 
 int significant_bits(const char* op, DType dtype) {
-  switch (dtype) {
-    case DType::f64: return 53;
-    case DType::f32: return 24;
-    case DType::f16: return 11;
-    case DType::bf16: return 8;
-    default: fail("{}: dtype must be floating, but is {}", op, dtype);
-  }
+  if (!is_floating(dtype)) fail("{}: dtype must be floating, but is {}", op, dtype);
+  return traits_of(dtype).digits;
 }
 
 }  // namespace
