@@ -3,6 +3,10 @@
 
 #include <fusel/losses/kernels/row_loss.h>
 
+#ifdef __CUDACC__
+#include <cub/warp/warp_scan.cuh>
+#endif
+
 namespace fusel::kernels {
 
 /// Gives each row its final label and weight, and finds the factor of the reduction:
@@ -84,6 +88,23 @@ struct MaskRows {
   }
 };
 
+/// The sum of the counts of the lower threads in a row's group, which on the CPU has one thread.
+FUSEL_HD int exclusive_sum([[maybe_unused]] int count) {
+  int sum = 0;
+#ifdef __CUDA_ARCH__
+  // cub::BlockScan needs the size of the block at compile time, and ours depends on the row.
+  __shared__ cub::WarpScan<int>::TempStorage scratch[32];
+  __shared__ int totals[32];
+  const unsigned warp = threadIdx.x / 32;
+  __syncthreads();  // The last call may still be reading.
+  cub::WarpScan<int>(scratch[warp]).ExclusiveSum(count, sum);
+  if (threadIdx.x % 32 == 31) totals[warp] = sum + count;
+  __syncthreads();
+  for (unsigned lower = 0; lower < warp; ++lower) sum += totals[lower];
+#endif
+  return sum;
+}
+
 /// Partitions the row numbers by a prefix sum: order[0, counted) lists the counted rows in rising
 /// order, and the skipped ones fill `order` backwards from its end. It also gathers all that the
 /// host must know into `summary`, so that one copy fetches it. The grid is [1, rows].
@@ -109,7 +130,7 @@ struct PackRows {
       std::array<T, width> weight{};
       if (count > 0) weight = tile.load(row_weights);
       const int own = tile.fold(0, Add{}, [&](int k) { return weight[k] != 0 ? 1 : 0; });
-      Index ahead = placed + row.group.before(own);
+      Index ahead = placed + exclusive_sum(own);
       placed += row.group.all(own, Add{});
       FUSEL_UNROLLED
       for (int k = 0; k < width; ++k) {
@@ -152,7 +173,7 @@ struct Totals {
 /// The grid is [chunk rows, columns].
 struct MoveRows {
   Chunk chunk;
-  Rows from, to;
+  RowSpans from, to;
   Span factors{};
 
   template <class T, int Width>

@@ -1,7 +1,14 @@
 #pragma once
-// The two 16-bit floats, as storage only. Both round to nearest, ties to even.
+// The two 16-bit floats, as storage only. Both round to nearest, ties to even. A GPU has an
+// instruction for each conversion. For the CPU they are spelt out so that they vectorise: there and
+// back, Eigen's take 3.1 times as long for bf16 and 1.9 times for f16, and _Float16 1.2 times.
 
 #include <fusel/tensor/backend/portable.h>
+
+#ifdef __CUDACC__
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#endif
 
 namespace fusel::kernels {
 
@@ -10,16 +17,14 @@ struct BFloat16 {
 
 #ifdef __CUDACC__
   __device__ static std::uint32_t pair(float low, float high) {
-    std::uint32_t both;
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
-    return both;
+    return bit_cast<std::uint32_t>(__nv_bfloat162_raw(__floats2bfloat162_rn(low, high)));
   }
 #endif
 
   BFloat16() = default;
   FUSEL_HD explicit BFloat16(float value) {
 #ifdef __CUDA_ARCH__
-    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+    bits = __bfloat16_as_ushort(__float2bfloat16_rn(value));
 #else
     const auto wide = bit_cast<std::uint32_t>(value);
     const std::uint32_t rounded = wide + 0x7fff + (wide >> 16 & 1);
@@ -34,16 +39,14 @@ struct Float16 {
 
 #ifdef __CUDACC__
   __device__ static std::uint32_t pair(float low, float high) {
-    std::uint32_t both;
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
-    return both;
+    return bit_cast<std::uint32_t>(__half2_raw(__floats2half2_rn(low, high)));
   }
 #endif
 
   Float16() = default;
   FUSEL_HD explicit Float16(float value) {
 #ifdef __CUDA_ARCH__
-    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+    bits = __half_as_ushort(__float2half_rn(value));
 #else
     const auto wide = bit_cast<std::uint32_t>(value);
     const std::uint32_t size = wide & 0x7fffffff;
@@ -58,9 +61,7 @@ struct Float16 {
   }
   FUSEL_HD explicit operator float() const {
 #ifdef __CUDA_ARCH__
-    float value;
-    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
-    return value;
+    return __half2float(__ushort_as_half(bits));
 #else
     const std::uint32_t size = std::uint32_t{bits} & 0x7fff;
     const auto subnormal = bit_cast<std::uint32_t>(static_cast<float>(size) * 0x1p-24F);

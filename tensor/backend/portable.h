@@ -1,8 +1,8 @@
 #pragma once
 // Kernels are written once, and compiled for the CPU by the C++ compiler and for GPUs by nvcc.
 
+#include <bit>
 #include <cstdint>
-#include <cstring>
 
 // FUSEL_HD_CALLED is for long functions off the hot path, which would bloat a kernel if inlined.
 #ifdef __CUDACC__
@@ -36,15 +36,8 @@
 
 namespace fusel::kernels {
 
+using std::bit_cast;
 using Index = std::int64_t;
-
-template <class To, class From>
-FUSEL_HD To bit_cast(From from) {
-  static_assert(sizeof(To) == sizeof(From));
-  To to;
-  std::memcpy(&to, &from, sizeof to);
-  return to;
-}
 
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index round_up(Index a, Index unit) { return ceil_div(a, unit) * unit; }

@@ -142,8 +142,6 @@ struct OneThread {
   FUSEL_HD static V all(V value, Combine /*combine*/) {
     return value;
   }
-  /// The sum of the lower lanes' counts.
-  FUSEL_HD static int before(int /*count*/) { return 0; }
 };
 
 /// One row, shared among a group. Every lane makes the same calls and gets the same results.

@@ -52,21 +52,6 @@ struct ThreadBlock {
     return value;
   }
 
-  __device__ static int before(int count) {
-    __shared__ int per_warp[32];
-    int through = count;
-#pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
-      const int lower = __shfl_up_sync(~0U, through, distance);
-      if (Warp::lane() >= distance) through += lower;
-    }
-    __syncthreads();  // the last call may still be reading
-    if (Warp::lane() == 31) per_warp[threadIdx.x / 32] = through;
-    __syncthreads();
-    for (unsigned warp = 0; warp < threadIdx.x / 32; ++warp) through += per_warp[warp];
-    return through - count;
-  }
-
  private:
   /// Every type shares this, since a row kernel has little shared memory to spare.
   __device__ static uint4* room_for_warps() {
