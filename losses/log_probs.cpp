@@ -62,13 +62,14 @@ LogProbs log_probs(const Student& student, const Tensor& ids, const LogProbsOpti
   losses::Problem problem = losses::log_probs_problem(student, ids, options);
   if (options.method == Method::dense) return losses::reference_log_probs(problem, options.entropy);
 
-  const losses::Side own = problem.student;
-  problem.wanted = {needs_grad(own.values), needs_grad(own.weight), needs_grad(own.bias)};
+  const losses::Side inputs = problem.student;
+  problem.wanted = {needs_grad(inputs.values), needs_grad(inputs.weight), needs_grad(inputs.bias)};
   auto [result, saved] = losses::log_probs_forward(problem, options.entropy);
   std::vector outputs{result.values};
   if (options.entropy) outputs.push_back(result.entropy);
 
-  const Recording recording{.inputs = {own.values, own.weight, own.bias}, .saved = saved.release()};
+  const Recording recording{.inputs = {inputs.values, inputs.weight, inputs.bias},
+                            .saved = saved.release()};
   outputs = record("log_probs", outputs, recording,
                    [rest = std::move(saved), entropy = options.entropy](const Backward& pass) {
                      auto [values, weight, bias] = losses::log_probs_backward(

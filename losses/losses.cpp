@@ -12,11 +12,12 @@ Loss evaluate(const char* op, const Student& student, const Teacher* teacher,
   losses::Problem problem = losses::make_problem(op, student, teacher, options);
   if (options.method == Method::dense) return losses::reference_loss(std::move(problem), options);
 
-  const losses::Side own = problem.student;
-  problem.wanted = {needs_grad(own.values), needs_grad(own.weight), needs_grad(own.bias)};
+  const losses::Side inputs = problem.student;
+  problem.wanted = {needs_grad(inputs.values), needs_grad(inputs.weight), needs_grad(inputs.bias)};
   auto [loss, saved] = losses::fused_forward(std::move(problem), options);
   if (!saved.problem.wanted.any()) return loss;
-  const Recording recording{.inputs = {own.values, own.weight, own.bias}, .saved = saved.release()};
+  const Recording recording{.inputs = {inputs.values, inputs.weight, inputs.bias},
+                            .saved = saved.release()};
   loss.value = record(op, loss.value, recording, [rest = std::move(saved)](const Backward& pass) {
     auto [values, weight, bias] = losses::fused_backward(
         rest.with([&](std::size_t i) { return pass.saved(i); }), pass.grad(), pass.retained());

@@ -29,8 +29,8 @@ DType floating_dtype(const char* op, const Operand& a, const Operand& b) {
 }
 
 /// What a binary op's backward function keeps of an operand, beside the saved tensor.
-struct Side {
-  explicit Side(const Operand& x)
+struct SavedOperand {
+  explicit SavedOperand(const Operand& x)
       : number(x.number()), shape(x.is_number() ? Shape{} : x.tensor().shape()) {}
 
   Operand restore(const Tensor& saved) const { return saved.defined() ? Operand(saved) : number; }
@@ -48,17 +48,18 @@ Tensor record_binary(const char* op, const Tensor& y, const Operand& a, const Op
   const bool saves = !saved.empty();
   Recording recording{.inputs = {a.tensor(), b.tensor()}};
   recording.saved.swap(saved);
-  return record(op, y, std::move(recording),
-                [grad, saves, sides = std::array{Side(a), Side(b)}](const Backward& pass) {
-                  const Operand a = sides[0].restore(saves ? pass.saved(0) : Tensor{});
-                  const Operand b = sides[1].restore(saves ? pass.saved(1) : Tensor{});
-                  Grads grads(2);
-                  for (const int side : {0, 1}) {
-                    if (!pass.needs_grad(side)) continue;
-                    grads[side] = sum_to(grad(side, pass.grad(), a, b), sides[side].shape);
-                  }
-                  return grads;
-                });
+  return record(
+      op, y, std::move(recording),
+      [grad, saves, operands = std::array{SavedOperand(a), SavedOperand(b)}](const Backward& pass) {
+        const Operand a = operands[0].restore(saves ? pass.saved(0) : Tensor{});
+        const Operand b = operands[1].restore(saves ? pass.saved(1) : Tensor{});
+        Grads grads(2);
+        for (const int side : {0, 1}) {
+          if (!pass.needs_grad(side)) continue;
+          grads[side] = sum_to(grad(side, pass.grad(), a, b), operands[side].shape);
+        }
+        return grads;
+      });
 }
 
 std::vector<Tensor> keep(const Tensor& a, const Tensor& b) {

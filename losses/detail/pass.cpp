@@ -97,10 +97,11 @@ void Pass::run() {
   const NoGrad no_grad;
   if (plan.in_place && problem.device.is_cpu()) check_ids_on_cpu(args);
   switch (latest_path = plan.path) {
-    case Path::logits: run_logits(*this); break;
+    // The kernel itself passes over skipped rows, so the host never waits.
+    case Path::logits: row_loss({.order = nullptr, .first = 0, .count = problem.rows}); break;
     case Path::chunked: run_chunked(*this); break;
-    case Path::exp_epilogue: run_exp_epilogue(*this); break;
-    case Path::quantized: run_quantized(*this); break;
+    case Path::exp_epilogue:
+    case Path::quantized: run_epilogue(*this); break;
   }
   // The kernels leave out the columns past vocab_size.
   const Index padding = problem.student.columns() - problem.vocab;

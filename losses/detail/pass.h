@@ -1,5 +1,6 @@
 #pragma once
-// One pass of a fused loss over all its rows. The plan's path does the work, each in its own file.
+// One pass of a fused loss over all its rows. The plan's path does the work; paths/ has those for
+// heads.
 
 #include <fusel/losses/detail/plan.h>
 
@@ -63,10 +64,8 @@ class Pass {
   Tensor upstream_;
 };
 
-void run_logits(Pass& pass);
 void run_chunked(Pass& pass);
-void run_exp_epilogue(Pass& pass);
-void run_quantized(Pass& pass);
+void run_epilogue(Pass& pass);
 
 /// The path of this thread's latest pass, by which tests know what they have covered.
 Path last_path();

@@ -164,22 +164,22 @@ void take_teacher(Problem& p, const Teacher& teacher) {
 }
 
 Index vocabulary(const Problem& p, std::optional<Index> given) {
-  const Index own = p.student.columns();
-  const Index other =
-      p.target == Target::logits || p.target == Target::probs ? p.teacher.columns() : own;
-  if (!given && own != other) {
+  const Index student = p.student.columns();
+  const Index teacher =
+      p.target == Target::logits || p.target == Target::probs ? p.teacher.columns() : student;
+  if (!given && student != teacher) {
     fail(
         "{}: the student has {} columns but the teacher has {}; set vocab_size to those that count",
-        p.op, own, other);
+        p.op, student, teacher);
   }
-  if (given && (*given < 1 || *given > std::min(own, other))) {
-    fail("{}: vocab_size is {}, but must be in [1, {}]", p.op, *given, std::min(own, other));
+  if (given && (*given < 1 || *given > std::min(student, teacher))) {
+    fail("{}: vocab_size is {}, but must be in [1, {}]", p.op, *given, std::min(student, teacher));
   }
-  const Index vocab = given.value_or(own);
+  const Index vocab = given.value_or(student);
   if (vocab < 1 || vocab > max_vocab) {
     fail("{}: the vocabulary has {} columns, but must have 1 to {}", p.op, vocab, max_vocab);
   }
-  p.batch.appending(own).numel();  // This throws if the size of the logits overflows.
+  p.batch.appending(student).numel();  // This throws if the size of the logits overflows.
   if (p.rows > max_rows) fail("{}: there are {} rows, but the limit is {}", p.op, p.rows, max_rows);
   return vocab;
 }
@@ -298,7 +298,7 @@ void advise_on_memory(const Problem& p, const OutOfMemory& error) {
                         : "a fused loss on a Head, which holds only chunk_rows of the logits");
 }
 
-kernels::Rows rows_of(Tensor& x, bool of_chunk) {
+kernels::RowSpans rows_of(Tensor& x, bool of_chunk) {
   if (!x.defined()) return {};
   const Shape strides = x.strides().without(x.dim() - 1);
   const kernels::Layout runs = make_layout(batch_of(x), {&strides, 1});

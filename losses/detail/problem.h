@@ -90,7 +90,7 @@ Loss mask_rows(Problem& problem, const LossOptions& options);
 
 /// x's rows as a kernel finds them. If two strides cannot say where they are, x is replaced by a
 /// contiguous copy.
-kernels::Rows rows_of(Tensor& x, bool of_chunk = false);
+kernels::RowSpans rows_of(Tensor& x, bool of_chunk = false);
 
 /// The ids and their log-probabilities as a kernel finds them. Without ids the view is empty.
 kernels::TopKView top_k_view(Problem& problem);

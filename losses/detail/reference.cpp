@@ -120,9 +120,9 @@ class Definition {
     loss.soft_entropy = entropy(p_.objective.inv_temperature);
     loss.agreement = zeros_like(loss.correct);
     if (p_.target == Target::none) return;
-    const Tensor theirs = p_.target == Target::top_k ? scatter_teacher() : values(p_.teacher);
-    const Tensor teaches = logical_and(counted, sum(theirs != -inf, 1) > 0);
-    loss.agreement = sum(logical_and(teaches, choice == argmax(theirs, 1)));
+    const Tensor teacher = p_.target == Target::top_k ? scatter_teacher() : values(p_.teacher);
+    const Tensor teaches = logical_and(counted, sum(teacher != -inf, 1) > 0);
+    loss.agreement = sum(logical_and(teaches, choice == argmax(teacher, 1)));
   }
 
   Tensor hard_term(const Tensor& z) const {

@@ -45,12 +45,13 @@ struct HeadGemm {
   static constexpr int tile_columns = 256;
 
   int rows, vocab, hidden_size, tiles;
-  Rows hidden, weight;
+  RowSpans hidden, weight;
   const float* bias = nullptr;  // It is null, or padded to whole tiles.
   float scale, softcap;         // The scale must be positive.
   float inv_temperature;
 
-  Rows out;  // This is [rows, vocab] with room for whole tiles, or null if nothing will read it.
+  RowSpans
+      out;  // This is [rows, vocab] with room for whole tiles, or null if nothing will read it.
   TileSums sums{};
   SlotLists lists{};
   /// Only exponentials have this. Before the GEMM it holds a whole number for each row, which is

@@ -23,7 +23,7 @@ enum class Target : std::uint8_t { none, logits, probs, top_k, ids };
 
 /// A top-k teacher, or ids alone.
 struct TopKView {
-  Rows ids{}, logprobs{}, tail_logprob{};
+  RowSpans ids{}, logprobs{}, tail_logprob{};
   int k = 0;
   Index vocab = 0;
   bool cut = false;  // Whether an id past `vocab` is an empty slot, and not a fault.
@@ -87,7 +87,7 @@ struct RowLoss {
 
   /// This is null if no gradient is wanted. It may lie over the student's rows, in the same dtype
   /// or, with the same first byte, in a narrower one.
-  Rows gradient;
+  RowSpans gradient;
   /// The gradient is multiplied by these three and by the row's weight. A null span counts as 1.
   Span upstream, mean_scale;
   double factor;

@@ -21,7 +21,7 @@ struct Chunk {
 };
 
 /// A [sequences, length, columns] array with any strides, which holds the batch or just one chunk.
-struct Rows {
+struct RowSpans {
   Span base{};
   Index row_stride = 0;
   Index length = 0, sequence_stride = 0;  // `length` is 0 if all the rows are evenly spaced.
@@ -40,7 +40,7 @@ struct Rows {
 /// Rows of logits as a GEMM has left them. Loading applies z = softcap · tanh((x + bias_scale ·
 /// bias) / softcap), which saves the bias and the softcap a pass of their own.
 struct Source {
-  Rows rows{};
+  RowSpans rows{};
   Span bias{};
   double bias_scale = 1, softcap = 0;
 

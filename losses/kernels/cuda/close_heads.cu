@@ -80,15 +80,15 @@ __global__ void __launch_bounds__(gemm_threads, 1)
 #endif
 }
 
-Rows from_row(Rows x, Index first) {
+RowSpans from_row(RowSpans x, Index first) {
   if (x) x.base = x.base.at(first * x.row_stride);
   return x;
 }
 
 /// Computes the logits of `count` rows of the chunk into `out`. The row kernel applies the softcap.
-Source logits_gemm(Stream stream, const HeadGemm& head, Index first, Index count, const Rows& out,
-                   const int* only_if) {
-  const auto map = [&](const Rows& x, Index rows) {
+Source logits_gemm(Stream stream, const HeadGemm& head, Index first, Index count,
+                   const RowSpans& out, const int* only_if) {
+  const auto map = [&](const RowSpans& x, Index rows) {
     return map_of(x.base.data, rows, head.hidden_size, x.row_stride, 128);
   };
   const LogitsArgs args{map(head.weight, head.vocab), static_cast<float*>(out.base.data),
@@ -104,7 +104,7 @@ void redo_if_too_close(Stream stream, const RowLoss& loss, const HeadGemm& stude
                        const HeadGemm& teacher, RedoCheck check) {
   launch_clusters(stream, decide_kernel, {1, 1, 1024}, check, student.rows);
   const Index most = ceil_div(student.rows, RedoCheck::parts);
-  Rows room = teacher.out;
+  RowSpans room = teacher.out;
   room.base.dtype = DType::f32;
   RowLoss part = loss;
   part.only_if = check.redo;

@@ -24,7 +24,7 @@ struct HeadArgs {
 
 inline void launch_head_gemm(Stream stream, void (*kernel)(CUtensorMap, HeadArgs, GemmSizes),
                              const HeadGemm& head) {
-  const auto map = [](const Rows& x, Index rows, Index columns, unsigned box_rows) {
+  const auto map = [](const RowSpans& x, Index rows, Index columns, unsigned box_rows) {
     return x ? map_of(x.base.data, rows, columns, x.row_stride, box_rows) : CUtensorMap{};
   };
   const HeadArgs args{.weight = map(head.weight, head.vocab, head.hidden_size, 128),

@@ -183,8 +183,8 @@ __device__ void prefetch_later_row([[maybe_unused]] const RowLoss& args,
   if (split.ahead == 0 || row >= args.chunk.count) return;
   const RowId id = args.chunk[row];
   const bool slots = Warp::lane() >= 2;
-  const Rows& rows = slots ? (Warp::lane() == 2 ? args.top_k.ids : args.top_k.logprobs)
-                           : (Warp::lane() == 0 ? args.student : args.teacher).rows;
+  const RowSpans& rows = slots ? (Warp::lane() == 2 ? args.top_k.ids : args.top_k.logprobs)
+                               : (Warp::lane() == 0 ? args.student : args.teacher).rows;
   if (Warp::lane() >= (first == 0 ? 4 : 2) || !rows || args.weight<T>(id) == 0) return;
   const Span run = rows[id].at(first);
   const int count = slots ? args.top_k.k : min(split.slice, args.vocab - first);

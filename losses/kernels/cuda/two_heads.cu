@@ -24,15 +24,16 @@ __global__ void __launch_bounds__(threads, 4)
   const QuantizedTeam<true> team(student, teacher, row);
   // The block's barriers in merging come between this read and the gradient that overwrites it.
   const Pair<float> at_label = team.at(max(context.label, 0));
-  const MergedTiles own(student, row, {nullptr, 0}), other(teacher, row, {nullptr, 0});
-  const double margin = own.margin_over(other), factor = context.factor;
+  const MergedTiles student_row(student, row, {nullptr, 0}),
+      teacher_row(teacher, row, {nullptr, 0});
+  const double margin = student_row.margin_over(teacher_row), factor = context.factor;
   if (team.reports()) margins[row] = isnan(margin * factor) ? 0 : margin * factor * factor;
-  FullRow<float> found{.q = Softmax<float>({own.rest.max, own.rest.soft_sum}),
-                       .p = Softmax<float>({other.rest.max, other.rest.soft_sum}),
-                       .hard_sum = own.rest.hard_sum,
+  FullRow<float> found{.q = Softmax<float>({student_row.rest.max, student_row.rest.soft_sum}),
+                       .p = Softmax<float>({teacher_row.rest.max, teacher_row.rest.soft_sum}),
+                       .hard_sum = student_row.rest.hard_sum,
                        .at_label = at_label,
-                       .stats = own.stats(objective)};
-  if (objective.metrics) found.stats.teacher_argmax = other.argmax();
+                       .stats = student_row.stats(objective)};
+  if (objective.metrics) found.stats.teacher_argmax = teacher_row.argmax();
 
   Pair<float> sums{0, -1};  // These are Σ f and Σ s.
   with_divergence<float>(objective.divergence, objective.beta, [&](auto divergence) {
@@ -44,9 +45,9 @@ __global__ void __launch_bounds__(threads, 4)
     if (!loss.gradient) return;
     float total = 0;
     const auto slope = [&](float z, float t) {
-      const Term<float> own = term(z, t);
-      total += own.value;
-      return own.slope;
+      const Term<float> column = term(z, t);
+      total += column.value;
+      return column.slope;
     };
     write_full_gradient(team, loss, context, found.q, term, slope,
                         found.coefficients(loss, context, sums.second), at_label);
