@@ -9,7 +9,7 @@
 namespace {
 
 using namespace fusel;
-using bench::Kind, bench::Workload;
+using bench::Kind, bench::kind_names, bench::Workload;
 
 /// One line a result, and then the knee of the sweep. Google Benchmark's own table has no room.
 class Table : public benchmark::BenchmarkReporter {
@@ -59,22 +59,14 @@ class Table : public benchmark::BenchmarkReporter {
   std::vector<Point> sweep_;
 };
 
-template <class T>
-CLI::CheckedTransformer one_of(const std::vector<T>& choices) {
-  std::map<std::string, T> names;
-  for (const T choice : choices) names[to_string(choice)] = choice;
-  return CLI::CheckedTransformer(names);
-}
-
 void describe_custom(CLI::App& app, Workload& w) {
-  std::map<std::string, Kind> kinds;
-  for (std::size_t i = 0; i < bench::kind_names.size(); ++i)
-    kinds[bench::kind_names[i]] = kinds[{static_cast<char>('A' + i)}] = static_cast<Kind>(i);
+  const auto choose = [&w](const std::string& name) {
+    w.kind = static_cast<Kind>(std::ranges::find(kind_names, name) - kind_names.begin());
+  };
   CLI::Option* kind =
-      app.add_option_function<std::string>(
-             "--workload", [&w, kinds](const std::string& name) { w.kind = kinds.at(name); },
-             "Run one workload, as the flags below describe it")
-          ->check(CLI::IsMember(kinds));
+      app.add_option_function<std::string>("--workload", choose,
+                                           "Run one workload, as the flags below describe it")
+          ->check(CLI::IsMember(std::vector<std::string>(kind_names.begin(), kind_names.end())));
   for (const auto& [flag, size] : {std::pair{"--rows", &w.rows},
                                    {"--vocab", &w.vocab},
                                    {"--hidden", &w.hidden},
@@ -83,13 +75,12 @@ void describe_custom(CLI::App& app, Workload& w) {
                                    {"--chunk-rows", &w.chunk_rows}}) {
     app.add_option(flag, *size)->check(CLI::Range(1, 1 << 26))->capture_default_str()->needs(kind);
   }
-  app.add_option("--dtype", w.dtype)
-      ->transform(one_of<DType>({DType::f32, DType::bf16, DType::f16}))
+  flags::add_choice(app, "--dtype", w.dtype, {DType::f32, DType::bf16, DType::f16}, "")
       ->needs(kind);
-  app.add_option("--divergence", w.divergence, "For the workloads with a top k or two heads")
-      ->transform(one_of(all_divergences()))
+  flags::add_choice(app, "--divergence", w.divergence, all_divergences(),
+                    "For the workloads with a top k or two heads")
       ->needs(kind);
-  app.add_option("--tail", w.tail)->transform(one_of(all_tails()))->needs(kind);
+  flags::add_choice(app, "--tail", w.tail, all_tails(), "")->needs(kind);
   app.add_option("--skipped", w.skipped, "The share of rows that are skipped")
       ->check(CLI::Range(0.0, 0.99))
       ->needs(kind);
@@ -137,13 +128,6 @@ int main(int argc, char** argv) try {
     if (!extra.starts_with("--benchmark_")) throw Error("unknown argument " + extra);
   }
   benchmark::Initialize(&argc, argv);
-  // A filter may start with a workload's letter, as in ^E/bf16.
-  std::string filter = benchmark::GetBenchmarkFilter();
-  const std::size_t at = filter.starts_with('^') ? 1 : 0;
-  const int kind = filter[at] - 'A';
-  if (kind >= 0 && kind < std::ssize(bench::kind_names) &&
-      (filter[at + 1] == '/' || filter[at + 1] == 0))
-    benchmark::SetBenchmarkFilter(filter.replace(at, 1, bench::kind_names.at(kind)));
 
   settings.device = flags::device_named(device);
   benchmark::AddCustomContext("device", to_string(settings.device));

@@ -9,7 +9,7 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
-from results import Result, kind_of, read_json, read_lines, read_results
+from results import Result, read_json, read_lines, read_results
 
 STYLES = {"dense": "#d55e00", "fused": "#0072b2", "floor": "#777777"}
 HEAD_LOSSES = {
@@ -99,8 +99,8 @@ def against_peers(report: dict[str, Any]) -> Figure | None:
     """Time against memory, for the first workload of each kind that has a head."""
     firsts: dict[str, dict[str, Any]] = {}
     for row in report["workloads"]:
-        if kind_of(row["name"]) in HEAD_LOSSES:
-            firsts.setdefault(kind_of(row["name"]), row)
+        if (kind := row["name"].split("/")[0]) in HEAD_LOSSES:
+            firsts.setdefault(kind, row)
     if not firsts:
         return None
     figure = Figure(figsize=(3.7 * len(firsts), 3.9), layout="constrained")

@@ -5,14 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-KINDS = ("topk_logits", "jsd_heads", "probs_logits", "ce_logits", "ce_head", "topk_head")
-
-
-def kind_of(name: str) -> str:
-    """The first part of a workload's name. Older files have the letters A to F there."""
-    first = name.split("/")[0]
-    return dict(zip("ABCDEF", KINDS, strict=True)).get(first, first)
-
 
 def read_json(path: Path, key: str) -> Any:
     """The file's object, which must have `key`. Exits with the cause if it cannot be had."""
@@ -51,7 +43,7 @@ class Result:
 
     @property
     def kind(self) -> str:
-        return kind_of(self.name)
+        return self.parts[0]
 
     @property
     def parts(self) -> list[str]:

@@ -35,9 +35,9 @@ def top_k_kl(hidden: Tensor, weight: Tensor, ids: Tensor, log_p: Tensor) -> Tens
     return ((log_p.exp() * (log_p - log_q)).sum(-1) + p * (p / q).log()).mean()
 
 
-def heads_kl(hidden: Tensor, weight: Tensor, their_hidden: Tensor, their_weight: Tensor) -> Tensor:
+def heads_kl(hidden: Tensor, weight: Tensor, *teacher: Tensor) -> Tensor:
     log_q = F.linear(hidden, weight).float().log_softmax(-1)
-    log_p = F.linear(their_hidden, their_weight).float().log_softmax(-1)
+    log_p = F.linear(*teacher).float().log_softmax(-1)
     return (log_p.exp() * (log_p - log_q)).sum(-1).mean()
 
 
@@ -61,12 +61,12 @@ def pytorch_step(work: Workload, with_fusel: bool) -> Callable[[], None]:
         return model.model(tokens, use_cache=False).last_hidden_state, model.lm_head.weight
 
     def loss() -> Any:
-        theirs = head(teacher) if teacher else (ids, logprobs)
+        target = head(teacher) if teacher else (ids, logprobs)
         if not with_fusel:
-            return compiled_loss(*head(student), *theirs)
+            return compiled_loss(*head(student), *target)
         from fusel.torch import Head, TopK, distill
 
-        return distill(Head(*head(student)), Head(*theirs) if teacher else TopK(*theirs)).value
+        return distill(Head(*head(student)), Head(*target) if teacher else TopK(*target)).value
 
     def step() -> None:
         with cudnn_first():

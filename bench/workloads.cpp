@@ -73,49 +73,51 @@ Workloads trainers_calls(const Workload& hard, const Workload& soft) {
 
 Workloads on_gpu() {
   Workloads all = targets();
-  const Workload a = all[0], b = all[2], c = all[4], d = all[7], e = all[8], f = all[11];
+  const Workload top_k = all[0], jsd = all[2], probs = all[4], logits = all[7], head = all[8],
+                 top_k_head = all[11];
   const auto add = [&](Workload w, const auto& change) {
     w.group = "more";
     change(w);
     all.push_back(w);
   };
-  add(a, [](Workload& w) { w.dtype = DType::f16; });
-  add(a, [](Workload& w) { w.tail = Tail::renormalize_teacher; });
-  add(b, [](Workload& w) { w.rows = 2048; });
+  add(top_k, [](Workload& w) { w.dtype = DType::f16; });
+  add(top_k, [](Workload& w) { w.tail = Tail::renormalize_teacher; });
+  add(jsd, [](Workload& w) { w.rows = 2048; });
   for (const Divergence kl : {Divergence::forward_kl, Divergence::reverse_kl})
-    add(b, [=](Workload& w) { w.divergence = kl; });
+    add(jsd, [=](Workload& w) { w.divergence = kl; });
   for (const auto& size : {std::pair{1024, 32000},
                            {8192, 32000},
                            {16384, 32000},
                            {1024, 64000},
                            {4096, 64000},
                            {8192, 64000}}) {
-    add(c, [=](Workload& w) { std::tie(w.rows, w.vocab) = size; });
+    add(probs, [=](Workload& w) { std::tie(w.rows, w.vocab) = size; });
   }
-  for (const Int n : {512, 8192}) add(d, [=](Workload& w) { w.rows = n, w.dtype = DType::f32; });
-  add(d, [](Workload& w) { w.overwrite = true; });
-  for (const Int v : {49152, 50257, 50304, 262144}) add(d, [=](Workload& w) { w.vocab = v; });
-  for (const Int v : {50257, 50304}) add(e, [=](Workload& w) { w.vocab = v; });
-  for (const Int n : {2048, 4096, 16384, 81920}) add(e, [=](Workload& w) { w.rows = n; });
-  add(e, [](Workload& w) { w.unit_normal = true; });
-  add(e, [](Workload& w) { w.skipped = 0.5; });
-  add(e, [](Workload& w) { w.rows = 7000, w.vocab = 49152, w.hidden = 576; });
-  add(e, [](Workload& w) { w.rows = 5000, w.vocab = 262144, w.hidden = 5120; });
-  add(f, [](Workload& w) { w.rows = 6000, w.vocab = 151936, w.hidden = 896, w.k = 20; });
-  std::ranges::copy(trainers_calls({Kind::ce_head, e.dtype, 8192, 151936, 896},
-                                   {Kind::jsd_heads, e.dtype, 8192, 151936, 896, 1536}),
+  for (const Int n : {512, 8192})
+    add(logits, [=](Workload& w) { w.rows = n, w.dtype = DType::f32; });
+  add(logits, [](Workload& w) { w.overwrite = true; });
+  for (const Int v : {49152, 50257, 50304, 262144}) add(logits, [=](Workload& w) { w.vocab = v; });
+  for (const Int v : {50257, 50304}) add(head, [=](Workload& w) { w.vocab = v; });
+  for (const Int n : {2048, 4096, 16384, 81920}) add(head, [=](Workload& w) { w.rows = n; });
+  add(head, [](Workload& w) { w.unit_normal = true; });
+  add(head, [](Workload& w) { w.skipped = 0.5; });
+  add(head, [](Workload& w) { w.rows = 7000, w.vocab = 49152, w.hidden = 576; });
+  add(head, [](Workload& w) { w.rows = 5000, w.vocab = 262144, w.hidden = 5120; });
+  add(top_k_head, [](Workload& w) { w.rows = 6000, w.vocab = 151936, w.hidden = 896, w.k = 20; });
+  std::ranges::copy(trainers_calls({Kind::ce_head, head.dtype, 8192, 151936, 896},
+                                   {Kind::jsd_heads, head.dtype, 8192, 151936, 896, 1536}),
                     std::back_inserter(all));
-  add(b, [](Workload& w) {
+  add(jsd, [](Workload& w) {
     w.rows = 8192, w.divergence = Divergence::forward_kl, w.soft_only = true, w.group = "trainer";
   });
   for (const Int n : {1024, 4096, 8192})
-    add(b, [=](Workload& w) { w.rows = n, w.group = "trainer"; });
-  add({Kind::topk_logits, e.dtype, 4096, 32000, 0, 0, 1024},
+    add(jsd, [=](Workload& w) { w.rows = n, w.group = "trainer"; });
+  add({Kind::topk_logits, head.dtype, 4096, 32000, 0, 0, 1024},
       [](Workload& w) { w.group = "trainer"; });
   add(all[1], [](Workload& w) { w.k = 1024, w.group = "trainer"; });
   add(all[6], [](Workload& w) { w.group = "trainer"; });
   for (Int chunk = 64; chunk <= 16384; chunk *= 2) {
-    add(e, [=](Workload& w) { w.rows = 16384, w.chunk_rows = chunk, w.group = "sweep"; });
+    add(head, [=](Workload& w) { w.rows = 16384, w.chunk_rows = chunk, w.group = "sweep"; });
   }
   return all;
 }

@@ -19,7 +19,7 @@ enum class Kind : std::uint8_t {
   select_head
 };
 
-/// In the order of Kind. The flags take a letter from A on for each too.
+/// In the order of Kind.
 inline constexpr std::array kind_names{"topk_logits", "jsd_heads", "probs_logits", "ce_logits",
                                        "ce_head",     "topk_head", "select_head"};
 
