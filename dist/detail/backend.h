@@ -12,8 +12,8 @@ class Backend {
 
   virtual void all_reduce(const Tensor& x) = 0;
   virtual void reduce_scatter(const Tensor& out, const Tensor& in) = 0;
-  /// `own` is this rank's part of `out`.
-  virtual void all_gather(const Tensor& out, const Tensor& own) = 0;
+  /// `part` is this rank's share of `out`.
+  virtual void all_gather(const Tensor& out, const Tensor& part) = 0;
   virtual void broadcast(const Tensor& x, int root) = 0;
 
   /// What has gone wrong in the background, or nothing. Another thread calls this.

@@ -1,6 +1,5 @@
 #pragma once
-// NCCL and Open MPI are loaded at run time, so that fusel builds and starts without them. Each
-// keeps its C interface for as long as the number in its file's name, so no header is needed.
+// NCCL and Open MPI are loaded at run time, so that fusel starts without them.
 
 #include <fusel/tensor/detail/fail.h>
 
@@ -21,7 +20,11 @@ inline void* symbol(const char* name) {
   return found;
 }
 
-/// Calls a C function. The arguments must have the very types of its parameters.
+/// A function of a loaded library, with the type that its header gives it.
+#define FUSEL_LOADED(function) reinterpret_cast<decltype(&(function))>(symbol(#function))
+
+/// Calls a C function that has no header here. The arguments must have the very types of its
+/// parameters.
 template <class Result = int, class... Args>
 Result call(const char* name, Args... args) {
   return reinterpret_cast<Result (*)(Args...)>(symbol(name))(args...);

@@ -3,34 +3,24 @@
 #include <fusel/tensor/backend/cuda/api.h>
 #include <fusel/tensor/factories.h>
 
-#include <array>
 #include <cmath>
 #include <cstdlib>
 
+#if __has_include(<nccl.h>)
+#include <nccl.h>
+#endif
+
 namespace fusel::dist {
+
+#ifdef NCCL_MAJOR
 namespace {
 
-struct UniqueId {
-  std::array<std::int64_t, 16> words;
-};
-
-constexpr int nccl_sum = 0, nccl_in_progress = 7;
-
-/// The values of ncclDataType_t.
-int nccl_type(const Tensor& x) {
-  switch (x.dtype()) {
-    case DType::boolean: return 1;
-    case DType::i32: return 2;
-    case DType::i64: return 4;
-    case DType::f16: return 6;
-    case DType::f32: return 7;
-    case DType::f64: return 8;
-    case DType::bf16: return 9;
-  }
-  fail("NCCL has no type for {}", x.dtype());
+ncclDataType_t nccl_type(const Tensor& x) {
+  constexpr std::array by_dtype{ncclFloat64, ncclFloat32, ncclBfloat16, ncclFloat16,
+                                ncclInt64,   ncclInt32,   ncclUint8};
+  static_assert(by_dtype.size() == dtype_table.size());
+  return by_dtype.at(static_cast<std::size_t>(x.dtype()));
 }
-
-std::size_t nccl_count(const Tensor& x) { return x.numel(); }
 
 class Nccl : public Backend {
  public:
@@ -45,66 +35,67 @@ class Nccl : public Backend {
     // minute.
     const auto tries = static_cast<int>(std::sqrt(20 * timeout_seconds)) + 1;
     setenv("NCCL_SOCKET_RETRY_CNT", std::to_string(tries).c_str(), 0);
-    UniqueId id{};
-    if (!address.empty() || job.rank == 0) checked("ncclGetUniqueId", &id);
+    alignas(std::int64_t) ncclUniqueId id{};
+    if (!address.empty() || job.rank == 0) check(FUSEL_LOADED(ncclGetUniqueId)(&id));
     if (address.empty()) {
       mpi_ = connect_mpi(job);
-      mpi_->broadcast(from_blob(id.words.data(), {std::ssize(id.words)}, DType::i64), 0);
+      mpi_->broadcast(from_blob(&id, {sizeof id / 8}, DType::i64), 0);
     }
-    if (const int status = call("ncclCommInitRank", &communicator_, job.size, id, job.rank)) {
+    if (const auto status =
+            FUSEL_LOADED(ncclCommInitRank)(&communicator_, job.size, id, job.rank)) {
       fail("the ranks could not meet{}: {}; NCCL_COMM_ID=host:port chooses the place",
            address.empty() ? "" : " at " + address, describe(status));
     }
   }
 
   void all_reduce(const Tensor& x) override {
-    queue("ncclAllReduce", x.data_ptr(), x.data_ptr(), nccl_count(x), nccl_type(x), nccl_sum);
+    queue(FUSEL_LOADED(ncclAllReduce), x.data_ptr(), x.data_ptr(), x.numel(), nccl_type(x),
+          ncclSum);
   }
 
   void reduce_scatter(const Tensor& out, const Tensor& in) override {
-    queue("ncclReduceScatter", in.data_ptr(), out.data_ptr(), nccl_count(out), nccl_type(out),
-          nccl_sum);
+    queue(FUSEL_LOADED(ncclReduceScatter), in.data_ptr(), out.data_ptr(), out.numel(),
+          nccl_type(out), ncclSum);
   }
 
-  void all_gather(const Tensor& out, const Tensor& own) override {
-    queue("ncclAllGather", own.data_ptr(), out.data_ptr(), nccl_count(own), nccl_type(out));
+  void all_gather(const Tensor& out, const Tensor& part) override {
+    queue(FUSEL_LOADED(ncclAllGather), part.data_ptr(), out.data_ptr(), part.numel(),
+          nccl_type(out));
   }
 
   void broadcast(const Tensor& x, int root) override {
-    queue("ncclBroadcast", x.data_ptr(), x.data_ptr(), nccl_count(x), nccl_type(x), root);
+    queue(FUSEL_LOADED(ncclBroadcast), x.data_ptr(), x.data_ptr(), x.numel(), nccl_type(x), root);
   }
 
   std::string failure() override {
-    int status = 0;
-    call("ncclCommGetAsyncError", communicator_, &status);
-    return status == 0 || status == nccl_in_progress ? "" : describe(status);
+    ncclResult_t status = ncclSuccess;
+    FUSEL_LOADED(ncclCommGetAsyncError)(communicator_, &status);
+    return status == ncclSuccess || status == ncclInProgress ? "" : describe(status);
   }
 
   void close(bool orderly) override {
     const runtime::DeviceScope scope(device_);  // NCCL would otherwise make a context on GPU 0.
-    call(orderly ? "ncclCommDestroy" : "ncclCommAbort", communicator_);
+    (orderly ? FUSEL_LOADED(ncclCommDestroy) : FUSEL_LOADED(ncclCommAbort))(communicator_);
     if (mpi_) mpi_->close(orderly);
   }
 
  private:
-  std::string describe(int status) const {
-    return fmt::format("NCCL: {}: {}", call<const char*>("ncclGetErrorString", status),
-                       call<const char*>("ncclGetLastError", communicator_));
+  std::string describe(ncclResult_t status) const {
+    return fmt::format("NCCL: {}: {}", FUSEL_LOADED(ncclGetErrorString)(status),
+                       FUSEL_LOADED(ncclGetLastError)(communicator_));
   }
 
-  template <class... Args>
-  void checked(const char* name, Args... args) const {
-    if (const int status = call(name, args...); status != 0) fail("{}: {}", name, describe(status));
+  void check(ncclResult_t status) const {
+    if (status != ncclSuccess) fail("{}", describe(status));
   }
 
-  template <class... Args>
-  void queue(const char* name, Args... args) const {
+  void queue(auto collective, auto... args) const {
     const runtime::DeviceScope scope(device_);
-    checked(name, args..., communicator_, current_stream(device_).handle());
+    check(collective(args..., communicator_, runtime::handle(current_stream(device_))));
   }
 
   Device device_;
-  void* communicator_ = nullptr;
+  ncclComm_t communicator_ = nullptr;
   std::unique_ptr<Backend> mpi_;
 };
 
@@ -113,5 +104,10 @@ class Nccl : public Backend {
 std::unique_ptr<Backend> connect_nccl(const Job& job, Device device, double timeout_seconds) {
   return std::make_unique<Nccl>(job, device, timeout_seconds);
 }
+#else
+std::unique_ptr<Backend> connect_nccl(const Job&, Device, double) {
+  fail("this fusel was built without NCCL's nccl.h; install libnccl-dev and build it afresh");
+}
+#endif
 
 }  // namespace fusel::dist
