@@ -8,10 +8,8 @@
 #include <bit>
 #include <cctype>
 #include <cerrno>
-#include <cstdio>
 #include <cstring>
-#include <filesystem>
-#include <memory>
+#include <fstream>
 #include <stdexcept>
 #include <unordered_map>
 
@@ -25,21 +23,13 @@ constexpr std::size_t most_bytes = std::size_t{256} << 20;
 }
 
 std::string read_bytes(const std::string& path) {
-  const char* too_large = "the file is larger than the limit of 256 MiB";
-  std::error_code unknown;  // a pipe has no size
-  const auto size = std::filesystem::file_size(path, unknown);
-  if (!unknown && size > most_bytes) refuse(path, too_large);
-
-  const auto close = [](std::FILE* file) { std::fclose(file); };
-  const std::unique_ptr<std::FILE, decltype(close)> file(std::fopen(path.c_str(), "rb"));
-  if (!file) refuse(path, std::strerror(errno));
+  std::ifstream file(path, std::ios::binary);
   std::string bytes;
-  std::array<char, 1 << 16> block{};
-  while (std::feof(file.get()) == 0) {
-    bytes.append(block.data(), std::fread(block.data(), 1, block.size(), file.get()));
-    if (std::ferror(file.get()) != 0) refuse(path, std::strerror(errno));
-    if (bytes.size() > most_bytes) refuse(path, too_large);
+  for (std::array<char, 1 << 16> block{}; file; bytes.append(block.data(), file.gcount())) {
+    if (bytes.size() > most_bytes) refuse(path, "the file is larger than the limit of 256 MiB");
+    file.read(block.data(), block.size());
   }
+  if (!file.eof()) refuse(path, std::strerror(errno));
   return bytes;
 }
 
@@ -61,15 +51,10 @@ std::string_view decode(std::string_view bytes, const char* encoding, std::strin
   return {in, left};
 }
 
-/// UTF-16 shows by its mark or, in mostly Latin text, by a zero in every other byte.
+/// UTF-16 starts with its mark, or with an ASCII character, half of which is a zero byte.
 const char* wide_encoding(std::string_view bytes) {
-  if (bytes.starts_with("\xff\xfe")) return "UTF-16LE";
-  if (bytes.starts_with("\xfe\xff")) return "UTF-16BE";
-  std::array<std::size_t, 2> zeros{};
-  for (std::size_t i = 0; i < bytes.size(); ++i) zeros[i % 2] += bytes[i] == 0;
-  if (zeros[1] > bytes.size() / 4 && zeros[0] <= zeros[1] / 16) return "UTF-16LE";
-  if (zeros[0] > bytes.size() / 4 && zeros[1] <= zeros[0] / 16) return "UTF-16BE";
-  return nullptr;
+  if (bytes.starts_with("\xff\xfe") || bytes.find('\0') == 1) return "UTF-16LE";
+  return bytes.starts_with("\xfe\xff") || bytes.starts_with('\0') ? "UTF-16BE" : nullptr;
 }
 
 bool is_binary(std::string_view text) {

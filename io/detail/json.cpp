@@ -16,40 +16,38 @@ int surrogate(std::string_view text) {
   return digit >= 'c' && digit <= 'f' ? 2 : static_cast<int>(digit >= '8' && digit <= 'b');
 }
 
-/// Strict JSON for the parser, whose recursion and memory this bounds first.
-std::string standardize(std::string_view text, bool count_values) {
-  std::string strict;
-  bool quoted = false;
-  int depth = 0;
-  std::size_t values = 0;
-  const auto take = [&](std::size_t size, std::string_view as) {
-    strict += as;
-    text.remove_prefix(std::min(size, text.size()));
+/// Bounds the parser's recursion and memory, for which it has no option. The parser also refuses
+/// three things that Python writes: NaN, Infinity and half a surrogate pair. The result is `text`
+/// itself unless it has one of those, and then a strict copy in `copy`.
+std::string_view strict(std::string_view text, bool count_values, std::string& copy) {
+  std::size_t i = 0, copied = 0, values = 0;
+  const auto replace = [&](std::size_t size, std::string_view with) {
+    copy.append(text, copied, i - copied).append(with);
+    copied = i + size;
+    i = copied - 1;
   };
-  while (!text.empty()) {
-    const char c = text.front();
-    if (quoted && c == '\\') {
-      const int half = surrogate(text);
-      const std::size_t size = half == 0 ? 2 : half == 1 && surrogate(text.substr(6)) == 2 ? 12 : 6;
-      take(size, size == 6 ? "\\ufffd" : text.substr(0, size));
-    } else if (!quoted && text.starts_with("Infinity")) {
-      take(8, "1.00e308");
-    } else if (!quoted && text.starts_with("NaN")) {
-      take(3, "\"NaN\"");
-    } else {
-      if (c == '\0') fail("a zero byte at {}: this is not JSON in UTF-8", strict.size());
-      quoted ^= c == '"';
-      if (!quoted) {
-        depth += static_cast<int>(c == '[' || c == '{') - static_cast<int>(c == ']' || c == '}');
-        values += c == ',' || c == '[' || c == '{';
+  for (int depth = 0, quoted = 0; i < text.size(); ++i) {
+    const std::string_view rest = text.substr(i);
+    const char c = rest.front();
+    if (c == '\0') fail("a zero byte at {}: this is not JSON in UTF-8", i);
+    if (c == '"') quoted ^= 1;
+    if (quoted != 0 && c == '\\') {
+      const int half = surrogate(rest);
+      if (half == 0 || (half == 1 && surrogate(rest.substr(6)) == 2)) {
+        i += half == 0 ? 1 : 11;
+      } else {
+        replace(6, "\\ufffd");
       }
-      if (depth > deepest)
-        fail("the JSON is nested deeper than {} at byte {}", deepest, strict.size());
-      if (count_values && values > most_values) fail("the JSON has over {} values", most_values);
-      take(1, text.substr(0, 1));
     }
+    if (quoted != 0) continue;
+    if (rest.starts_with("Infinity")) replace(8, "1.00e308");
+    if (rest.starts_with("NaN")) replace(3, "\"NaN\"");
+    depth += static_cast<int>(c == '[' || c == '{') - static_cast<int>(c == ']' || c == '}');
+    values += c == ',' || c == '[' || c == '{';
+    if (depth > deepest) fail("the JSON is nested deeper than {} at byte {}", deepest, i);
+    if (count_values && values > most_values) fail("the JSON has over {} values", most_values);
   }
-  return strict;
+  return copied == 0 ? text : copy.append(text, copied);
 }
 
 }  // namespace
@@ -63,7 +61,8 @@ Json parse_object(std::string_view text, const Json::parser_callback_t& callback
   if (text[first] != '{')
     fail("expected a JSON object, but it starts with {}", brief(text.substr(first, 8)));
   try {
-    return Json::parse(standardize(text, !callback), callback);
+    std::string copy;
+    return Json::parse(strict(text, !callback, copy), callback);
   } catch (const Json::exception& error) {
     // Without the exception's name, and without the bytes last read, which may be many.
     std::string_view cause = error.what();
