@@ -13,6 +13,7 @@ from models import chat, read_documents, save_chat_tokenizer, write_lines
 from torch.utils.data import DataLoader
 
 import fusel.torch
+from fusel import _core
 from fusel.hf import CacheWriter, TeacherCache, head, patch
 from fusel.torch import Error, TopK, top_k
 
@@ -109,6 +110,29 @@ def test_only_the_same_teacher_resumes_a_cache(documents):
         cpu_offload(tiny("qwen3"), "cpu"),
     ):
         assert len(CacheWriter("cache", same, tokenizer, resume=True)) == 1
+
+
+def test_a_cache_without_a_hash_of_its_teacher_goes_on(documents):
+    teacher = hf.AutoModelForCausalLM.from_pretrained("teacher")
+    writer = CacheWriter("other", teacher)
+    # Version 0.1 wrote this source.
+    info = _core.CacheInfo(VOCAB, 1.0, "qwen3 'teacher' through fusel.hf", False)
+    writer._writer = _core.CacheWriter("cache", info, 80, {})
+    teach(writer, teacher, documents[:5])
+    del writer
+    tiny("qwen3", seed=1).save_pretrained("retrained")
+    impostor = hf.AutoModelForCausalLM.from_pretrained("retrained")
+    impostor.name_or_path = "teacher"
+    for other in (impostor, tiny("phi")):
+        with pytest.raises(Error, match="another source"):
+            CacheWriter("cache", other, resume=True)
+    rounded = hf.AutoModelForCausalLM.from_pretrained("teacher").bfloat16()
+    assert 0 < len(CacheWriter("cache", rounded, resume=True)) < 5
+    with CacheWriter("cache", teacher, resume=True) as writer:
+        teach(writer, teacher, documents[len(writer) :])
+    assert [x["labels"].tolist() for x in TeacherCache("cache")] == [
+        labels.tolist() for _, labels in documents
+    ]
 
 
 def test_a_cache_keeps_to_its_temperature():

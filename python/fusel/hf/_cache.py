@@ -15,7 +15,7 @@ from torch.utils.data import Dataset
 from fusel import _core
 from fusel.torch import Error, TopK
 
-from ._fingerprint import fingerprint
+from ._fingerprint import fingerprint, wrote_cache
 
 IGNORED = -100
 #: What fills each field where a sequence is shorter than its batch, or the teacher says nothing.
@@ -60,7 +60,8 @@ class CacheWriter:
         resume: bool = False,
         shard_rows: int = 1 << 16,
     ) -> None:
-        if not resume and _core.cache_info(folder) is not None:
+        begun = _core.cache_info(folder)
+        if begun and not resume:
             raise Error(f"{folder}: it holds a cache; pass resume=True, or choose another folder")
         with tempfile.TemporaryDirectory() as scratch:
             for part in (teacher.config, getattr(teacher, "generation_config", None), tokenizer):
@@ -70,6 +71,10 @@ class CacheWriter:
             files = {str(path.relative_to(scratch)): path.read_bytes() for path in saved}
         digest = fingerprint(teacher, tokenizer)
         source = f"{teacher.config.model_type} through fusel.hf, sha256:{digest}"
+        # A cache that version 0.1 began has the teacher's name in place of a hash, and keeps it.
+        named = f"{teacher.config.model_type} {teacher.name_or_path!r} through fusel.hf"
+        if begun and begun.source == named and wrote_cache(teacher, folder, begun.temperature):
+            source = named
         vocab_size = teacher.config.get_text_config().vocab_size
         info = _core.CacheInfo(vocab_size, temperature, source, documents)
         self._writer = _core.CacheWriter(folder, info, shard_rows, files)

@@ -1,9 +1,11 @@
-"""A hash of all that decides what a teacher says, by which a cache knows its own."""
+"""How a cache knows its teacher: by a hash of all that decides what it says, or else by asking."""
 
 import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import nullcontext
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -48,3 +50,23 @@ def fingerprint(teacher: Any, tokenizer: Any) -> str:
     for x in weights(teacher):
         digest.update(x.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()
+
+
+@torch.no_grad()
+def wrote_cache(teacher: Any, folder: str | PathLike[str], temperature: float) -> bool:
+    """Whether the teacher repeats the first log-probabilities in a cache, up to bf16's noise."""
+    from safetensors.torch import load_file
+
+    shard = load_file(Path(folder, "shard-00000.safetensors"))
+    used = (shard["ids"] >= 0) & shard["logprobs"].isfinite()
+    if not used.any():
+        return True
+    rows = used.any(1).nonzero()[:64, 0]
+    after = torch.searchsorted(shard["offsets"], rows[0], right=True)
+    start, end = shard["offsets"][after - 1], shard["offsets"][after]
+    rows = rows[rows < end]
+    tokens = shard["tokens"][None, start : rows[-1] + 1].long().to(teacher.device)
+    logits = teacher(tokens).logits[0, rows - start].float().cpu()
+    ids = shard["ids"][rows].long().clamp(0, logits.shape[1] - 1)
+    error = (logits / temperature).log_softmax(1).gather(1, ids) - shard["logprobs"][rows]
+    return bool(error[used[rows]].abs().mean() * temperature < 0.15)
