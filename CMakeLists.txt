@@ -8,6 +8,7 @@ find_package(Eigen3 REQUIRED NO_MODULE)
 find_package(fmt REQUIRED)
 find_package(nlohmann_json REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
+find_package(MPI QUIET COMPONENTS CXX)  # only its header: the library is loaded at run time
 find_path(FUSEL_XXHASH_DIR xxhash.h REQUIRED DOC "The folder of xxhash.h, from libxxhash-dev")
 
 # A module's own headers are its public interface. Those in its subfolders are private.
@@ -39,7 +40,7 @@ add_library(fusel ${sources})
 add_library(fusel::fusel ALIAS fusel)
 target_compile_features(fusel PUBLIC cxx_std_20)
 target_include_directories(fusel PUBLIC $<BUILD_INTERFACE:${include_dir}>)
-target_include_directories(fusel SYSTEM PRIVATE ${FUSEL_XXHASH_DIR})
+target_include_directories(fusel SYSTEM PRIVATE ${FUSEL_XXHASH_DIR} ${MPI_CXX_INCLUDE_DIRS})
 target_compile_definitions(fusel PRIVATE ${fusel_definitions})
 # Without the first two flags GCC vectorises no loop that has a comparison or a square root.
 target_compile_options(fusel PRIVATE -fno-trapping-math -fno-math-errno -ffp-contract=fast

@@ -30,8 +30,7 @@ endif()
 
 install(EXPORT fusel-targets NAMESPACE fusel:: DESTINATION ${config_dir})
 configure_file(cmake/fusel-config.cmake.in fusel-config.cmake @ONLY)
-# Source written for a release builds with every later one.
-write_basic_package_version_file(fusel-config-version.cmake COMPATIBILITY AnyNewerVersion)
+write_basic_package_version_file(fusel-config-version.cmake COMPATIBILITY SameMajorVersion)
 install(FILES ${PROJECT_BINARY_DIR}/fusel-config.cmake
               ${PROJECT_BINARY_DIR}/fusel-config-version.cmake DESTINATION ${config_dir})
 

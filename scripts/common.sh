@@ -4,6 +4,7 @@
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 preset=${FUSEL_PRESET:-release}
 build_dir=$root/build/$preset
+cache_dir=${XDG_CACHE_HOME:-$HOME/.cache}/fusel
 # shellcheck disable=SC2034  # The scripts that source this file use it.
 mapfile -t modules < <(sed -n 's/^\([a-z]*\):.*/\1/p' "$root/cmake/modules.txt")
 
@@ -39,13 +40,23 @@ install_missing() {
 # Prints the folder of a Python environment that has the requirements in the given file.
 python_environment() {
   local folder
-  folder=$root/build/python-$(basename "$1" .txt)
+  folder=$cache_dir/python-$(basename "$1" .txt)
   install_missing python3-venv
   if ! cmp -s "$1" "$folder/installed"; then
     python3 -m venv "$folder" >&2 && "$folder/bin/pip" install -q -r "$1" >&2 &&
       cp "$1" "$folder/installed" || return 1
   fi
   echo "$folder"
+}
+
+# unless_passed NAME COMMAND... runs a check, unless it has passed before on the same standard input,
+# which is to be everything that it depends on.
+unless_passed() {
+  local record
+  record=$cache_dir/passed/$1-$(sha256sum | cut -c-32)
+  [[ -e $record ]] && echo "$1: skipped, as it has passed on the same files" >&2 && return
+  "${@:2}" </dev/null || return
+  mkdir -p "${record%/*}" && touch "$record"
 }
 
 # If a CUDA build has not found cuDNN or its frontend, this has CMake fetch them.
@@ -59,7 +70,8 @@ fetch_cudnn() {
 build() {
   install_missing g++:bin/g++ cmake:bin/cmake ninja-build:bin/ninja libeigen3-dev:include/eigen3 \
     libfmt-dev:include/fmt nlohmann-json3-dev:include/nlohmann libxxhash-dev:include/xxhash.h \
-    libcli11-dev:include/CLI libgtest-dev:include/gtest libbenchmark-dev:include/benchmark
+    libcli11-dev:include/CLI libgtest-dev:include/gtest libbenchmark-dev:include/benchmark \
+    libopenmpi-dev:bin/mpicxx
   # Unless a preset is named, the programs are to run here, so other GPUs' kernels would be wasted.
   local flags=()
   [[ -n ${FUSEL_PRESET:-} ]] || flags=(-DFUSEL_CUDA_ARCHITECTURES=native)
@@ -76,7 +88,7 @@ install_wheel() {
   local flags=(--no-build-isolation --check-build-dependencies -C build-dir="$build_dir-wheel")
   [[ -n ${FUSEL_PRESET:-} ]] || flags+=(-C cmake.define.FUSEL_CUDA_ARCHITECTURES=native)
   [[ $preset != strict ]] ||
-    flags+=(-C cmake.define.FUSEL_WERROR=ON -C cmake.define.FUSEL_CUDA_ARCHITECTURES='80;90a-real')
+    flags+=(-C cmake.define.FUSEL_WERROR=ON -C cmake.define.FUSEL_CUDA_ARCHITECTURES=90a-real)
   install_missing python3-dev
   python_tools=$(python_environment "$root/tests/python/tests.txt")
   "$python_tools/bin/pip" install -q --no-deps --force-reinstall "${flags[@]}" "$root"

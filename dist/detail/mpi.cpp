@@ -11,8 +11,6 @@
 #define OMPI_SKIP_MPICXX
 #if __has_include(<mpi.h>)
 #include <mpi.h>
-#elif __has_include(<openmpi/mpi.h>)  // as on Debian and Ubuntu
-#include <openmpi/mpi.h>
 #endif
 
 namespace fusel::dist {
@@ -105,7 +103,7 @@ class Mpi : public Backend {
 std::unique_ptr<Backend> connect_mpi(const Job& job) { return std::make_unique<Mpi>(job); }
 #else
 std::unique_ptr<Backend> connect_mpi(const Job& /*job*/) {
-  fail("this fusel was built without Open MPI's mpi.h; install libopenmpi-dev and build it afresh");
+  fail("this fusel was built without Open MPI's mpi.h; install libopenmpi-dev and build again");
 }
 #endif
 
