@@ -4,6 +4,7 @@
 #include <fusel/nn/models/network.h>
 #include <fusel/nn/models/saved_folder.h>
 #include <fusel/ops/arithmetic.h>
+#include <fusel/ops/detail/attention.h>
 #include <fusel/ops/reduce.h>
 #include <fusel/tensor/detail/check.h>
 #include <fusel/tensor/detail/impl.h>
@@ -114,7 +115,7 @@ void Decoder::set_options(const DecoderOptions& options) { network_->options = o
 std::string Decoder::config_json() const { return network_->spec.given.dump(); }
 Int Decoder::vocab_size() const { return network_->spec.vocab_size; }
 Int Decoder::hidden_size() const { return network_->spec.hidden_size; }
-Int Decoder::num_layers() const { return std::ssize(network_->blocks); }
+Int Decoder::num_layers() const { return std::ssize(network_->layers); }
 Int Decoder::max_positions() const { return network_->spec.max_positions; }
 
 Head Decoder::head(const Tensor& tokens) const { return head(tokens, {}); }
@@ -132,15 +133,12 @@ DecoderOutput Decoder::forward(const Tensor& tokens, const ForwardOptions& optio
   require_integer("Decoder", tokens, "tokens");
   if (tokens.dim() != 2) fail("Decoder: tokens must be [batch, time], not {}", tokens.shape());
   require_documents("Decoder", documents, tokens.size(0), tokens.size(1));
-  const Int longest = documents.empty() ? tokens.size(1) : std::ranges::max(documents);
-  if (longest > max_positions()) {
-    fail("Decoder: a sequence has {} tokens, but the model has {} positions", longest,
+  TokenBatch batch = TokenBatch::of_rows(tokens, documents);
+  if (batch.max_len > max_positions()) {
+    fail("Decoder: a sequence has {} tokens, but the model has {} positions", batch.max_len,
          max_positions());
   }
-  std::vector<Segment> segments;
-  segments.reserve(documents.size());
-  for (const Int length : documents) segments.push_back({0, length});
-  return (*network_)(tokens, segments, {}, layers);
+  return (*network_)(std::move(batch), {}, layers);
 }
 
 Tensor Decoder::logits(const Tensor& tokens) const { return fusel::logits(head(tokens)); }

@@ -12,8 +12,6 @@ namespace fusel::nn {
 struct DecoderOptions {
   /// Keeps only each layer's input, and runs the layer again in backward.
   bool recompute = false;
-  /// Without this, a layer is composed of plain ops, which is slower and rounds more often.
-  bool fused = true;
 };
 
 struct ForwardOptions {
@@ -43,8 +41,7 @@ struct GenerateOptions {
 /// families. Parameters have their names in `transformers`. It has no dropout.
 ///
 /// A layer's q, k and v share one tensor, as do its gate and up, so a write to one counts as a
-/// write to all. Module::to() separates them, which costs a copy in each pass: make it where it
-/// will run.
+/// write to all.
 class Decoder : public Module {
  public:
   /// With random weights. A config that cannot be honoured is refused by the field's name.

@@ -2,7 +2,9 @@
 #include <fusel/losses/logits.h>
 #include <fusel/nn/kernels/sample.h>
 #include <fusel/nn/models/network.h>
+#include <fusel/ops/arithmetic.h>
 #include <fusel/ops/detail/raw.h>
+#include <fusel/ops/indexing.h>
 #include <fusel/ops/views.h>
 #include <fusel/tensor/backend/launch.h>
 #include <fusel/tensor/factories.h>
@@ -37,37 +39,34 @@ void check_call(const Sequences& prompts, const GenerateOptions& o, const ModelS
   }
 }
 
-/// What a forward pass is given. Only the last column's logits are wanted.
-struct Input {
-  std::vector<Int> ids;
-  std::vector<Segment> segments;
-};
-
-/// Whole sequences, each after a document of padding. `starts` gets the columns where they begin.
-Input padded_on_the_left(const Sequences& sequences, std::vector<Int>& starts) {
-  const Int time = std::ssize(std::ranges::max(sequences, {}, &std::vector<Int>::size));
-  Input input;
+/// Whole sequences, padded on the right, or with `decodes` only the last token of each.
+TokenBatch batch_of(const Sequences& sequences, bool decodes, Device device) {
+  const Int batch = std::ssize(sequences),
+            max_len = std::ssize(std::ranges::max(sequences, {}, &std::vector<Int>::size)),
+            time = decodes ? 1 : max_len;
+  std::vector<Int> ids, lengths;
   for (const std::vector<Int>& sequence : sequences) {
-    const Int padding = starts.emplace_back(time - std::ssize(sequence));
-    input.ids.insert(input.ids.end(), padding, 0);
-    input.ids.insert(input.ids.end(), sequence.begin(), sequence.end());
-    if (padding > 0) input.segments.push_back({0, padding});
-    input.segments.push_back({0, std::ssize(sequence)});
+    lengths.push_back(std::ssize(sequence));
+    ids.insert(ids.end(), decodes ? sequence.end() - 1 : sequence.begin(), sequence.end());
+    ids.resize(lengths.size() * time);
   }
-  return input;
+  const Tensor seq_lens = from_vector(lengths, {batch, 1}).to(device);
+  return {.ids = from_vector(ids, {batch, time}).to(device),
+          .positions = decodes ? seq_lens - 1 : arange(time, DType::i64, device),
+          .seq_lens = seq_lens,
+          .max_len = max_len,
+          .decodes = decodes};
 }
 
-Input last_tokens(const Sequences& sequences) {
-  Input input;
-  for (const std::vector<Int>& sequence : sequences) {
-    input.ids.push_back(sequence.back());
-    input.segments.push_back({std::ssize(sequence) - 1, 1});
-  }
-  return input;
+/// The [batch, hidden_size] states of the sequences' last tokens.
+Tensor last_states(const Tensor& hidden, const TokenBatch& batch) {
+  if (batch.decodes) return squeeze(hidden, 1);
+  const Tensor last = expand(unsqueeze(batch.seq_lens - 1, 2), hidden.shape().with(1, 1));
+  return squeeze(gather(hidden, 1, last), 1);
 }
 
-std::vector<Int> sample(Head head, const GenerateOptions& o, Int step) {
-  head.hidden = select(head.hidden, 1, -1);
+std::vector<Int> sample(Head head, const TokenBatch& batch, const GenerateOptions& o, Int step) {
+  head.hidden = last_states(head.hidden, batch);
   head.weight = slice(head.weight, 0, 0, o.vocab_size.value_or(INT64_MAX));
   const Tensor logits = packed(fusel::logits(head)), scores = empty_like(logits);
   const Tensor ids = empty({logits.size(0)}, DType::i64, logits.device());
@@ -102,21 +101,13 @@ Sequences Decoder::generate(const Sequences& prompts, const GenerateOptions& opt
   // A row that has finished runs its last token again, and its draws are dropped.
   Sequences sequences = prompts, completions(batch);
   std::vector<bool> running(batch, true);
-  std::vector<KvCache> caches;
+  std::vector<LayerState> states;
   for (Int step = 0; step < steps && std::ranges::count(running, true) > 0; ++step) {
-    std::vector<Int> starts;
-    const Input input =
-        caches.empty() ? padded_on_the_left(sequences, starts) : last_tokens(sequences);
-    const Int time = std::ssize(input.ids) / batch;
-    if (caches.empty()) {
-      const Shape slots{batch, kernels::round_up(time + steps - step, 64)};
-      caches.assign(
-          spec.layers.size(),
-          KvCache(expand(from_vector(starts, {batch, 1}).to(device), slots).contiguous()));
-    }
-    const std::vector<Int> drawn = sample(
-        network(from_vector(input.ids, {batch, time}).to(device), input.segments, caches).head,
-        options, step);
+    const TokenBatch input = batch_of(sequences, !states.empty(), device);
+    const Int capacity = kernels::round_up(input.max_len + steps - step, 64);
+    while (states.size() < network.layers.size())
+      states.push_back(network.layers[states.size()]->mixer().make_state(batch, capacity));
+    const std::vector<Int> drawn = sample(network(input, states).head, input, options, step);
 
     for (Int i = 0; i < batch; ++i) {
       if (!running[i]) continue;
@@ -128,7 +119,7 @@ Sequences Decoder::generate(const Sequences& prompts, const GenerateOptions& opt
       if (!running[i]) continue;
       sequences[i].push_back(drawn[i]);
       // All that is cached was computed with LongRoPE's short frequencies.
-      if (changes_rope(sequences[i])) caches.clear();
+      if (changes_rope(sequences[i])) states.clear();
     }
   }
   return completions;

@@ -12,8 +12,21 @@ namespace {
 template <class Target>
 void convert_all(const std::vector<Tensor>& tensors, Target target) {
   std::vector<Tensor> converted;
-  converted.reserve(tensors.size());
-  for (const Tensor& x : tensors) converted.push_back(x.detach().to(target).detach());
+  std::map<const Storage*, std::size_t> bytes;
+  for (const Tensor& x : tensors) bytes[impl(x).storage.get()] += x.numel() * size_of(x.dtype());
+  // Tensors that fill a storage together, as packed weights do, move with it.
+  std::map<const Storage*, Tensor> wholes;
+  for (const Tensor& x : tensors) {
+    const TensorImpl& own = impl(x);
+    if (bytes[own.storage.get()] != own.storage->bytes) {
+      converted.push_back(x.detach().to(target).detach());
+      continue;
+    }
+    const auto size = static_cast<std::int64_t>(own.storage->bytes / size_of(x.dtype()));
+    Tensor& whole = wholes[own.storage.get()];
+    if (!whole.defined()) whole = alias(x, {size}, {1}, -own.offset).to(target);
+    converted.push_back(alias(whole, own.shape, own.strides, own.offset));
+  }
   for (std::size_t i = 0; i < tensors.size(); ++i) {
     swap_elements(tensors[i], converted[i]);
     tensors[i].set_grad({});

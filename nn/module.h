@@ -51,6 +51,9 @@ class Module {
   void to(DType dtype);
   void to(Device device);
 
+  /// `child` must live as long as this module.
+  void register_module(const std::string& name, Module& child);
+
  protected:
   /// Returns `value` as a leaf that requires a gradient. Registering such a leaf again ties it.
   /// The module cannot see where you keep the result, so change it only through copy_().
@@ -60,8 +63,6 @@ class Module {
   void register_parameter(const std::string& name, Tensor* member);
   /// Returns a tensor that is saved and moved with the module, but not trained. Change it in place.
   Tensor register_buffer(const std::string& name, const Tensor& value);
-  /// `child` must live as long as this module.
-  void register_module(const std::string& name, Module& child);
 
  private:
   void require_new(const std::string& name) const;

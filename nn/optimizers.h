@@ -83,6 +83,9 @@ class Optimizer {
   /// The parameters are distinct contiguous leaves.
   Optimizer(const char* name, const ParamList& parameters, double lr, int moments);
   virtual void update(const Slot& slot) = 0;
+  /// Whether update() treats each element alone. After distribute() it gets flat pieces of the
+  /// parameters, so any other rule is refused there.
+  virtual bool is_elementwise() const { return false; }
   /// Updates all these slots, with their gradients times `factor` if that is defined.
   virtual void update_all(const std::vector<const Slot*>& slots, const Tensor& factor);
 
@@ -118,6 +121,7 @@ class SGD : public Optimizer {
 
  private:
   void update(const Slot& slot) override;
+  bool is_elementwise() const override { return true; }
   SGDOptions options_;
 };
 
@@ -133,6 +137,7 @@ class AdamW : public Optimizer {
  private:
   void update(const Slot& slot) override { update_all({&slot}, {}); }
   void update_all(const std::vector<const Slot*>& slots, const Tensor& factor) override;
+  bool is_elementwise() const override { return true; }
   AdamWOptions options_;
 };
 

@@ -4,20 +4,48 @@
 #include <fusel/ops/detail/raw.h>
 #include <fusel/ops/kernels/activations.h>
 #include <fusel/ops/linear.h>
+#include <fusel/ops/unary.h>
 #include <fusel/tensor/backend/launch.h>
 #include <fusel/tensor/factories.h>
 
 namespace fusel {
 namespace {
 
-Tensor record_swiglu(const Tensor& y, const Tensor& x) {
+using kernels::Fn;
+
+/// Calls f with the activation's function as a template argument.
+template <class F>
+auto with_activation(Activation activation, F f) {
+  switch (activation) {
+    case Activation::gelu: return f.template operator()<Fn::gelu>();
+    case Activation::gelu_tanh: return f.template operator()<Fn::gelu_tanh>();
+    case Activation::relu: return f.template operator()<Fn::relu>();
+    default: return f.template operator()<Fn::silu>();
+  }
+}
+
+Tensor record_glu(const char* op, const Tensor& y, const Tensor& x, Activation activation) {
   const kernels::Grid grid = lane_grid(y, y.dim() - 1);
-  return record("swiglu", y, {.inputs = {x}, .saved = {x}}, [grid](const Backward& pass) {
+  return record(op, y, {.inputs = {x}, .saved = {x}}, [=](const Backward& pass) {
     const Tensor g = packed(pass.grad()), dx = empty_like(pass.saved(0));
-    launch(g.device(), grid,
-           kernels::SwiGluBackward{span(pass.saved(0)), span(g), span(dx), grid.cols});
+    with_activation(activation, [&]<Fn f>() {
+      launch(g.device(), grid,
+             kernels::GluBackward<f>{span(pass.saved(0)), span(g), span(dx), grid.cols});
+    });
     return Grads{dx};
   });
+}
+
+Tensor glu(const char* op, const Tensor& x, Activation activation) {
+  require_floating(op, x);
+  const int last = wrap_dim(op, -1, x);
+  if (x.size(last) % 2 != 0) fail("{}: the last dimension of {} must be even", op, x.shape());
+  const Tensor both = x.contiguous(),
+               y = empty(x.shape().with(last, x.size(last) / 2), x.dtype(), x.device());
+  with_activation(activation, [&]<Fn f>() {
+    launch(x.device(), lane_grid(y, last), kernels::Glu<f>{span(both), span(y), y.size(last)});
+  });
+  return record_glu(op, y, both, activation);
 }
 
 bool suits_epilogue(const Tensor& x, const Tensor& gate, const Tensor& up) {
@@ -33,14 +61,19 @@ bool suits_epilogue(const Tensor& x, const Tensor& gate, const Tensor& up) {
 
 }  // namespace
 
-Tensor swiglu(const Tensor& x) {
-  require_floating("swiglu", x);
-  const int last = wrap_dim("swiglu", -1, x);
-  if (x.size(last) % 2 != 0) fail("swiglu: the last dimension of {} must be even", x.shape());
-  const Tensor both = x.contiguous(),
-               y = empty(x.shape().with(last, x.size(last) / 2), x.dtype(), x.device());
-  launch(x.device(), lane_grid(y, last), kernels::SwiGlu{span(both), span(y), y.size(last)});
-  return record_swiglu(y, both);
+Tensor activate(const Tensor& x, Activation activation) {
+  if (activation == Activation::relu) return relu(x);
+  if (activation == Activation::silu) return silu(x);
+  return gelu(x, activation == Activation::gelu ? Gelu::exact : Gelu::tanh);
+}
+
+Tensor swiglu(const Tensor& x) { return glu("swiglu", x, Activation::silu); }
+
+Tensor linear_glu(const Tensor& x, const std::vector<Tensor>& weights,
+                  const std::vector<Tensor>& biases, Activation activation) {
+  if (activation == Activation::silu && weights.size() == 2 && biases.empty())
+    return linear_swiglu(x, weights[0], weights[1]);
+  return glu("linear_glu", packed_linear(x, weights, biases), activation);
 }
 
 Tensor linear_swiglu(const Tensor& x, const Tensor& gate_weight, const Tensor& up_weight) {
@@ -67,8 +100,9 @@ Tensor linear_swiglu(const Tensor& x, const Tensor& gate_weight, const Tensor& u
                                                       .hidden_size = x.size(-1),
                                                       .size = size});
   }
-  return differentiable ? record_swiglu(y, record_linear(op, both, x, {gate_weight, up_weight}))
-                        : y;
+  if (!differentiable) return y;
+  return record_glu("swiglu", y, record_linear(op, both, x, {gate_weight, up_weight}),
+                    Activation::silu);
 }
 
 }  // namespace fusel

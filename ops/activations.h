@@ -4,6 +4,14 @@
 
 namespace fusel {
 
+enum class Activation : std::uint8_t { gelu, gelu_tanh, relu, silu };
+
+Tensor activate(const Tensor& x, Activation activation);
+
+/// activate(gate) * up, where gate and up are the halves of packed_linear(x, weights, biases).
+Tensor linear_glu(const Tensor& x, const std::vector<Tensor>& weights,
+                  const std::vector<Tensor>& biases, Activation activation);
+
 /// silu(gate) * up, where x is [..., 2 * n] with the gate first, as packed_linear() gives it. The
 /// result is [..., n]. Saves x.
 Tensor swiglu(const Tensor& x);

@@ -43,9 +43,8 @@ AttentionProblem make_problem(const char* op, const Tensor& x, Int heads, Int kv
 
 /// `inputs` are q, k and v, or one tensor that packs them.
 Qkv split(const Tensors& inputs, const AttentionProblem& p) {
-  if (inputs.size() == 3) return {inputs[0], inputs[1], inputs[2]};
-  return {narrow(inputs[0], 2, 0, p.heads), narrow(inputs[0], 2, p.heads, p.kv_heads),
-          narrow(inputs[0], 2, p.heads + p.kv_heads, p.kv_heads)};
+  return inputs.size() == 3 ? Qkv{inputs[0], inputs[1], inputs[2]}
+                            : split_heads(inputs[0], p.kv_heads);
 }
 
 /// On Hopper, cuDNN silently misreads a pointer that is not aligned to 16 bytes.
@@ -110,6 +109,12 @@ Tensor rotate(const Tensor& input, const Tensor& cos, const Tensor& sin, Int hea
 }
 
 }  // namespace
+
+Qkv split_heads(const Tensor& qkv, Int kv_heads) {
+  const Int heads = qkv.size(2) - 2 * kv_heads;
+  return {narrow(qkv, 2, 0, heads), narrow(qkv, 2, heads, kv_heads),
+          narrow(qkv, 2, heads + kv_heads, kv_heads)};
+}
 
 void require_documents(const char* op, const std::vector<Int>& lengths, Int batch, Int time) {
   Int total = 0;

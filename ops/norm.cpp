@@ -28,9 +28,8 @@ void launch_norm(Device device, kernels::Grid grid, const Kernel& kernel) {
 
 Grads normalize_backward(const Backward& pass, kernels::Grid grid, bool centred) {
   const Tensor g = packed(pass.grad()), &x = pass.saved(0);
-  // This many slabs fill a large GPU, and their sums still fit its L2 cache. On the CPU each row is
-  // a slab, which lets older runs resume to the same bits.
-  const std::int64_t most_slabs = x.device().is_cuda() ? 1024 : grid.rows + 1;
+  // This many slabs fill a large GPU, and their sums still fit its L2 cache.
+  constexpr std::int64_t most_slabs = 1024;
   const std::int64_t depth = std::max<std::int64_t>(1, kernels::ceil_div(grid.rows, most_slabs));
   const kernels::Grid slabs{kernels::ceil_div(grid.rows, depth), grid.cols, grid.compute};
   const Tensor sums =

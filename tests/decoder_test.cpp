@@ -67,8 +67,7 @@ TEST_P(Decoder, OptionsChangeNoGradient) {
     const Tensor tokens = labels_for({2, 9}, 11);
     std::vector<std::size_t> saved;
     Tensors expected;
-    for (const nn::DecoderOptions options :
-         {nn::DecoderOptions{.fused = false}, {}, {.recompute = true}}) {
+    for (const nn::DecoderOptions options : {nn::DecoderOptions{}, {.recompute = true}}) {
       model.set_options(options);
       model.zero_grad();
       for (int pass = 0; pass < 2; ++pass) {  // The second pass adds in place.
@@ -80,8 +79,21 @@ TEST_P(Decoder, OptionsChangeNoGradient) {
       for (std::size_t i = 0; const auto& [name, p] : model.named_parameters())
         EXPECT_TRUE(close(p.grad(), values(2 * expected[i++]), 1e-9, 1e-14)) << name;
     }
-    EXPECT_LT(saved[2], saved[1] / 3);
+    EXPECT_LT(saved[1], saved[0] / 3);
   }
+}
+
+TEST_P(Decoder, KeepsItsWeightsPackedWhenItMoves) {
+  nn::Decoder model(llama + "}");
+  const Tensor tokens = labels_for({2, 9}, 11);
+  const Values before = values(model.logits(tokens.to(Device::cpu())));
+  model.to(device);
+  model.to(DType::f64);
+  StateDict state = model.state_dict();
+  const Tensor q = state["model.layers.1.self_attn.q_proj.weight"];
+  EXPECT_EQ(static_cast<double*>(q.data_ptr()) + q.numel(),
+            state["model.layers.1.self_attn.k_proj.weight"].data_ptr());
+  EXPECT_LT(relative_error(model.logits(tokens), before), 1e-5);
 }
 
 TEST_P(Decoder, HoldsEachWeightOnce) {
@@ -144,7 +156,7 @@ TEST(DecoderConfig, WhatCannotBeHonouredIsRefusedByName) {
   }
 }
 
-// Checkpoints of version 1 store the optimizer's state by position.
+// An optimizer that is given parameters() numbers its state in this order.
 TEST(DecoderConfig, ParametersKeepTheirOrder) {
   const auto names = [](const std::string& config) {
     std::string all;

@@ -64,6 +64,21 @@ void add_products(Cases& cases, Int r, Int c) {
                        return times(1) / (1 + std::exp(-times(1))) * times(2);
                      });
                    }});
+  for (const Activation activation : {Activation::gelu, Activation::gelu_tanh, Activation::relu}) {
+    cases.push_back({"linear_glu " + std::to_string(static_cast<int>(activation)),
+                     {{{r, 3}}, {{2 * c, 3}}, {{2 * c}}},
+                     [=](T x) { return linear_glu(x[0], {x[1]}, {x[2]}, activation); },
+                     [=](A x) {
+                       return generate({r, c}, [&](At i) {
+                         const auto half = [&](Int row) {
+                           return dot(x[0].lane({i[0], 0}, 1), x[1].lane({row, 0}, 1)) +
+                                  x[2].data[row];
+                         };
+                         const Tensor gate = from_vector(Values{half(i[1])});
+                         return activate(gate, activation).item<double>() * half(c + i[1]);
+                       });
+                     }});
+  }
   cases.push_back({"packed_linear",
                    {{{r, c}}, {{5, c}}, {{3, c}}, {{5}}, {{3}}},
                    [](T x) { return packed_linear(x[0], {x[1], x[2]}, {x[3], x[4]}); },

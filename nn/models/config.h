@@ -1,12 +1,11 @@
 #pragma once
 
 #include <fusel/io/detail/json.h>
+#include <fusel/ops/activations.h>
 
 #include <optional>
 
 namespace fusel::nn {
-
-enum class Activation : std::uint8_t { gelu, gelu_tanh, relu, silu };
 
 /// The fields of a config.json, or of an object in one, where null is as good as missing. Each
 /// field that is read is written back with the value that it was given or took by default, since

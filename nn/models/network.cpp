@@ -1,15 +1,31 @@
 #include <fusel/autograd/checkpoint.h>
 #include <fusel/nn/models/network.h>
 #include <fusel/ops/arithmetic.h>
-#include <fusel/ops/views.h>
 #include <fusel/tensor/factories.h>
 
 namespace fusel::nn {
 
 using Int = std::int64_t;
 
+TokenBatch TokenBatch::of_rows(const Tensor& ids, const std::vector<Int>& documents) {
+  const Int time = ids.size(1);
+  if (documents.empty()) {
+    return {ids, arange(time, DType::i64, ids.device()), full({1}, time, DType::i64, ids.device()),
+            time};
+  }
+  std::vector<Int> positions, seq_lens;
+  for (const Int length : documents) {
+    for (Int i = 0; i < length; ++i) positions.push_back(i);
+    seq_lens.insert(seq_lens.end(), length, length);
+  }
+  return {ids, from_vector(positions, ids.shape()).to(ids.device()),
+          from_vector(seq_lens, ids.shape()).to(ids.device()), std::ranges::max(documents),
+          documents};
+}
+
 Decoder::Network::Network(Decoder& owner, ModelSpec given, const MakeParameter& make)
     : spec(std::move(given)) {
+  const Loader loader{spec, make, owner};
   const auto table = [&](const std::string& name, Int rows, std::optional<Int> padding_idx = {}) {
     auto made = std::make_unique<Embedding>(
         make(name + ".weight", {rows, spec.hidden_size}, {.deviation = spec.initializer_range}),
@@ -23,52 +39,41 @@ Decoder::Network::Network(Decoder& owner, ModelSpec given, const MakeParameter& 
   if (!names.embed_positions.empty())
     positions = table(base + names.embed_positions, spec.max_positions);
   for (const LayerSpec& layer : spec.layers) {
-    const std::string name = fmt::format("{}{}.{}", base, names.layers, blocks.size());
-    blocks.push_back(std::make_shared<Block>(
-        spec, layer, [&](const std::string& own, const Shape& shape, Init init) {
-          return make(fmt::format("{}.{}", name, own), shape, init);
-        }));
-    owner.register_module(name, *blocks.back());
+    const std::string name = fmt::format("{}{}.{}", base, names.layers, layers.size());
+    owner.register_module(name, *layers.emplace_back(std::make_shared<Layer>(loader, name, layer)));
   }
   final_norm =
-      std::make_unique<Norm>(spec.final_norm, spec.hidden_size, base + names.final_norm, make);
-  owner.register_module(base + names.final_norm, final_norm->module());
+      std::make_unique<Norm>(loader, base + names.final_norm, spec.final_norm, spec.hidden_size);
   if (!spec.tied) output = table(head_name, spec.vocab_size);
 }
 
-DecoderOutput Decoder::Network::operator()(const Tensor& ids, const std::vector<Segment>& segments,
-                                           std::span<KvCache> caches,
-                                           const std::vector<Int>& layers) const {
-  Tensor x = (*tokens)(ids);
+DecoderOutput Decoder::Network::operator()(TokenBatch batch, std::span<const LayerState> states,
+                                           const std::vector<Int>& wanted) const {
+  Tensor x = (*tokens)(batch.ids);
   if (spec.embedding_scale != 1) x = x * spec.embedding_scale;
-  if (positions) {
-    x = x + (segments.empty()
-                 ? narrow(positions->weight, 0, 0, ids.size(1))
-                 : (*positions)(from_vector(positions_of(segments), ids.shape()).to(ids.device())));
-  }
-  const auto pass = std::make_shared<Pass>(Pass{.fused = options.fused});
-  for (const Segment& segment : segments) pass->documents.push_back(segment.count);
+  if (positions) x = x + (*positions)(batch.positions);
   for (const LayerSpec& layer : spec.layers) {
-    if (const Rope* rope = layer.attention.rope.get();
-        rope != nullptr && !pass->rope.contains(rope))
-      pass->rope[rope] = rope->tables(ids, segments);
+    const Rope* rope = layer.attention.rope.get();
+    if (rope != nullptr && !batch.rope.contains(rope))
+      batch.rope[rope] = rope->tables(batch.positions, batch.seq_lens, batch.max_len);
   }
-  std::vector<Tensor> states(layers.size());
-  for (Int i = 0; i < std::ssize(blocks); ++i) {
-    KvCache* cache = caches.empty() ? nullptr : &caches[i];
-    const auto run = [block = blocks[i], pass, cache](const std::vector<Tensor>& in) {
-      return (*block)(in[0], *pass, cache);
+  const auto shared = std::make_shared<const TokenBatch>(std::move(batch));
+  std::vector<Tensor> outputs(wanted.size());
+  for (Int i = 0; i < std::ssize(layers); ++i) {
+    const LayerState* state = states.empty() ? nullptr : &states[i];
+    const auto run = [layer = layers[i], shared, state](const std::vector<Tensor>& in) {
+      return (*layer)(in[0], *shared, state);
     };
-    x = options.recompute && cache == nullptr ? checkpoint(run, {x}) : run({x});
-    for (std::size_t j = 0; j < layers.size(); ++j) {
-      if (layers[j] == i) states[j] = x;
+    x = options.recompute && state == nullptr ? checkpoint(run, {x}) : run({x});
+    for (std::size_t j = 0; j < wanted.size(); ++j) {
+      if (wanted[j] == i) outputs[j] = x;
     }
   }
   const Head head{.hidden = (*final_norm)(x),
                   .weight = (output ? output : tokens)->weight,
                   .scale = spec.logit_scale,
                   .softcap = spec.softcap};
-  return {head, states};
+  return {head, outputs};
 }
 
 }  // namespace fusel::nn

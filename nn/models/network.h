@@ -1,7 +1,7 @@
 #pragma once
 
 #include <fusel/nn/decoder.h>
-#include <fusel/nn/models/block.h>
+#include <fusel/nn/models/layers/layer.h>
 
 #include <span>
 
@@ -13,18 +13,16 @@ inline const std::string head_name = "lm_head";
 struct Decoder::Network {
   Network(Decoder& owner, ModelSpec given, const MakeParameter& make);
 
-  /// `segments` fill the rows of `ids`. Without any, each row is one sequence from its start. There
-  /// is a cache for each layer, or none at all.
-  DecoderOutput operator()(const Tensor& ids, const std::vector<Segment>& segments,
-                           std::span<KvCache> caches,
-                           const std::vector<std::int64_t>& layers = {}) const;
+  /// There is a state for each layer, or none at all. `wanted` are the layers whose outputs are.
+  DecoderOutput operator()(TokenBatch batch, std::span<const LayerState> states = {},
+                           const std::vector<std::int64_t>& wanted = {}) const;
 
   ModelSpec spec;
   DecoderOptions options;
   Tokenizer tokenizer;
   bool tokenizer_was_set = false;
   std::unique_ptr<Embedding> tokens, positions, output;
-  std::vector<std::shared_ptr<Block>> blocks;  // A checkpoint may outlive the model.
+  std::vector<std::shared_ptr<Layer>> layers;  // A checkpoint may outlive the model.
   std::unique_ptr<Norm> final_norm;
 };
 

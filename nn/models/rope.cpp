@@ -1,4 +1,5 @@
 #include <fusel/nn/models/rope.h>
+#include <fusel/ops/arithmetic.h>
 #include <fusel/ops/indexing.h>
 #include <fusel/ops/unary.h>
 #include <fusel/ops/views.h>
@@ -11,14 +12,6 @@
 namespace fusel::nn {
 
 using Int = std::int64_t;
-
-std::vector<Int> positions_of(const std::vector<Segment>& segments) {
-  std::vector<Int> positions;
-  for (const auto [first, count] : segments) {
-    for (Int i = 0; i < count; ++i) positions.push_back(first + i);
-  }
-  return positions;
-}
 
 Tensor Rope::table_for(Int length, Device device) const {
   const std::scoped_lock lock(mutex_);
@@ -41,40 +34,19 @@ Tensor Rope::table_for(Int length, Device device) const {
   return table_ = copy_of(from_vector(values, shape), DType::f32, device);
 }
 
-Rope::Tables Rope::dynamic_tables(const std::vector<Segment>& segments, const Shape& rows,
-                                  Device device) const {
-  std::vector<float> angles;
-  for (const auto [first, count] : segments) {
-    const std::vector<float> inv_freq = frequencies_.inv_freq_at(first + count);
-    for (Int t = first; t < first + count; ++t) {
-      for (const float frequency : inv_freq) angles.push_back(static_cast<float>(t) * frequency);
-    }
+Rope::Tables Rope::tables(const Tensor& positions, const Tensor& seq_lens, Int max_len) const {
+  const bool has_long = max_len > frequencies_.longest_short;
+  if (has_long && frequencies_.inv_freq_at) {
+    const Tensor angles =
+        unsqueeze(positions, -1).to(DType::f32) * frequencies_.inv_freq_at(seq_lens);
+    return {cos(angles), sin(angles)};
   }
-  const Tensor all =
-      from_vector(angles, rows.appending(std::ssize(frequencies_.inv_freq))).to(device);
-  return {cos(all), sin(all)};
-}
-
-Rope::Tables Rope::tables(const Tensor& tokens, const std::vector<Segment>& segments) const {
-  Int longest = segments.empty() ? tokens.size(1) : 0;
-  for (const auto [first, count] : segments) longest = std::max(longest, first + count);
-  if (frequencies_.inv_freq_at && longest > frequencies_.longest_short) {
-    return segments.empty() ? dynamic_tables({{0, longest}}, {longest}, tokens.device())
-                            : dynamic_tables(segments, tokens.shape(), tokens.device());
-  }
-  const Tensor table = table_for(longest, tokens.device());
-  const auto first_row = [&](Int length) {
-    return length > frequencies_.longest_short ? table.size(2) : 0;
-  };
-  const Tensor cos = flatten(select(table, 0, 0), 0, 1), sin = flatten(select(table, 0, 1), 0, 1);
-  if (segments.empty()) {
-    return {narrow(cos, 0, first_row(longest), longest),
-            narrow(sin, 0, first_row(longest), longest)};
-  }
-  std::vector<Segment> rows = segments;
-  for (auto& [first, count] : rows) first += first_row(first + count);
-  const Tensor index = from_vector(positions_of(rows), tokens.shape()).to(tokens.device());
-  return {embedding(cos, index), embedding(sin, index)};
+  const Tensor table = table_for(max_len, positions.device());
+  const Tensor rows =
+      has_long ? where(seq_lens > frequencies_.longest_short, positions + table.size(2), positions)
+               : positions;
+  const auto look_up = [&](int i) { return embedding(flatten(select(table, 0, i), 0, 1), rows); };
+  return {look_up(0), look_up(1)};
 }
 
 }  // namespace fusel::nn

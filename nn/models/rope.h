@@ -8,15 +8,6 @@
 
 namespace fusel::nn {
 
-/// Consecutive tokens of one sequence, at its positions [first, first + count). They are the last
-/// that it has so far.
-struct Segment {
-  std::int64_t first, count;
-};
-
-/// The position of each token of these segments.
-std::vector<std::int64_t> positions_of(const std::vector<Segment>& segments);
-
 /// Pair i of a head at position t turns by the angle t · inv_freq[i], and grows by `magnitude`.
 struct RopeFrequencies {
   std::vector<float> inv_freq{};
@@ -24,8 +15,8 @@ struct RopeFrequencies {
   /// LongRoPE has other frequencies for every token of a sequence that is longer than this.
   std::int64_t longest_short = INT64_MAX;
   std::vector<float> long_inv_freq{};
-  /// Dynamic scaling has others for each length past that, which this gives.
-  std::function<std::vector<float>(std::int64_t length)> inv_freq_at{};
+  /// Dynamic scaling has others for each length past that, which this gives as [..., pairs].
+  std::function<Tensor(const Tensor& seq_lens)> inv_freq_at{};
   /// The longest sequence that the scaling is meant for, or 0 if it does not say.
   std::int64_t max_positions = 0;
 };
@@ -51,8 +42,8 @@ class Rope {
 
   explicit Rope(RopeFrequencies frequencies) : frequencies_(std::move(frequencies)) {}
 
-  /// For tokens of [batch, time] that these segments fill. Without any, each row is one sequence.
-  Tables tables(const Tensor& tokens, const std::vector<Segment>& segments) const;
+  /// The arguments are a TokenBatch's.
+  Tables tables(const Tensor& positions, const Tensor& seq_lens, std::int64_t max_len) const;
 
   /// Whether a sequence that has just grown to this length turns its earlier tokens otherwise.
   /// Under dynamic scaling, cached keys stay as they are, as in `transformers`.
@@ -64,9 +55,6 @@ class Rope {
 
  private:
   Tensor table_for(std::int64_t length, Device device) const;
-  /// The tables of dynamic scaling, which serve only one call. `rows` is their leading shape.
-  Tables dynamic_tables(const std::vector<Segment>& segments, const Shape& rows,
-                        Device device) const;
 
   RopeFrequencies frequencies_;
   mutable std::mutex mutex_;

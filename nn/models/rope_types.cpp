@@ -2,6 +2,9 @@
 
 #include <fusel/io/detail/file.h>
 #include <fusel/nn/models/rope.h>
+#include <fusel/ops/arithmetic.h>
+#include <fusel/ops/views.h>
+#include <fusel/tensor/factories.h>
 
 #include <algorithm>
 #include <cmath>
@@ -36,11 +39,11 @@ void scale_dynamic(RopeFrequencies& found, Config& rope, Int context) {
   const Int dims = 2 * std::ssize(found.inv_freq);
   found.longest_short = context;
   found.max_positions = most_positions;
-  found.inv_freq_at = [=](Int length) {
-    const double excess =
-        static_cast<double>(std::max<Int>(length - context, 0)) / static_cast<double>(context);
+  found.inv_freq_at = [=](const Tensor& seq_lens) {
+    const Tensor excess = maximum(seq_lens - context, 0).to(DType::f64) / context;
     const double power = static_cast<double>(dims) / static_cast<double>(dims - 2);
-    return plain_frequencies(theta * std::pow(1 + factor * excess, power), dims);
+    const Tensor thetas = unsqueeze(theta * pow(1 + factor * excess, power), -1).to(DType::f32);
+    return 1 / pow(thetas, 2 * arange(dims / 2, DType::f32, seq_lens.device()) / dims);
   };
 }
 

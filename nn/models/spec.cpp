@@ -2,17 +2,9 @@
 
 #include <fmt/ranges.h>
 
-#include <map>
-
 namespace fusel::nn {
 
 ModelSpec read_spec(std::string_view config_json) {
-  static const std::map<std::string, ModelSpec (*)(Config&)> families{
-      {"gemma3_text", gemma3_spec}, {"gpt2", gpt2_spec},       {"granite", granite_spec},
-      {"llama", llama_spec},        {"mistral", mistral_spec}, {"olmo2", olmo2_spec},
-      {"phi3", phi3_spec},          {"qwen2", qwen2_spec},     {"qwen3", qwen3_spec},
-      {"smollm3", smollm3_spec}};
-
   const Json given = parse_object(config_json);
   Config config(given);
   const auto family = families.find(config["model_type"].is_string() ? config["model_type"] : "");

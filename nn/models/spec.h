@@ -1,5 +1,6 @@
 #pragma once
-// A model family is data: a function from config.json to this description, which one Block runs.
+// A model family is data: a function from config.json to this description, from which its layers
+// are built.
 
 #include <fusel/io/safetensors.h>
 #include <fusel/nn/models/config.h>
@@ -49,11 +50,10 @@ struct WeightNames {
   std::string attention_norm = "input_layernorm", mlp_norm = "post_attention_layernorm";
   std::string attention_output_norm{}, mlp_output_norm{};
   std::string q_norm = "self_attn.q_norm", k_norm = "self_attn.k_norm";
-  std::string qkv{};  // If it is set, one weight holds the next three.
-  std::string q = "self_attn.q_proj", k = "self_attn.k_proj", v = "self_attn.v_proj";
-  std::string output = "self_attn.o_proj";
-  std::string gate_up{};  // If it is set, one weight holds the next two.
-  std::string gate = "mlp.gate_proj", up = "mlp.up_proj", down = "mlp.down_proj";
+  // Each of these two lists has a single name if one weight holds all its projections.
+  std::vector<std::string> qkv{"self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"};
+  std::vector<std::string> gate_up{"mlp.gate_proj", "mlp.up_proj"};
+  std::string output = "self_attn.o_proj", down = "mlp.down_proj";
   bool transposed = false;  // Whether the layers' weights are stored as [in, out].
 };
 

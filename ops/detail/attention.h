@@ -3,6 +3,8 @@
 
 #include <fusel/tensor/tensor.h>
 
+#include <optional>
+
 namespace fusel {
 
 /// A call, once it is checked.
@@ -23,16 +25,25 @@ void require_documents(const char* op, const std::vector<std::int64_t>& lengths,
 Tensor tiled_attention(const Tensor& q, const Tensor& k, const Tensor& v,
                        const AttentionProblem& problem);
 
-/// One query for each row, [batch, 1, heads, head_dim], attends to the slots of a KV cache from
-/// `starts` to `slot`. The keys and values are [batch, kv_heads, capacity, head_dim], and must be
-/// finite in the other slots too. `starts` is [batch, capacity]. Autograd does not see it.
-Tensor decode_attention(const Tensor& q, const Tensor& keys, const Tensor& values,
-                        const Tensor& starts, std::int64_t slot, double scale, std::int64_t window);
-
 /// Views whose heads are contiguous, and whose tokens are evenly spaced through the whole batch.
 struct Qkv {
   Tensor q, k, v;
 };
+
+/// The parts of a packed projection, [batch, time, heads + 2 · kv_heads, head_dim].
+Qkv split_heads(const Tensor& qkv, std::int64_t kv_heads);
+
+// A KV cache has `keys` and `values` of [batch, kv_heads, capacity, head_dim], where the capacity
+// is a multiple of 64. They must be finite in the unused places too. Autograd sees neither op.
+
+/// Stores each token's key and value at its position. `positions` is [batch, time] or [time].
+void append_to_cache(const Tensor& keys, const Tensor& values, const Qkv& qkv,
+                     const Tensor& positions);
+/// One query for each row, [batch, 1, heads, head_dim], attends to the cache up to that row's
+/// position. All positions are below `max_len`.
+Tensor decode_attention(const Tensor& q, const Tensor& keys, const Tensor& values,
+                        const Tensor& positions, std::int64_t max_len, std::optional<double> scale,
+                        std::optional<std::int64_t> window);
 
 /// cuDNN's plans for one call. Autograd does not see it.
 class FlashAttention {

@@ -109,31 +109,4 @@ Tensor tiled_attention(const Tensor& q, const Tensor& k, const Tensor& v,
                  q.shape());
 }
 
-Tensor decode_attention(const Tensor& q, const Tensor& keys, const Tensor& values,
-                        const Tensor& starts, std::int64_t slot, double scale,
-                        std::int64_t window) {
-  const std::int64_t kv_heads = keys.size(1), group = q.size(2) / kv_heads;
-  // A multiple of 64 slots keeps the GEMMs aligned, and their shapes few.
-  const auto filled = [&](const Tensor& x) {
-    return slice(flatten(x, 0, 1), 1, 0, kernels::round_up(slot + 1, 64));
-  };
-  const Tensor queries = view(packed(q), {q.size(0) * kv_heads, group, q.size(3)}),
-               k = filled(keys);
-  const Tensor s = empty({k.size(0), group, k.size(1)}, compute_dtype(q.dtype()), q.device());
-  const Tensor p = empty(s.shape(), q.dtype(), q.device()), y = empty_like(queries);
-  gemm_into(s, queries, transposed_each(k), scale);
-  launch(p.device(), lane_grid(p, 2),
-         kernels::CausalSoftmax{.in = span(s),
-                                .out = span(p),
-                                .document_starts = span(starts),
-                                .queries = group,
-                                .first = slot,
-                                .group = group,
-                                .kv_heads = kv_heads,
-                                .time = starts.size(1),
-                                .window = window});
-  gemm_into(y, p, filled(values));
-  return view(y, q.shape());
-}
-
 }  // namespace fusel

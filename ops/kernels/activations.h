@@ -6,21 +6,22 @@
 
 namespace fusel::kernels {
 
-/// y = a σ(a) · b, from [rows, 2 · size] with the gate a first and then b, to [rows, size].
-struct SwiGlu {
+/// y = f(a) · b, from [rows, 2 · size] with the gate a first and then b, to [rows, size].
+template <Fn f>
+struct Glu {
   Span in, out;
   Index size;
 
   template <class T, int Width>
   FUSEL_HD void tile(Tile<T, Width> tile) const {
     const Span gate = in.at(tile.row * 2 * size);
-    tile.map(
-        out.at(tile.row * size), [](T a, T b) { return a * sigmoid(a) * b; }, gate, gate.at(size));
+    tile.map(out.at(tile.row * size), [](T a, T b) { return call<f>(a) * b; }, gate, gate.at(size));
   }
 };
 
-/// da = g b σ(a) (1 + a (1 - σ(a))),   db = g a σ(a)
-struct SwiGluBackward {
+/// da = g b f'(a),   db = g f(a)
+template <Fn f>
+struct GluBackward {
   Span in, upstream, dx;
   Index size;
 
@@ -30,8 +31,8 @@ struct SwiGluBackward {
     auto a = tile.load(in.at(gate)), b = tile.load(in.at(gate + size));
     const auto g = tile.load(upstream.at(tile.row * size));
     tile.each([&](int k) {
-      const T s = sigmoid(a[k]), da = g[k] * b[k] * s * (1 + a[k] * (1 - s));
-      b[k] = g[k] * a[k] * s;
+      const T da = call<derivative_of(f)>(g[k] * b[k], a[k]);
+      b[k] = g[k] * call<f>(a[k]);
       a[k] = da;
     });
     tile.store(dx.at(gate), a);
@@ -39,7 +40,7 @@ struct SwiGluBackward {
   }
 };
 
-/// SwiGlu of both = x · [gate; up]ᵀ in one GEMM, for Hopper. All are contiguous bf16, and their
+/// SwiGLU of both = x · [gate; up]ᵀ in one GEMM, for Hopper. All are contiguous bf16, and their
 /// rows are aligned to 16 bytes.
 struct SwiGluGemm {
   Span x, gate, up;

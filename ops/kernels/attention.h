@@ -8,14 +8,17 @@ namespace fusel::kernels {
 /// and 0 elsewhere. A query at position t sees max(t - window + 1, its document's start) to t.
 struct CausalSoftmax {
   Span in, out;
-  Span document_starts;  // It is [batch, time], or null.
+  Span document_starts{};  // [batch, time], or null
+  Span positions{};        // [batch], or null
   Index queries;
-  Index first, group;  // Query i is at position first + i / group.
-  Index kv_heads, time, window;
+  Index first = 0, group;  // Query i is at position first + i / group, past its row's position.
+  Index kv_heads, time = 0, window;
 
   template <class R, class T = typename R::Value>
   FUSEL_HD void row(R row) const {
-    const Index t = first + row.index % queries / group, batch = row.index / queries / kv_heads;
+    const Index batch = row.index / queries / kv_heads;
+    const Index t =
+        (positions ? positions.get<Index>(batch) : 0) + first + row.index % queries / group;
     const Index start = document_starts ? document_starts.get<Index>(batch * time + t) : 0;
     const Index begin = larger(start, t - window + 1);
     const Span x = in.at(row.index * row.cols);
@@ -27,6 +30,27 @@ struct CausalSoftmax {
         out.at(row.index * row.cols),
         [=](T v, Index key) { return key >= begin && key <= t ? fast_exp(v - max) * inverse : 0; },
         x, ColumnNumbers{});
+  }
+};
+
+/// to[b, h, position of (b, t)] = from[b, t, h], for the keys and the values. The grid has a row
+/// for each head of each token, and a column for each of its elements.
+struct AppendToCache {
+  std::array<Span, 2> from;  // [batch, time, kv_heads, head_dim]
+  std::array<Span, 2> to;    // [batch, kv_heads, capacity, head_dim]
+  std::array<Index, 2> token_strides;
+  Span positions;  // They repeat after `position_count` tokens.
+  Index position_count, time, kv_heads, capacity, head_dim;
+
+  template <class T, int Width>
+  FUSEL_HD void tile(Tile<T, Width> tile) const {
+    const Index token = tile.row / kv_heads, head = tile.row % kv_heads;
+    const Index place =
+        (token / time * kv_heads + head) * capacity + positions.get<Index>(token % position_count);
+    for (int i = 0; i < 2; ++i) {
+      tile.store(to[i].at(place * head_dim),
+                 tile.load(from[i].at(token * token_strides[i] + head * head_dim)));
+    }
   }
 };
 

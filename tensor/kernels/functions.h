@@ -134,4 +134,17 @@ FUSEL_HD void with_function(Fn fn, Parameters parameters, Apply apply) {
   }
 }
 
+/// An activation's derivative is the next in the list.
+FUSEL_HD constexpr Fn derivative_of(Fn fn) { return Fn(static_cast<int>(fn) + 1); }
+
+/// One function that is known at compile time, for use inside another kernel.
+template <Fn fn, class T, class... More>
+FUSEL_HD T call(T x, More... more) {
+  T y{};
+  with_function<T>(fn, {}, [&]<class F>(F f) {
+    if constexpr (std::is_invocable_v<F, T, More...>) y = f(x, more...);
+  });
+  return y;
+}
+
 }  // namespace fusel::kernels

@@ -9,8 +9,17 @@
 
 namespace fusel::kernels {
 
+template void launch_on_gpu(Stream, Grid, const AppendToCache&);
 template void launch_on_gpu(Stream, Grid, const Argmax&);
 template void launch_on_gpu(Stream, Grid, const CausalSoftmax&);
+template void launch_on_gpu(Stream, Grid, const Glu<Fn::gelu>&);
+template void launch_on_gpu(Stream, Grid, const Glu<Fn::gelu_tanh>&);
+template void launch_on_gpu(Stream, Grid, const Glu<Fn::relu>&);
+template void launch_on_gpu(Stream, Grid, const Glu<Fn::silu>&);
+template void launch_on_gpu(Stream, Grid, const GluBackward<Fn::gelu>&);
+template void launch_on_gpu(Stream, Grid, const GluBackward<Fn::gelu_tanh>&);
+template void launch_on_gpu(Stream, Grid, const GluBackward<Fn::relu>&);
+template void launch_on_gpu(Stream, Grid, const GluBackward<Fn::silu>&);
 template void launch_on_gpu(Stream, Grid, const Indexed&);
 template void launch_on_gpu(Stream, Grid, const LookUp&);
 template void launch_on_gpu(Stream, Grid, const Norm&);
@@ -22,7 +31,5 @@ template void launch_on_gpu(Stream, Grid, const SoftmaxBackward&);
 template void launch_on_gpu(Stream, Grid, const SumLanes&);
 template void launch_on_gpu(Stream, Grid, const SumRuns&);
 template void launch_on_gpu(Stream, Grid, const SumSlabs&);
-template void launch_on_gpu(Stream, Grid, const SwiGlu&);
-template void launch_on_gpu(Stream, Grid, const SwiGluBackward&);
 
 }  // namespace fusel::kernels

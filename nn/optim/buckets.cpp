@@ -1,5 +1,5 @@
 #include <fusel/autograd/detail/leaf.h>
-#include <fusel/nn/detail/buckets.h>
+#include <fusel/nn/optim/buckets.h>
 #include <fusel/tensor/backend/portable.h>
 #include <fusel/tensor/detail/fail.h>
 #include <fusel/tensor/detail/impl.h>

@@ -42,9 +42,9 @@ ModelSpec gpt2_spec(Config& config) {
                         .embed_positions = "wpe",
                         .attention_norm = "ln_1",
                         .mlp_norm = "ln_2",
-                        .qkv = "attn.c_attn",
+                        .qkv = {"attn.c_attn"},
+                        .gate_up = {"mlp.c_fc"},
                         .output = "attn.c_proj",
-                        .up = "mlp.c_fc",
                         .down = "mlp.c_proj",
                         .transposed = true}};
   config.set("n_ctx", spec.max_positions);  // llama.cpp and mlx-lm read this older name.

@@ -15,8 +15,8 @@ ModelSpec phi3_spec(Config& config) {
   ModelSpec spec = llama_like_spec(config);
   spec.architecture = "Phi3ForCausalLM";
   spec.tokenizer_class = "LlamaTokenizer";
-  spec.names.qkv = "self_attn.qkv_proj";
-  spec.names.gate_up = "mlp.gate_up_proj";
+  spec.names.qkv = {"self_attn.qkv_proj"};
+  spec.names.gate_up = {"mlp.gate_up_proj"};
   add_uniform_window(spec, config, true);
 
   const char *key = rope_key(config), *share_key = "partial_rotary_factor";

@@ -1,8 +1,8 @@
 // The members of Optimizer that only data parallelism uses. The update rules know nothing of it, as
 // a shard is a slot whose parameter is a piece of a real one.
 
-#include <fusel/nn/detail/buckets.h>
 #include <fusel/nn/detail/state.h>
+#include <fusel/nn/optim/buckets.h>
 #include <fusel/nn/optimizers.h>
 #include <fusel/tensor/factories.h>
 
@@ -22,6 +22,8 @@ bool has_master(const Tensor& parameter) { return size_of(parameter.dtype()) == 
 
 void Optimizer::distribute(const dist::Communicator& world, std::int64_t bucket_size) {
   if (world.size() == 1) return;
+  if (!is_elementwise())
+    fail("{}: distribute() would cut the parameters, but this rule is not elementwise", name_);
   if (buckets_ || std::ranges::any_of(slots_, [](const Slot& slot) { return slot.steps > 0; }))
     fail("{}: call distribute() once, before the first step() or load_state_dict()", name_);
   std::vector<Tensor> parameters;

@@ -1,0 +1,60 @@
+#pragma once
+// A decoder's layer is a mixer, which lets tokens see earlier ones, and then a feed-forward, which
+// works on each token alone. Their inputs and results are [batch, time, hidden_size].
+
+#include <fusel/nn/models/layers/weights.h>
+#include <fusel/nn/models/token_batch.h>
+
+namespace fusel::nn {
+
+/// What a mixer keeps of each sequence during generation, such as keys and values.
+using LayerState = std::vector<Tensor>;
+
+/// The stream that half a layer adds its update to.
+struct Residual {
+  /// stream + scale · norm(output(x)), in the GEMM's epilogue if there is no norm or scale.
+  Tensor add(const Projection& output, const Tensor& x) const;
+
+  const Tensor& stream;
+  const Norm& norm;
+  double scale;
+};
+
+struct Mixer {
+  virtual ~Mixer() = default;
+  /// An empty state for this many sequences of up to `capacity` tokens.
+  virtual LayerState make_state(std::int64_t sequences, std::int64_t capacity) const = 0;
+  /// `state` is null unless the model is generating. Otherwise the batch's tokens are added to it.
+  virtual Tensor forward(const Tensor& x, const Residual& residual, const TokenBatch& batch,
+                         const LayerState* state) const = 0;
+};
+
+struct FeedForward {
+  virtual ~FeedForward() = default;
+  virtual Tensor forward(const Tensor& x, const Residual& residual) const = 0;
+};
+
+// There is one for each kind of spec, in the file of that kind.
+std::unique_ptr<Mixer> make_mixer(const Loader& loader, const AttentionSpec& spec, NormSpec norm);
+std::unique_ptr<FeedForward> make_feed_forward(const Loader& loader, const MlpSpec& spec);
+
+class Layer : public Module {
+ public:
+  Layer(const Loader& of_model, const std::string& name, const LayerSpec& spec)
+      : Layer({of_model.model, of_model.make, *this, name + "."}, spec) {}
+
+  const Mixer& mixer() const { return *mixer_; }
+  Tensor operator()(const Tensor& x, const TokenBatch& batch, const LayerState* state) const;
+
+ private:
+  Layer(const Loader& loader, const LayerSpec& spec);
+
+  Norm mixer_norm_;
+  std::unique_ptr<Mixer> mixer_;
+  Norm mixer_output_norm_, feed_forward_norm_;
+  std::unique_ptr<FeedForward> feed_forward_;
+  Norm feed_forward_output_norm_;
+  double residual_scale_;
+};
+
+}  // namespace fusel::nn

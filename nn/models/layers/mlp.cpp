@@ -1,0 +1,33 @@
+#include <fusel/nn/models/layers/layer.h>
+
+namespace fusel::nn {
+namespace {
+
+/// down(activation(gate(x)) · up(x)), or down(activation(up(x))) without a gate.
+class Mlp : public FeedForward {
+ public:
+  Mlp(const Loader& l, const MlpSpec& m)
+      : spec_(m),
+        up_(l, l.model.names.gate_up,
+            {l.model.hidden_size, std::vector(m.gated ? 2 : 1, m.intermediate_size), m.bias}),
+        down_(l, {l.model.names.down}, {m.intermediate_size, {l.model.hidden_size}, m.bias, true}) {
+  }
+
+  Tensor forward(const Tensor& x, const Residual& residual) const override {
+    return residual.add(down_, spec_.gated
+                                   ? linear_glu(x, up_.weights(), up_.biases(), spec_.activation)
+                                   : activate(up_(x), spec_.activation));
+  }
+
+ private:
+  MlpSpec spec_;
+  Projection up_, down_;
+};
+
+}  // namespace
+
+std::unique_ptr<FeedForward> make_feed_forward(const Loader& loader, const MlpSpec& spec) {
+  return std::make_unique<Mlp>(loader, spec);
+}
+
+}  // namespace fusel::nn

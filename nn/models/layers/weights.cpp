@@ -1,0 +1,87 @@
+#include <fusel/nn/models/layers/weights.h>
+#include <fusel/ops/arithmetic.h>
+#include <fusel/ops/copies.h>
+#include <fusel/ops/linear.h>
+#include <fusel/ops/norm.h>
+#include <fusel/ops/views.h>
+
+#include <cmath>
+#include <numeric>
+
+namespace fusel::nn {
+namespace {
+
+/// Replaces tensors by views that lie end to end, which packed_linear() need not copy.
+void pack(std::vector<Tensor>& parts) {
+  if (parts.size() < 2 || !parts[0].defined()) return;
+  const Tensor whole = cat(parts, 0);
+  for (std::int64_t first = 0; Tensor & part : parts) {
+    part = narrow(whole, 0, first, part.size(0));
+    first += part.size(0);
+  }
+}
+
+}  // namespace
+
+Norm::Norm(const Loader& loader, const std::string& name, NormSpec spec, std::int64_t width)
+    : spec_(spec) {
+  if (name.empty()) return;
+  const double start = spec.kind == NormSpec::Kind::rms_plus_one ? 0 : 1;
+  weight_ = loader.make(loader.prefix + name + ".weight", {width}, {.mean = start});
+  if (spec.kind == NormSpec::Kind::layer)
+    bias_ = loader.make(loader.prefix + name + ".bias", {width}, {});
+  register_parameter("weight", &weight_);
+  register_parameter("bias", &bias_);
+  loader.owner.register_module(name, *this);
+}
+
+Tensor Norm::operator()(const Tensor& x) const {
+  if (!exists()) return x;
+  if (spec_.kind == NormSpec::Kind::layer) return layer_norm(x, weight_, bias_, spec_.eps);
+  if (spec_.kind == NormSpec::Kind::rms) return rms_norm(x, weight_, spec_.eps);
+  // In 16 bits, adding 1 would round a small weight away.
+  return rms_norm(x, weight_.to(compute_dtype(x.dtype())) + 1, spec_.eps);
+}
+
+Projection::Projection(const Loader& loader, const std::vector<std::string>& names,
+                       const Options& o) {
+  const ModelSpec& model = loader.model;
+  const bool transposed = model.names.transposed;
+  // As in GPT-2, what adds to the residual stream starts smaller the more layers there are.
+  const double shrink = o.adds_to_residual ? std::sqrt(2 * model.layers.size()) : 1;
+  std::vector<Tensor> weights, biases;
+  for (std::size_t i = 0; i < names.size(); ++i) {
+    const std::string name = loader.prefix + names[i];
+    const std::int64_t out =
+        names.size() > 1 ? o.outs[i] : std::reduce(o.outs.begin(), o.outs.end());
+    weights.push_back(loader.make(name + ".weight",
+                                  transposed ? Shape{o.in, out} : Shape{out, o.in},
+                                  {.deviation = model.initializer_range / shrink}));
+    biases.push_back(o.bias ? loader.make(name + ".bias", {out}, {}) : Tensor{});
+  }
+  if (!transposed) pack(weights);
+  pack(biases);
+  const auto layout = transposed ? Linear::Layout::in_out : Linear::Layout::out_in;
+  for (std::size_t i = 0; i < names.size(); ++i)
+    loader.owner.register_module(names[i], linears_.emplace_back(weights[i], biases[i], layout));
+}
+
+std::vector<Tensor> Projection::weights() const {
+  std::vector<Tensor> all(linears_.size());
+  std::ranges::transform(linears_, all.begin(), &Linear::matrix);
+  return all;
+}
+
+std::vector<Tensor> Projection::biases() const {
+  std::vector<Tensor> all;
+  for (const Linear& linear : linears_) {
+    if (linear.bias.defined()) all.push_back(linear.bias);
+  }
+  return all;
+}
+
+Tensor Projection::operator()(const Tensor& x) const {
+  return packed_linear(x, weights(), biases());
+}
+
+}  // namespace fusel::nn
