@@ -53,6 +53,17 @@ set_target_properties(fusel PROPERTIES POSITION_INDEPENDENT_CODE ON VERSION ${PR
 set_target_properties(fusel PROPERTIES UNITY_BUILD ${FUSEL_UNITY} UNITY_BUILD_MODE GROUP)
 fusel_warnings(fusel)
 
+set(built_with "${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
+if(FUSEL_MARCH)
+  string(APPEND built_with " for ${FUSEL_MARCH}")
+endif()
+if(FUSEL_CUDA)
+  list(JOIN cuda_architectures " " gpus)
+  string(APPEND built_with ", and nvcc ${CMAKE_CUDA_COMPILER_VERSION} for ${gpus}")
+endif()
+set_source_files_properties(train/version.cpp PROPERTIES COMPILE_DEFINITIONS
+  "FUSEL_BUILT_WITH=\"${built_with}\";FUSEL_EIGEN=\"${Eigen3_VERSION}\"")
+
 if(FUSEL_CUDA)
   include(cmake/cuda.cmake)
 else()

@@ -13,6 +13,8 @@
 #include <fusel/data/tokens.h>
 #include <fusel/dist/communicator.h>
 #include <fusel/dist/job.h>
+#include <fusel/dist/ranks.h>
+#include <fusel/io/result_file.h>
 #include <fusel/io/safetensors.h>
 #include <fusel/losses/distances.h>
 #include <fusel/losses/log_probs.h>
@@ -49,3 +51,8 @@
 #include <fusel/tensor/shape.h>
 #include <fusel/tensor/stream.h>
 #include <fusel/tensor/tensor.h>
+#include <fusel/train/distillation.h>
+#include <fusel/train/evaluation.h>
+#include <fusel/train/inputs.h>
+#include <fusel/train/jobs.h>
+#include <fusel/train/run.h>

@@ -53,6 +53,8 @@ struct Batch {
   /// For Decoder::head(), if the rows are packed. A row's padding is a document too.
   std::vector<std::int64_t> documents{};
   std::optional<double> temperature{};  ///< the cache's, for the TopK
+  /// Whether the model wrote the answers. It is set in a run that has such steps.
+  std::optional<bool> on_policy{};
 };
 
 /// What became of the documents, or of a cache's sequences.
@@ -72,6 +74,7 @@ class Batches {
   Batches(Source source, const BatchOptions& options);
 
   const Source& source() const { return source_; }
+  std::int64_t batch_size() const { return options_.batch_size; }
   /// The number of rows in a pass.
   std::int64_t rows() const { return rows_.size(); }
   /// The number of positions in a pass, without padding.

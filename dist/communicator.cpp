@@ -62,6 +62,7 @@ Communicator Communicator::world(Device device, std::chrono::duration<double> ti
   Communicator world(device);
   world.rank_ = job.rank;
   world.size_ = job.size;
+  world.timeout_ = timeout;
   if (job.size > 1) world.connection_ = std::make_shared<Connection>(job, device, timeout);
   return world;
 }

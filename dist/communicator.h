@@ -27,6 +27,7 @@ class Communicator {
   int rank() const { return rank_; }
   int size() const { return size_; }
   Device device() const { return device_; }
+  std::chrono::duration<double> timeout() const { return timeout_; }
 
   /// Replaces x with its sum over the ranks, and returns it.
   Tensor all_reduce(const Tensor& x) const;
@@ -45,6 +46,7 @@ class Communicator {
 
   Device device_;
   int rank_ = 0, size_ = 1;
+  std::chrono::duration<double> timeout_{};
   std::shared_ptr<Connection> connection_;
 };
 

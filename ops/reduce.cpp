@@ -133,10 +133,6 @@ Tensor sum_to(const Tensor& x, const Shape& shape) {
   return y;
 }
 
-Tensor sum_of_squares(const Tensor& x) {
-  return squeeze(sum_along(flatten(x.detach()), 0, {compute_dtype(x.dtype()), 1, true}), 0);
-}
-
 Tensor sum(const Tensor& x) { return sum(flat("sum", x), 0); }
 Tensor sum(const Tensor& x, int dim, bool keepdim) { return total("sum", x, dim, keepdim, false); }
 Tensor mean(const Tensor& x) { return mean(flat("mean", x), 0); }

@@ -2,7 +2,6 @@
 
 #include "flags.h"
 #include "report.h"
-#include "result_file.h"
 
 #include <CLI/CLI.hpp>
 #include <fmt/core.h>

@@ -11,9 +11,6 @@ namespace fusel {
 /// Undoes broadcasting: sums x down to `shape`. If it sums, the result is at least f32.
 Tensor sum_to(const Tensor& x, const Shape& shape);
 
-/// The sum of the squares of all elements, in at least f32.
-Tensor sum_of_squares(const Tensor& x);
-
 /// out = alpha * a · b + beta * out, for matrices or batches of them. a and b share a dtype; out
 /// has that dtype or its compute dtype, and contiguous rows. With beta 0, out is not read.
 void gemm_into(const Tensor& out, const Tensor& a, const Tensor& b, double alpha = 1,

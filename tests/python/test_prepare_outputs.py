@@ -219,7 +219,13 @@ def test_a_stopped_run_leaves_no_workers_and_the_next_clears_its_files(number):
     save_chat_tokenizer("m", slow + CHATML)
     write_lines("slow.jsonl", [{"messages": chat("slow", "a")}] * 50000)
     flags = "--model m --data slow.jsonl --out slow --held-out held"
-    process = psutil.Popen([*COMMAND, *flags.split()], stderr=subprocess.PIPE, process_group=0)
+    process = psutil.Popen(
+        [*COMMAND, *flags.split()],
+        stderr=subprocess.PIPE,
+        process_group=0,
+        # A shell's background job, as this test may be, ignores Ctrl-C.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
     try:
         cores = len(os.sched_getaffinity(0))
         count = min(cores, 50000 // 256) if cores > 1 else 0

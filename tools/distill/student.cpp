@@ -1,136 +1,101 @@
-#include "student.h"
+// The commands that save, score and sample a model.
 
-#include <fusel/io/detail/file.h>
-
-#include <fnmatch.h>
+#include "command.h"
 
 namespace distill {
 namespace {
 
-/// A model of the Llama family, with more ids than whatever teaches it. The rest are cut later.
-nn::ModelSpec new_student(const Settings& s, Int positions) {
-  const Int width = s.width > 0 ? s.width : 512,
-            heads = s.heads > 0 ? s.heads : std::max<Int>(1, width / 64);
-  if (width % (2 * heads) != 0)
-    fail("--width {} must be a multiple of twice --heads {}", width, heads);
-  // The special tokens are added when the model is saved.
-  return nn::read_spec(Json{
-      {"model_type", "llama"},
-      {"vocab_size", 1 << 24},
-      {"num_hidden_layers", s.layers > 0 ? s.layers : 6},
-      {"hidden_size", width},
-      {"intermediate_size", (width * 8 / 3 + 63) / 64 * 64},
-      {"num_attention_heads", heads},
-      {"max_position_embeddings",
-       std::max(s.seq_len, positions > 0 ? positions : data::longest_default_row)},
-      {"tie_word_embeddings", true},
-      {"bos_token_id", nullptr},
-      {"eos_token_id",
-       nullptr}}.dump());
-}
-
-/// Renames the kept layers' weights, and drops the others'. The names may lack the model's prefix.
-StateDict weights_of_layers(const StateDict& all, const std::string& list,
-                            const std::vector<Int>& layers) {
-  StateDict kept;
-  for (const auto& [name, x] : all) {
-    const std::size_t at = ("." + name).find("." + list + ".");
-    if (at == std::string::npos) kept[name] = x;
-    const std::size_t number = at + list.size() + 1;
-    for (std::size_t i = 0; i < layers.size() && at != std::string::npos; ++i) {
-      if (const std::string old = std::to_string(layers[i]);
-          name.substr(number).starts_with(old + "."))
-        kept[std::string(name).replace(number, old.size(), std::to_string(i))] = x;
-    }
+struct Export : Command {
+  explicit Export(CLI::App& parent)
+      : Command(parent, "export", "Save the model in a run's last checkpoint") {
+    path("--run", to.run, input, "DIR", "The --out of a run, which need not have finished")
+        ->required();
+    path("--out", to.out, local, "DIR", "Gets the model and its tokenizer")->required();
+    choice("--dtype", job.dtype, recipe, {DType::f32, DType::bf16, DType::f16},
+           "The dtype of the saved weights (default: the run's)")
+        ->default_str("");
+    flag("--overwrite", to.overwrite, local, "Replace another export in --out");
+    add_tokenizer(to.tokenizer);
   }
-  return kept;
-}
 
-std::vector<Int> kept_layers(const Settings& s, const nn::ModelSpec& whole) {
-  const Int count = std::ssize(whole.layers);
-  if (s.layers > count) fail("--layers is {}, but {} has {}", s.layers, s.student, count);
-  for (const Int layer : s.keep_layers) {
-    if (layer < 0 || layer >= count)
-      fail("--keep-layers has {}, but {} has layers 0 to {}", layer, s.student, count - 1);
+  int run() override {
+    if (is_given(job.dtype)) to.dtype = job.dtype;
+    to.allow_tokenizer_mismatch = job.allow_tokenizer_mismatch;
+    fmt::print("{}: the student after {} steps\n", to.out, train::export_model(to));
+    return 0;
   }
-  return s.layers > 0 ? nn::spread_layers(whole, s.layers) : s.keep_layers;
-}
+
+  train::ExportOptions to;
+};
+
+struct Eval : Command {
+  explicit Eval(CLI::App& parent) : Command(parent, "eval", "Score a model on tokens") {
+    path("--model", job.model, input, "DIR", "A Hugging Face model")->required();
+    path("--teacher", teacher, input, "DIR", "Also report KL from this model, and top-1 agreement");
+    size("--vocab-size", job.vocab_size, recipe,
+         "The teacher's ids that count (default: those that both models have)");
+    path("--json", json, local, "FILE", "Also write the scores here");
+    flag("--overwrite", overwrite, local, "Replace other scores in --json");
+    add_reading();
+  }
+
+  int run() override {
+    std::optional<ResultFile> file;
+    job.ranks.on_first([&] {
+      if (!json.empty()) file = ResultFile(json, {"nll", "perplexity", "tokens"}, overwrite);
+    });
+    train::Scores scores = train::score_model(job, teacher);
+    job.ranks.on_first([&] {
+      nlohmann::ordered_json result{{"nll", 0}, {"perplexity", 0}, {"tokens", scores.tokens}};
+      for (const auto& [name, value] : scores.terms) result[name] = value;
+      fmt::print("{}\n", result.dump());
+      if (file) file->write(result.dump() + '\n');
+    });
+    return 0;
+  }
+
+  std::string teacher, json;
+  bool overwrite = false;
+};
+
+struct Generate : Command {
+  explicit Generate(CLI::App& parent)
+      : Command(parent, "generate", "Let a model write each document's last turn") {
+    nn::GenerateOptions& g = to.generation;
+    path("--model", job.model, input, "DIR", "A Hugging Face model")->required();
+    path("--tokens", job.tokens, input, "FILE", "Documents from fusel-prepare --data")->required();
+    path("--out", to.out, local, "FILE",
+         "Gets a JSON line of prompt and completion ids for each; an unfinished one is continued")
+        ->required();
+    flag("--overwrite", to.overwrite, local, "Replace the answers of another command in --out");
+    flag("--skip-bad", to.skip_bad, local, "Leave out the prompts that are too long for the model");
+    size("--vocab-size", job.vocab_size, recipe, "Draw only among this many ids");
+    size("--max-new-tokens", g.max_new_tokens, recipe, "The most tokens in an answer");
+    add_sampling("--temperature", g.temperature, g.top_p);
+    value("--seed", g.seed, recipe, "The seed of sampling");
+    add_running("The prompts to continue at once (default: from the memory)");
+  }
+
+  int run() override {
+    const Json begun = Json::parse(train::recipe_of_completions(to.out));
+    if (!to.overwrite) adopt(to.out + ".unfinished", begun);
+    const train::Written written = train::write_completions(job, to);
+    fmt::print("{}: {} completions, {} tokens; {} ended with a stop token\n", to.out,
+               written.sequences, written.tokens, written.stopped);
+    return 0;
+  }
+
+  train::CompletionOptions to;
+};
 
 }  // namespace
 
-StudentStart::StudentStart(const Settings& s, Int teacher_positions)
-    : spec(s.student.empty() ? new_student(s, teacher_positions) : read_config(s.student)),
-      is_pretrained(fs::is_directory(s.student)),
-      source_layers(std::ssize(spec.layers)) {
-  if (!s.student.empty()) kept = kept_layers(s, spec);
-  if (kept.empty()) return;
-  spec = at_place("--keep-layers",
-                  [&] { return nn::read_spec(nn::config_with_layers(spec, kept).dump()); });
+std::unique_ptr<Command> export_command(CLI::App& parent) {
+  return std::make_unique<Export>(parent);
 }
-
-std::unique_ptr<nn::Decoder> StudentStart::build(const Settings& s) const {
-  manual_seed(s.seed);
-  if (!is_pretrained) return std::make_unique<nn::Decoder>(spec.given.dump(), s.dtype, s.device);
-  StateDict weights = nn::load_weights(s.student);
-  if (!kept.empty()) weights = weights_of_layers(weights, spec.names.layers, kept);
-  cut_vocabulary(weights, read_config(s.student), spec.vocab_size);
-  return at_place(s.student, [&] {
-    return nn::Decoder::from_state_dict(spec.given.dump(), std::move(weights), s.dtype, s.device);
-  });
-}
-
-double StudentStart::learning_rate() const {
-  const double left = static_cast<double>(spec.layers.size()) / static_cast<double>(source_layers);
-  const double times_width = is_pretrained ? std::min(0.035 + 2.4 * (1 - left), 0.7) : 0.7;
-  // The rule was measured on widths of several hundred, and would overshoot on a toy.
-  return times_width / static_cast<double>(std::max<Int>(spec.hidden_size, 256));
-}
-
-std::vector<Int> layers_as_deep(const std::vector<Int>& layers, Int depth, Int teacher_depth) {
-  std::vector<Int> matched;
-  matched.reserve(layers.size());
-  for (const Int layer : layers)
-    matched.push_back(((layer + 1) * teacher_depth + depth - 1) / depth - 1);
-  return matched;
-}
-
-nn::ModelSpec with_vocabulary(const nn::ModelSpec& spec, Int size) {
-  if (size == spec.vocab_size) return spec;
-  Json config = spec.given;
-  config["vocab_size"] = size;
-  for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id"}) {
-    if (const Json& id = member(spec.complete, key); id.is_number() && id >= size)
-      config[key] = nullptr;
-  }
-  return nn::read_spec(config.dump());
-}
-
-void cut_vocabulary(StateDict& state, const nn::ModelSpec& spec, Int size) {
-  for (auto& [name, x] : state) {
-    const bool has_ids = name.find(spec.names.embed_tokens + ".weight") != std::string::npos ||
-                         name.starts_with("lm_head.weight");
-    if (has_ids && x.defined() && x.dim() == 2 && x.size(0) == spec.vocab_size)
-      x = narrow(x, 0, 0, size);
-  }
-}
-
-void freeze(const nn::Decoder& student, const std::vector<std::string>& patterns) {
-  const nn::NamedTensors parameters = student.named_parameters();
-  for (const std::string& pattern : patterns) {
-    bool found = false;
-    for (const auto& [name, x] : parameters) {
-      // A pattern matches whole parts of a name, so that layers.1 is not layers.10 too.
-      if (fnmatch(("*." + pattern + ".*").c_str(), ("." + name + ".").c_str(), 0) != 0) continue;
-      x.requires_grad_(false);
-      found = true;
-    }
-    if (!found) {
-      fail("--freeze {} matches no parameter; they have names such as {} and {}", brief(pattern),
-           parameters.front().first, parameters[parameters.size() / 2].first);
-    }
-  }
-  if (std::ranges::none_of(student.parameters(), &Tensor::requires_grad))
-    fail("--freeze leaves no parameter to train");
+std::unique_ptr<Command> eval_command(CLI::App& parent) { return std::make_unique<Eval>(parent); }
+std::unique_ptr<Command> generate_command(CLI::App& parent) {
+  return std::make_unique<Generate>(parent);
 }
 
 }  // namespace distill

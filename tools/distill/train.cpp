@@ -1,399 +1,298 @@
-#include <fusel/nn/models/saved_folder.h>
-
-#include "evaluation.h"
-#include "flags.h"
-#include "memory_plan.h"
-#include "progress.h"
-#include "run_folder.h"
-#include "signals.h"
-#include "trainer.h"
-
-#include <cmath>
+#include "command.h"
 
 namespace distill {
 namespace {
 
-using Record = nlohmann::ordered_json;
+struct Train : Command {
+  explicit Train(CLI::App& parent);
+  void add_student();
+  void add_loss();
+  void add_steps();
 
-/// A resumed run may have some of these flags from its checkpoint, so CLI11 cannot check them.
-void check_flags(const Settings& s) {
-  const LossOptions &o = s.objective, usual;
-  if (s.cache.empty() && s.tokens.empty()) {
-    fail("train needs --cache or --tokens{}",
-         s.resume ? "; there is no checkpoint in --out that says where they are" : "");
-  }
-  if (s.teacher.empty() && s.cache.empty() &&
-      std::tie(o.divergence, o.beta, o.temperature, o.soft_weight, o.hard_weight) !=
-          std::tie(usual.divergence, usual.beta, usual.temperature, usual.soft_weight,
-                   usual.hard_weight)) {
-    fail(
-        "--divergence, --beta, --temperature, --soft-weight and --hard-weight need --teacher or "
-        "--cache");
-  }
-  flags::require_a_term(o);
-  if (std::isnan(s.hidden_weight + s.on_policy + s.epochs + s.save_minutes))
-    fail("--hidden-weight, --on-policy, --epochs and --save-minutes must be numbers");
-  if (s.teacher.empty() && s.hidden_weight + s.on_policy > 0)
-    fail("--hidden-weight and --on-policy need --teacher");
-  if (s.cache.empty() && !s.eval_cache.empty()) fail("--eval-cache needs --cache");
-  if (s.flags.is_given(s.keep_layers) && !s.flags.is_set(s.student) && !s.resume)
-    fail("--keep-layers needs --student");
-  if (s.hidden_weight == 0 && !s.teacher_layers.empty())
-    fail("--teacher-layers needs --hidden-weight");
-  const nn::GenerateOptions& g = s.generation;
-  if (s.on_policy == 0 && (s.flags.is_given(g.max_new_tokens) || s.flags.is_given(g.temperature) ||
-                           s.flags.is_given(g.top_p)))
-    fail("--max-new-tokens, --sample-temperature and --top-p need --on-policy");
-  if (s.on_policy > 0 && o.soft_weight == 0)
-    fail("--on-policy learns from the soft term alone, but --soft-weight is 0");
-}
+  void check_flags() const;
+  void resume(const train::Checkpoint& checkpoint);
+  void plan(const train::Checkpoint* resumed);
+  int run() override;
 
-/// The checkpoint of a resumed run, whose settings it takes, or else an empty one.
-Checkpoint first_state(Settings& s, bool resumes) {
-  Checkpoint state{.recipe{.command = s.flags.command_hash()}};
-  if (resumes) {
-    const fs::path path = fs::path(s.out) / checkpoint_name;
-    state = Checkpoint::load(path);
-    at_place(path, [&] { s.flags.adopt(state.recipe.flags); });
-  }
-  check_flags(s);
-  return state;
-}
+  train::InputOptions from;
+  train::DistillationOptions loss;
+  train::DataLoaderOptions steps;
+  train::RunOptions to;
+  nn::AdamWOptions adamw{.beta2 = 0.95, .weight_decay = 0.1};
+  std::vector<std::string> freeze;
+  Int warmup = 0, eval_max_tokens = 1 << 16;
+  double clip = 1;
+  bool recompute = false, deterministic = false;
 
-/// A run from its first check to its saved model.
-class Run {
- public:
-  /// Only the first rank has a `folder`. No rank waits for another until go().
-  Run(Settings& settings, RunFolder* folder, bool resumes);
-
-  /// Returns false if a signal stopped it early.
-  bool go();
-
- private:
-  template <class Work>
-  void while_resuming(Work work) const {
-    resumes_ ? at_place(fs::path(s_.out) / checkpoint_name, work) : work();
-  }
-  void start();
-  void announce() const;
-  void score_the_start();
-  void take_steps();
-  /// Returns false, without a step, if a signal has reached any rank.
-  bool step(Progress& progress);
-  Record record_of(const std::vector<double>& terms, double lr) const;
-  /// On the held-out data, or else on the rows of one step. It is unset if there are neither.
-  std::optional<Scores> score(const nn::Decoder& model) const;
-  void evaluate();
-  void write_record();
-  void require_finite_weights() const;
-  void save();
-  void finish();
-
-  Settings& s_;
-  const Ranks& ranks_ = s_.ranks;
-  RunFolder* folder_;
-  bool resumes_;
-  Checkpoint state_;
-  Inputs inputs_;
-  Feed feed_;
-  std::optional<data::Batches> held_out_;
-  std::unique_ptr<nn::Decoder> teacher_, student_;
-  std::unique_ptr<Trainer> trainer_;
-  std::optional<StopRequest> stop_;
-
-  std::future<std::vector<data::Batch>> next_batches_;
-  Record record_;  // This is the log's next line, until it is written.
-  Int saved_step_;
-  std::chrono::steady_clock::time_point saved_at_;
-  bool save_is_due_ = false;
-  std::optional<double> last_loss_;  // This is the last score of this command.
-  double best_loss_ = std::numeric_limits<double>::infinity();
+  std::unique_ptr<train::Inputs> inputs;
+  std::unique_ptr<train::DataLoader> loader;
+  train::MemoryPlan memory{};
 };
 
-Run::Run(Settings& settings, RunFolder* folder, bool resumes)
-    : s_(settings),
-      folder_(folder),
-      resumes_(resumes),
-      state_(first_state(s_, resumes)),
-      inputs_(s_, resumes ? &state_ : nullptr),
-      feed_(s_, inputs_, resumes ? &state_ : nullptr),
-      saved_step_(state_.step) {
-  Int time = feed_.max_time();
-  if (inputs_.held_out) {
-    data::BatchOptions options = s_.batching(inputs_.student.vocab_size, s_.eval_max_tokens);
-    options.disjoint = true;
-    time = std::max(time, held_out_.emplace(*inputs_.held_out, options).max_time());
-    s_.flags.choose(s_.eval_every, std::min<Int>(200, (s_.steps + 3) / 4));
-  }
-  require_positions(inputs_.student, "student", time, s_);
-  if (inputs_.teacher) require_positions(*inputs_.teacher, "teacher", time, s_);
-  plan_memory(s_, inputs_, feed_);
-  set_deterministic(s_.deterministic);
-  state_.recipe = {s_.flags.values(),
-                   inputs_.hashes,
-                   state_.recipe.command,
-                   feed_.step_rows(),
-                   inputs_.student.given.dump(),
-                   state_.recipe.start};
-  state_.files = nn::portable_tokenizer(inputs_.tokenizer, inputs_.student).files;
-  if (folder_ != nullptr) folder_->require_room_for(state_.files, inputs_.tokenizer.files, s_);
-
-  if (inputs_.teacher) teacher_ = nn::Decoder::load(s_.teacher, s_.dtype, s_.device);
-  while_resuming([&] {
-    student_ = inputs_.start ? inputs_.start->build(s_)
-                             : nn::Decoder::from_state_dict(state_.recipe.config, state_.model,
-                                                            s_.dtype, s_.device);
-    student_->set_tokenizer(inputs_.tokenizer);
-    freeze(*student_, s_.freeze);
-    trainer_ = std::make_unique<Trainer>(s_, *student_, teacher_.get());
-  });
+void Train::add_student() {
+  train::StudentOptions& student = from.student;
+  CLI::Option* source = path("--student", student.source, input, "PATH",
+                             "A model's folder, or a config.json to start from scratch");
+  CLI::Option* layers = size("--layers", student.layers, recipe,
+                             "Keep this many of --student's layers, evenly spaced; without that, "
+                             "the layers of a new Llama (default 6)",
+                             1, 1024);
+  value("--keep-layers", student.keep_layers, recipe,
+        "Keep these of --student's layers, as in 0,1,28,29")
+      ->delimiter(',')
+      ->excludes(layers);
+  size("--width", student.width, recipe, "A new Llama's hidden size (default 512)")
+      ->excludes(source);
+  size("--heads", student.heads, recipe, "Its attention heads (default: --width / 64)")
+      ->excludes(source);
+  value("--freeze", freeze, recipe,
+        "Do not train the parameters that have this in their name, as in embed_tokens or "
+        "'layers.[0-3]'")
+      ->type_name("PATTERN");
+  size("--vocab-size", student.vocab_size, recipe,
+       "The ids that the student has (default: those that both models have)");
+  add_tokenizer(student.tokenizer);
 }
 
-void Run::start() {
-  ranks_.require_same_files([&] {
-    return to_text({state_.recipe.hashes, s_.flags.values(Role::recipe), state_.recipe.config,
-                    state_.step, held_out_ ? checksum_of(held_out_->source()) : ""});
-  });
-  s_.batch = ranks_.from_first([&] { return s_.batch; });
-  // The best model is scored anew, since a kill may have come between it and the checkpoint, and
-  // the held-out data may have changed. The optimizer's state does not fill the device yet.
-  if (held_out_ && ranks_.from_first([&] { return folder_->has_best(); }) != 0) {
-    std::unique_ptr<nn::Decoder> best;
-    ranks_.on_all(
-        [&] { best = nn::Decoder::load(fs::path(s_.out) / "best", s_.dtype, s_.device); });
-    best_loss_ = score(*best).value().loss;
-  }
-  trainer_->distribute();
-  ranks_.on_all([&] {
-    if (resumes_) while_resuming([&] { trainer_->restore(state_); });
-    state_.model = state_.optimizer = state_.loss = {};  // This unmaps the file.
-    // A mistake in the objective should show before anything is written.
-    const NoGrad no_grad;
-    with_memory_advice([&] {
-      const Trainer::Terms first = trainer_->loss_of(feed_.sample(), s_.objective);
-      if (resumes_ || !held_out_) return;
-      const auto number = [](const Tensor& x) { return x.defined() ? x.item<double>() : 0; };
-      record_ = record_of(
-          {number(first.value), number(first.hard), number(first.soft), number(first.hidden), 0},
-          0);
-    });
-  });
-  stop_.emplace();
-  ranks_.on_first([&] { folder_->start(state_.step); });
-  saved_at_ = std::chrono::steady_clock::now();
-  announce();
+void Train::add_loss() {
+  LossOptions& o = loss.objective;
+  flags::add_objective(app, o, loss.tail,
+                       [&](CLI::Option* option, auto& field) { add(option, field, recipe); });
+  value("--label-smoothing", o.label_smoothing, recipe, "The label smoothing of the hard term");
+  value("--z-loss", o.z_loss, recipe, "The factor of logsumexp² in the hard term");
+  number("--hidden-weight", loss.hidden_weight, recipe,
+         "The weight of a cosine term between the two models' hidden states", 0);
+  value("--teacher-layers", loss.teacher_layers, recipe,
+        "The teacher's layer for each of the student's, in that term (default: the one that it "
+        "came from, or that is as deep)")
+      ->delimiter(',');
+  number("--on-policy", steps.on_policy, recipe,
+         "The share of the steps in which the student writes the last turn, and the teacher "
+         "scores it",
+         0, 1);
+  size("--max-new-tokens", steps.max_new_tokens, recipe,
+       "The most tokens in such a turn (default: those of the data's longest)");
+  add_sampling("--sample-temperature", steps.temperature, steps.top_p);
+  choice("--method", o.method, may_change, {Method::fused, Method::dense},
+         "How the loss is computed");
+  size("--chunk-rows", o.chunk_rows, may_change,
+       "The rows of logits that the loss holds at once (default: chosen for the device)");
 }
 
-void Run::announce() const {
-  announce_device(s_);
-  const nn::ModelSpec& spec = inputs_.student;
-  const std::optional<StudentStart>& start = inputs_.start;
-  const std::string origin =
-      !start ? fmt::format("resuming after step {}", state_.step)
-      : !start->is_pretrained
-          ? "new"
-          : fmt::format("from {} of {} layers", s_.student, start->source_layers);
-  say("student: {} layers of width {}, {} ids, {:.3g}M parameters, {}\n", spec.layers.size(),
-      spec.hidden_size, spec.vocab_size, spec.parameter_count() / 1e6, origin);
-  if (held_out_) announce_packing(*held_out_);
-  feed_.announce();
-  say("learning rate: {:.3g}, after a warm-up of {} steps\n", s_.lr, s_.warmup);
-  if (!s_.cache.empty() && !s_.eval_tokens.empty())
-    say("the best model goes by the labels of --eval-tokens; --eval-cache would bring the "
-        "teacher\n");
+void Train::add_steps() {
+  add_rows();
+  CLI::Option* epochs =
+      number("--epochs", steps.epochs, may_change, "The passes over the data", 1e-9, 1e9);
+  size("--steps", steps.steps, may_change, "The optimizer's steps (default: from --epochs)", 1,
+       INT32_MAX)
+      ->excludes(epochs);
+  CLI::Option* accumulate =
+      size("--accumulate", steps.accumulate, may_change, "The batches in a step", 1, 1 << 16);
+  size("--step-tokens", steps.step_tokens, recipe,
+       "The tokens in a step, over all ranks (default: from --batch, or else 16384 for each "
+       "rank, and fewer if a pass would have under 100 steps)",
+       1, INT32_MAX)
+      ->excludes(accumulate);
+  value("--lr", adamw.lr, recipe,
+        "The peak learning rate, which falls along a cosine to a tenth (default: from the "
+        "student's width and start)");
+  size("--warmup", warmup, recipe,
+       "The steps over which the learning rate rises (default: a twentieth)", 0, INT32_MAX);
+  value("--weight-decay", adamw.weight_decay, recipe,
+        "AdamW's weight decay, for the matrices only");
+  number("--clip", clip, recipe, "The gradient's largest norm", 1e-9);
+  value("--seed", steps.seed, recipe,
+        "The seed of new weights, of the rows' order and of sampling");
+  flag("--recompute", recompute, may_change,
+       "Keep only each layer's input, and run the layer again in backward, to save memory "
+       "(default: if one row would not fit otherwise)");
+  flag("--deterministic", deterministic, may_change,
+       "Give the same bits on every run, on a GPU too");
 }
 
-std::optional<Scores> Run::score(const nn::Decoder& model) const {
-  const Evaluator evaluator{s_, s_.batch, teacher_.get(), true};
-  if (held_out_) return evaluator(model, *held_out_);
-  if (feed_.batches() == nullptr) return {};
-  return evaluator(model, *feed_.batches(), feed_.step_rows());
+Train::Train(CLI::App& parent) : Command(parent, "train", "Distil from a teacher or a cache") {
+  CLI::Option* teacher =
+      path("--teacher", from.teacher, input, "DIR", "A model that teaches as the student learns");
+  CLI::Option* tokens =
+      path("--tokens", from.tokens, input, "FILE",
+           "Token ids; without a teacher, the student learns the next token alone");
+  path("--cache", from.cache, input, "DIR", "A teacher cache, which has its own tokens")
+      ->excludes(teacher, tokens);
+  path("--out", to.out, local, "DIR", "Gets the log, the checkpoint and the model")->required();
+  flag("--resume", to.resume, local, "Go on from the checkpoint in --out, with its settings");
+  flag("--overwrite", to.overwrite, local,
+       "Replace the run in --out, at the new run's first checkpoint");
+  add_student();
+  add_loss();
+  add_steps();
+
+  number("--save-minutes", to.save_minutes, may_change, "Minutes between checkpoints", 0);
+  size("--save-every", to.save_every, may_change, "Also save after this many steps");
+  CLI::Option* held_out = path("--eval-tokens", from.eval_tokens, input, "FILE",
+                               "Held-out tokens, by which the model in --out/best is chosen");
+  path("--eval-cache", from.eval_cache, input, "DIR", "A held-out cache, in place of those")
+      ->excludes(held_out);
+  size("--eval-every", to.eval_every, may_change,
+       "Steps between evaluations (default: a quarter of the steps, and at most 200)");
+  size("--eval-max-tokens", eval_max_tokens, may_change,
+       "The most held-out tokens that an evaluation reads", 2, INT64_MAX);
 }
 
-void Run::score_the_start() {
-  const std::string scored_on = held_out_ ? fmt::format("{} tokens of {}", s_.eval_max_tokens,
-                                                        checksum_of(held_out_->source()))
-                                          : "one step";
-  if (!resumes_) {
-    evaluate();
-    write_record();
-    state_.recipe.start = {{"loss", last_loss_.value_or(NAN)}, {"scored_on", scored_on}};
-  }
-  if (member(state_.recipe.start, "scored_on") != scored_on) state_.recipe.start = {};
+/// A resumed run may have some of these flags from its checkpoint, so CLI11 cannot check them.
+void Train::check_flags() const {
+  const auto refuse_if = [](bool is_wrong, const std::string& message) {
+    if (is_wrong) throw Error(message);
+  };
+  const LossOptions &o = loss.objective, usual;
+  refuse_if(
+      from.cache.empty() && from.tokens.empty(),
+      fmt::format("train needs --cache or --tokens{}",
+                  to.resume ? "; there is no checkpoint in --out that says where they are" : ""));
+  const auto soft_term = [](const LossOptions& x) {
+    return std::tie(x.divergence, x.beta, x.temperature, x.soft_weight, x.hard_weight);
+  };
+  refuse_if(from.teacher.empty() && from.cache.empty() && soft_term(o) != soft_term(usual),
+            "--divergence, --beta, --temperature, --soft-weight and --hard-weight need --teacher "
+            "or --cache");
+  flags::require_a_term(o);
+  refuse_if(std::isnan(loss.hidden_weight + steps.on_policy + steps.epochs + to.save_minutes),
+            "--hidden-weight, --on-policy, --epochs and --save-minutes must be numbers");
+  refuse_if(from.teacher.empty() && loss.hidden_weight + steps.on_policy > 0,
+            "--hidden-weight and --on-policy need --teacher");
+  refuse_if(from.cache.empty() && !from.eval_cache.empty(), "--eval-cache needs --cache");
+  refuse_if(is_given(from.student.keep_layers) && from.student.source.empty() && !to.resume,
+            "--keep-layers needs --student");
+  refuse_if(loss.hidden_weight == 0 && !loss.teacher_layers.empty(),
+            "--teacher-layers needs --hidden-weight");
+  refuse_if(steps.on_policy == 0 && (is_given(steps.max_new_tokens) ||
+                                     is_given(steps.temperature) || is_given(steps.top_p)),
+            "--max-new-tokens, --sample-temperature and --top-p need --on-policy");
+  refuse_if(steps.on_policy > 0 && o.soft_weight == 0,
+            "--on-policy learns from the soft term alone, but --soft-weight is 0");
 }
 
-Record Run::record_of(const std::vector<double>& terms, double lr) const {
-  Record record{{"step", state_.step},
-                {"loss", terms[0]},
-                {"hard", terms[1]},
-                {"soft", terms[2]},
-                {"lr", lr},
-                {"grad_norm", terms[4]},
-                {"tokens", 0},
-                {"tokens_per_second", 0.0},
-                {"peak_bytes", memory_stats(s_.device).peak_allocated_bytes},
-                {"seconds", 0.0}};
-  if (s_.hidden_weight > 0) record["hidden"] = terms[3];
-  if (s_.on_policy > 0)
-    record["on_policy"] = state_.step > 0 && feed_.is_on_policy(state_.step - 1);
-  return record;
+/// Takes the checkpoint's flags, and the size of its steps.
+void Train::resume(const train::Checkpoint& checkpoint) {
+  const std::string place = to.out + "/checkpoint.safetensors";
+  Json stored = Json::parse(checkpoint.recipe, nullptr, false);
+  if (!stored.contains("flags") || !stored["flags"].is_object() ||
+      !stored["step_rows"].is_number_integer())
+    throw Error(place + ": it has no flags of fusel-distill");
+  adopt(place, stored["flags"]);
+  const Int rows = stored["step_rows"];
+  steps.step_rows = rows;
+  if (!is_given(job.batch_size) || steps.step_tokens) return;
+  // A smaller --batch alone only divides a step further, as when memory has run out.
+  const bool is_whole = is_given(steps.accumulate);
+  const Int asked =
+      job.ranks.size() * job.batch_size.value_or(1) * (is_whole ? steps.accumulate : 1);
+  if (is_whole ? rows == asked : rows % asked == 0) return;
+  throw Error(
+      fmt::format("{}: the run began with another --batch: a step had {} rows, but the "
+                  "ranks × --batch × --accumulate are {}",
+                  to.out, rows, asked));
 }
 
-bool Run::step(Progress& progress) {
-  const double began = progress.seconds();
-  reset_peak_memory(s_.device);
-  const bool stops = stop_.value().check();
-  const bool is_due =
-      std::chrono::steady_clock::now() - saved_at_ >= s_.save_minutes * std::chrono::minutes(1);
-  std::vector<data::Batch> parts;
-  if (!stops) ranks_.attempt([&] { parts = next_batches_.get(); });
-  double own = 0;
-  for (const data::Batch& part : parts) own += static_cast<double>(part.counted);
-  const std::vector<double> sums = ranks_.sum({own, stops ? 1.0 : 0.0, is_due ? 1.0 : 0.0});
-  if (sums[1] > 0) return false;
-  save_is_due_ = sums[2] > 0;
-  const double counted = sums[0];
-  LossOptions objective = s_.objective;
-  if (feed_.is_on_policy(state_.step))
-    objective.hard_weight = 0;  // The labels are the student's own draws.
-  const double lr = nn::WarmupCosine{s_.lr, s_.warmup, s_.steps, s_.lr / 10}(state_.step++);
-  if (state_.step < s_.steps) next_batches_ = feed_.start(state_.step, *student_);
+/// Checks the inputs, and chooses each flag that has no value yet. It loads no model.
+void Train::plan(const train::Checkpoint* resumed) {
+  if (resumed != nullptr) resume(*resumed);
+  check_flags();
+  train::InputOptions asked = from;
+  if (!is_given(from.student.source)) asked.student.source.clear();  // It may be gone.
+  std::tie(asked.token_bits, asked.seq_len, asked.allow_tokenizer_mismatch) =
+      std::tie(job.token_bits, job.seq_len, job.allow_tokenizer_mismatch);
+  inputs = std::make_unique<train::Inputs>(asked, resumed);
+  if (resumed == nullptr) from.student = inputs->student();
+  choose(adamw.lr, inputs->learning_rate());
+  if (loss.hidden_weight > 0) choose(loss.teacher_layers, inputs->teacher_layers());
+  if (const auto* cache = std::get_if<data::TeacherCache>(&inputs->source))
+    choose(loss.objective.temperature, cache->info().temperature);
+  inputs->require_cache_fits(loss.objective.temperature, to.out);
+  loss.objective.vocab_size = steps.vocab_size = inputs->vocab_size();
 
-  // This is the step's only wait for the device. Weights that went bad in it are never saved.
-  const std::vector<double> terms =
-      trainer_->step(parts, counted, objective, lr).to_vector<double>();
-  const double loss = terms[0], grad_norm = terms[4];
-  if (!std::isfinite(loss + grad_norm)) {
-    ranks_.on_first([&] {
-      fail("step {}: the loss is {} and the gradient's norm {}; {}", state_.step, loss, grad_norm,
-           folder_->what_stands());
-    });
-  }
-  const double ended = progress.seconds(), rate = counted / (ended - began);
-  record_ = record_of(terms, lr);
-  record_.update(
-      {{"tokens", static_cast<Int>(counted)}, {"tokens_per_second", rate}, {"seconds", ended}});
-  progress.show(state_.step,
-                fmt::format("step {}/{}, loss {:.4f}, {:.0f} tokens a second, {} MiB", state_.step,
-                            s_.steps, loss, rate, record_["peak_bytes"].get<Int>() >> 20));
-  return true;
+  std::tie(steps.device, steps.seq_len, steps.batch_size) =
+      std::tie(job.device, job.seq_len, job.batch_size);
+  steps.max_seq_len = inputs->max_positions();
+  if (inputs->held_out)
+    steps.min_seq_len = data::default_seq_len(*inputs->held_out, eval_max_tokens);
+  loader = std::make_unique<train::DataLoader>(inputs->source, steps);
+  inputs->require_positions(loader->max_time(), loader->seq_len());
+  choose(job.seq_len, loader->seq_len());
+  if (steps.on_policy > 0) choose(steps.max_new_tokens, loader->max_new_tokens());
+  choose(steps.steps, loader->steps());
+  choose(warmup, loader->steps() / 20);
+  if (inputs->held_out) choose(to.eval_every, train::default_eval_every(loader->steps()));
+  memory =
+      inputs->plan_memory(*loader, {job.dtype, job.device, loss.objective.method, !freeze.empty(),
+                                    loss.hidden_weight > 0, job.batch_size,
+                                    is_set(recompute) ? std::optional(recompute) : std::nullopt});
 }
 
-void Run::evaluate() {
-  const std::optional<Scores> scores = score(*student_);
-  if (!scores) return;
-  last_loss_ = scores->loss;
-  if (!held_out_) return;
-  record_.update({{"eval_loss", scores->loss},
-                  {"eval_nll", scores->nll},
-                  {"eval_perplexity", std::exp(scores->nll)}});
-  std::string from_teacher;
-  if (scores->kl && scores->agreement) {
-    record_.update({{"eval_kl", *scores->kl}, {"eval_top1_agreement", *scores->agreement}});
-    from_teacher =
-        fmt::format("KL {:.4f}, top-1 agreement {:.1f}%, ", *scores->kl, 100 * *scores->agreement);
-  }
-  say("step {}: held-out {}perplexity {:.2f}\n", state_.step, from_teacher, std::exp(scores->nll));
-  if (!(scores->loss < best_loss_)) return;
-  require_finite_weights();
-  best_loss_ = scores->loss;
-  ranks_.on_first([&] { folder_->save_best(*student_); });
-  if (state_.step > 0 && ranks_.from_first([&] { return folder_->has_own_checkpoint(); }) == 0)
-    save();
-}
+int Train::run() {
+  const dist::Ranks& ranks = job.ranks;
+  to.command = to_text(values(true));
+  to.inputs = {from.teacher, from.student.source, from.student.tokenizer, from.cache,
+               from.eval_cache};
+  train::OpenRun open(to, ranks);
+  ranks.on_all([&] { plan(open.resumed ? &*open.resumed : nullptr); });
+  loader->set_batch_size(ranks.from_first([&] { return memory.batch_size; }));
+  to.hashes = inputs->hashes;
+  to.recipe = to_text({{"flags", values()}, {"step_rows", loader->step_rows()}});
 
-void Run::write_record() {
-  if (!record_.is_null() && ranks_.is_first()) ranks_.attempt([&] { folder_->log(record_); });
-  record_ = {};
-}
-
-void Run::require_finite_weights() const {
-  ranks_.on_first([&] {
-    for (const Tensor& p : student_->parameters()) {
-      if (!std::isfinite(sum(p.detach() * 0).item<double>()))
-        fail("step {}: a weight is not finite; {}", state_.step, folder_->what_stands());
+  std::optional<data::Batches> held_out;
+  std::unique_ptr<nn::Decoder> teacher, student;
+  std::unique_ptr<train::Distillation> objective;
+  std::unique_ptr<nn::AdamW> optimizer;
+  ranks.on_all([&] {
+    if (inputs->held_out) {
+      to.held_out = &held_out.emplace(*inputs->held_out,
+                                      data::BatchOptions{.batch_size = loader->batch_size(),
+                                                         .seq_len = loader->seq_len(),
+                                                         .vocab_size = inputs->vocab_size(),
+                                                         .device = job.device,
+                                                         .max_tokens = eval_max_tokens,
+                                                         .disjoint = true});
+      inputs->require_positions(to.held_out->max_time(), loader->seq_len());
     }
+    set_deterministic(deterministic);
+    teacher = inputs->load_teacher(job.dtype, job.device);
+    manual_seed(steps.seed);
+    student = inputs->make_student(job.dtype, job.device);
+    student->set_options({.recompute = memory.recompute});
+    train::freeze(*student, freeze);
+    objective = std::make_unique<train::Distillation>(*student, teacher.get(), loss);
+    optimizer = train::make_adamw({student.get(), objective.get()}, adamw);
   });
-}
 
-void Run::save() {
-  write_record();
-  if (state_.step == saved_step_) return;
-  require_finite_weights();
-  trainer_->store(state_);
-  ranks_.on_first([&] { folder_->save(state_); });
-  state_.optimizer = {};  // With several ranks, this is a copy.
-  saved_step_ = state_.step;
-  saved_at_ = std::chrono::steady_clock::now();
-}
-
-void Run::take_steps() {
-  score_the_start();
-  Progress progress(state_.step, s_.steps);
-  next_batches_ = feed_.start(state_.step, *student_);
-  while (state_.step < s_.steps) {
-    bool stepped = false;
-    with_memory_advice([&] { stepped = step(progress); },
-                       s_.recompute
-                           ? "a smaller --batch or --seq-len takes less"
-                           : "a smaller --batch or --seq-len takes less, and so does --recompute");
-    if (!stepped) break;
-    if (state_.step == s_.steps || (held_out_ && state_.step % s_.eval_every == 0)) {
-      progress.end_line();
-      evaluate();
-    }
-    write_record();
-    if (save_is_due_ || (s_.save_every && state_.step % *s_.save_every == 0)) save();
+  std::string said =
+      inputs->describe() + (held_out ? train::describe_packing(*held_out) : "") +
+      loader->describe() +
+      fmt::format("learning rate: {:.3g}, after a warm-up of {} steps\n", adamw.lr, warmup);
+  if (memory.recompute) said += "with --recompute, each layer runs again in backward\n";
+  if (!from.cache.empty() && !from.eval_tokens.empty())
+    said +=
+        "the best model goes by the labels of --eval-tokens; --eval-cache would bring the "
+        "teacher\n";
+  to.on_start = [&] {
+    job.on_start();
+    std::cerr << said;
+  };
+  const nn::WarmupCosine schedule{adamw.lr, warmup, loader->steps(), adamw.lr / 10};
+  train::Trainer trainer(*student, *optimizer, std::ref(*objective),
+                         {schedule, clip, objective.get(), ranks});
+  const train::Outcome outcome = train::fit(trainer, *loader, to, std::move(open));
+  if (ranks.is_first() && outcome.finished) {
+    fmt::print("{}: the student after {} steps\n", to.out, outcome.step);
+  } else if (ranks.is_first()) {
+    std::cerr << fmt::format(
+        "stopped after step {}; to go on, run: fusel-distill train --resume --out {}\n",
+        outcome.step, to.out);
   }
-}
-
-void Run::finish() {
-  if (state_.step < s_.steps)
-    return say("stopped after step {}; to go on, run: fusel-distill train --resume --out {}\n",
-               state_.step, s_.out);
-  folder_->finish(*student_);
-  fmt::print("{}: the student after {} steps\n", s_.out, state_.step);
-  if (std::isfinite(best_loss_))
-    say("{}: the best on the held-out data, with a loss of {:.4f}\n",
-        (fs::path(s_.out) / "best").native(), best_loss_);
-  const Json& first = member(state_.recipe.start, "loss");
-  if (last_loss_ && first.is_number() && *last_loss_ > first.get<double>()) {
-    say("warning: the student is worse than it began: its loss on {} rose from {:.4f} to {:.4f}; "
-        "try a "
-        "lower --lr, or more data\n",
-        held_out_ ? "the held-out data" : "a sample of its data", first.get<double>(), *last_loss_);
-  }
-}
-
-bool Run::go() {
-  start();
-  // The weights have learnt nothing from a file that has changed, so they are worth saving.
-  try {
-    take_steps();
-  } catch (const FileChanged&) {
-    if (ranks_.size() == 1) save();
-    throw;
-  } catch (const Reported& error) {
-    if (error.file_changed) save();
-    throw;
-  }
-  stop_.value().all_ranks_stop();
-  save();
-  ranks_.on_first([&] { finish(); });
-  return state_.step == s_.steps;
+  return outcome.finished ? 0 : 130;
 }
 
 }  // namespace
 
-bool train(Settings& s) {
-  std::unique_ptr<RunFolder> folder;
-  const Int resumes = s.ranks.from_first([&] {
-    folder = std::make_unique<RunFolder>(s);
-    return folder->resumes();
-  });
-  std::unique_ptr<Run> run;
-  s.ranks.on_all([&] { run = std::make_unique<Run>(s, folder.get(), resumes != 0); });
-  return run->go();
-}
+std::unique_ptr<Command> train_command(CLI::App& parent) { return std::make_unique<Train>(parent); }
 
 }  // namespace distill

@@ -1,0 +1,154 @@
+#include <fusel/train/detail/progress.h>
+#include <fusel/train/detail/top_k_queue.h>
+#include <fusel/train/detail/upgrade.h>
+
+#include <regex>
+
+namespace fusel::train {
+namespace {
+
+void show(Progress& progress, Int done, Int total, Int first, const char* unit) {
+  progress.show(done, fmt::format("{}/{} {}, {:.0f} a second", done, total, unit,
+                                  static_cast<double>(done - first) / progress.seconds()));
+}
+
+void cache_stream(const data::TokenFile& tokens, const data::BatchOptions& batching,
+                  TopKQueue& queue, data::CacheWriter* writer, Int stored) {
+  const Int total = batching.max_tokens, added = tokens.provenance().bos_id ? 1 : 0;
+  const Int first = std::min(total, stored * (batching.seq_len - added));
+  if (first > 0) say("the cache has {} of the {} tokens already\n", first, total);
+  Int done = first;
+  Progress progress(first, total);
+  const auto store = [&](const data::CachedSequence& batch) {
+    for (Int i = 0; i < batch.tokens.size(0); ++i) {
+      const auto row = [i](const Tensor& x) { return select(x, 0, i); };
+      writer->add(
+          {row(batch.tokens), row(batch.ids), row(batch.logprobs), row(batch.tail_logprob)});
+    }
+    show(progress, done += batch.tokens.numel() - added * batch.tokens.size(0), total, first,
+         "tokens");
+  };
+  data::for_each_batch(tokens, stored, batching,
+                       [&](const Tensor& batch) { queue.push(batch, {}, store); });
+  queue.flush();
+}
+
+/// A document of a packed batch, with its last label as one more token. The teacher says nothing
+/// where there is no label.
+data::CachedSequence document_at(const data::CachedSequence& batch, const Tensor& labels, Int first,
+                                 Int length) {
+  const auto own = [&](const Tensor& x) { return narrow(flatten(x, 0, 1), 0, first, length); };
+  const auto taught = [&](const Tensor& x, double otherwise) {
+    const Tensor counts = own(labels) >= 0, nothing = full_like(narrow(own(x), 0, 0, 1), otherwise);
+    return cat({where(x.dim() == 3 ? unsqueeze(counts, 1) : counts, own(x), nothing), nothing});
+  };
+  return {cat({own(batch.tokens), narrow(own(labels), 0, length - 1, 1)}), taught(batch.ids, -1),
+          taught(batch.logprobs, -std::numeric_limits<double>::infinity()),
+          taught(batch.tail_logprob, 0)};
+}
+
+/// The documents are stored in the order of their rows, which does not depend on --batch.
+void cache_documents(const data::Batches& batches, Int batch_size, TopKQueue& queue,
+                     data::CacheWriter* writer, Int stored) {
+  if (stored > 0) say("the cache has {} sequences already\n", stored);
+  std::optional<Progress> progress;
+  for (Int row = 0, first_row = 0; row < batches.rows();) {
+    const data::Batch batch = batches.in_order(row, batch_size);
+    const std::vector<Int> labels = batch.labels.to_vector<Int>();
+    std::vector<std::pair<Int, Int>> wanted;
+    for (Int first = 0; const Int length : batch.documents) {
+      // A document ends in a label, and padding does not.
+      if (labels[first + length - 1] >= 0 && stored-- <= 0) wanted.emplace_back(first, length);
+      first += length;
+    }
+    if (!wanted.empty() && !progress) progress.emplace(first_row = row, batches.rows());
+    row += batch.tokens.size(0);
+    if (wanted.empty()) continue;
+    queue.push(batch.tokens, batch.documents,
+               [&, wanted, row, first_row, batch](const data::CachedSequence& found) {
+                 for (const auto& [first, length] : wanted)
+                   writer->add(document_at(found, batch.labels, first, length));
+                 show(*progress, row, batches.rows(), first_row, "rows");
+               });
+  }
+  queue.flush();
+}
+
+/// Opens the cache under a name that has all that decides its content.
+std::unique_ptr<data::CacheWriter> open_cache(const InferenceOptions& o, const CacheOptions& to,
+                                              const data::TokenFile& tokens,
+                                              const data::BatchOptions& batching,
+                                              const data::Packing& packing) {
+  const std::optional<data::CacheInfo> begun = data::cache_info(to.out);
+  const bool is_version_1 = begun && !begun->source.starts_with("teacher xxh3:");
+  const std::string source =
+      fmt::format("teacher {} in {}, {} tokens of {}, windows of {}, top {}",
+                  is_version_1 ? version_1_hash(o.model) : "xxh3:" + model_hash(o.model),
+                  to_string(o.dtype), batching.max_tokens,
+                  is_version_1 ? version_1_hash(o.tokens, o.token_bits)
+                               : fmt::format("{} in xxh3:{}", tokens.size(), tokens.checksum()),
+                  batching.seq_len, to.top_k);
+  data::CacheInfo info{batching.vocab_size, to.temperature, source, tokens.documents() > 0};
+  // A cache of cut documents without this mark has windows that do not see their prompts.
+  const bool cuts = packing.cut + packing.left_out > 0, is_unmarked = cuts && begun == info;
+  if (cuts && !is_unmarked) info.source += ", overlapping";
+  auto writer = std::make_unique<data::CacheWriter>(
+      to.out, info, to.shard_rows, tokenizer_of(tokens, Tokenizer::read(o.model)).files);
+  if (is_unmarked && !writer->finished())
+    fail("{}: this cache has cut long documents off their prompts; choose another --out", to.out);
+  return writer;
+}
+
+}  // namespace
+
+std::string recipe_of_cache(const std::string& out) {
+  const std::optional<data::CacheInfo> begun = data::cache_info(out);
+  const std::regex named(R"(teacher \S+ in (\w+), .*, windows of (\d+), top (\d+).*)");
+  std::smatch found;
+  if (!begun || !std::regex_match(begun->source, found, named)) return "{}";
+  return fmt::format(R"({{"--dtype": "{}", "--seq-len": {}, "--top-k": {}, "--temperature": {}}})",
+                     found.str(1), found.str(2), found.str(3), begun->temperature);
+}
+
+Written make_cache(const InferenceOptions& o, const CacheOptions& to) {
+  const dist::Ranks& ranks = o.ranks;
+  std::unique_ptr<data::TokenFile> tokens;
+  data::BatchOptions batching;
+  std::optional<data::Batches> packed;
+  std::unique_ptr<nn::Decoder> teacher;
+  std::unique_ptr<data::CacheWriter> writer;  // Only the first rank has one.
+  ranks.on_all([&] {
+    tokens = std::make_unique<data::TokenFile>(o.tokens, o.token_bits);
+    const nn::ModelSpec spec = read_config(o.model);
+    batching = plan_inference({spec}, *tokens, o);
+    batching.device = Device::cpu();  // The queue moves what the teacher needs.
+    require_positions(spec, "teacher", std::min(batching.seq_len, batching.max_tokens),
+                      batching.seq_len);
+    if (!o.allow_tokenizer_mismatch) require_same_ids(*tokens, Tokenizer::read(o.model));
+    tokens->require_below(spec.vocab_size);
+    if (tokens->documents() > 0) packed.emplace(*tokens, batching);
+    refuse_model_in(to.out);
+    teacher = nn::Decoder::load(o.model, o.dtype, o.device);
+    if (ranks.is_first())
+      writer = open_cache(o, to, *tokens, batching,
+                          packed ? packed->packing().value() : data::Packing{});
+  });
+  ranks.require_same_files([&] {
+    return Json{model_hash(o.model), tokens->checksum(), o.dtype,
+                batching.seq_len,    to.top_k,           to.temperature}
+        .dump();
+  });
+  batching.batch_size = ranks.from_first([&] { return batching.batch_size; });
+  const Int stored = ranks.from_first([&] { return writer->size(); });
+  if (ranks.from_first([&] { return writer->finished(); }) == 0) {
+    if (o.on_start && ranks.is_first()) o.on_start();
+    if (packed) say("{}", describe_packing(*packed));
+    const NoGrad no_grad;
+    TopKQueue queue(*teacher, o, to);
+    packed ? cache_documents(*packed, batching.batch_size, queue, writer.get(), stored)
+           : cache_stream(*tokens, batching, queue, writer.get(), stored);
+  }
+  return {ranks.from_first([&] { return writer->finish(), writer->size(); }), batching.max_tokens};
+}
+
+}  // namespace fusel::train

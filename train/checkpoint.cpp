@@ -1,0 +1,89 @@
+#include <fusel/train/detail/run_folder.h>
+#include <fusel/train/detail/upgrade.h>
+
+namespace fusel::train {
+namespace {
+
+const std::string checkpoint_format = "fusel-checkpoint";
+constexpr int checkpoint_version = 3;
+constexpr std::array parts{std::pair{"model.", &Checkpoint::model},
+                           std::pair{"optimizer.", &Checkpoint::optimizer},
+                           std::pair{"loss.", &Checkpoint::auxiliary}};
+
+Checkpoint read_checkpoint(Archive file) {
+  auto& metadata = file.metadata;
+  if (metadata["format"] != checkpoint_format) fail("this is not a checkpoint of fusel-distill");
+  const auto parsed = [&](const char* key) { return Json::parse(metadata[key], nullptr, false); };
+  const Json version = parsed("version"), hashes = parsed("hashes");
+  if (!version.is_number_integer() || version < 1 || version > checkpoint_version)
+    fail("its format version is {}, and this fusel reads up to {}", brief(metadata["version"]),
+         checkpoint_version);
+  Checkpoint found{.rng = file.tensors["rng"],
+                   .config = metadata["config"],
+                   .files = std::move(file.files),
+                   .recipe = metadata["recipe"],
+                   .command = metadata["command"],
+                   .scored_on = metadata["scored_on"]};
+  for (const auto& [prefix, part] : parts) {
+    for (const auto& [name, x] : file.tensors) {
+      if (name.starts_with(prefix)) (found.*part)[name.substr(std::strlen(prefix))] = x;
+    }
+  }
+  if (version < checkpoint_version) {
+    upgrade(found, version);
+  } else {
+    found.steps = integer_in(parsed("steps"), "its steps", 1, INT64_MAX);
+    if (parsed("first_loss").is_number()) found.first_loss = parsed("first_loss");
+    if (!hashes.is_object() || !std::ranges::all_of(hashes, &Json::is_string))
+      fail("its hashes are damaged");
+    found.hashes = hashes;
+  }
+  const Tensor step = file.tensors["step"];
+  const bool is_number = step.defined() && step.numel() == 1 && is_integer(step.dtype());
+  found.step = integer_in(is_number ? Json(step.item<Int>()) : Json(), "its step", 0, found.steps);
+  return found;
+}
+
+}  // namespace
+
+Checkpoint Checkpoint::load(const fs::path& path) {
+  if (fs::is_directory(path)) return load(path / checkpoint_name);
+  Archive file = load_archive(path);
+  return at_place(path, [&] { return read_checkpoint(std::move(file)); });
+}
+
+void Checkpoint::require_same(const Hashes& now) const {
+  for (const auto& [name, hash] : now) {
+    const auto stored = hashes.find(name);
+    if (stored == hashes.end() || stored->second == hash) continue;
+    if (hash.empty()) fail("it does not say where its {} is; pass that flag", name);
+    if (stored->second.empty()) fail("it began without {}", name);
+    if (stored->second != unknown_hash) fail("it began with another {}", name);
+  }
+}
+
+bool is_checkpoint(const fs::path& path) {
+  std::string start(1 << 20, '\0');
+  std::ifstream(path, std::ios::binary).read(start.data(), std::ssize(start));
+  return start.find('"' + checkpoint_format + '"') != std::string::npos;
+}
+
+void write_checkpoint(OutputFile& file, const Checkpoint& c) {
+  Archive content{{{{"step", from_vector(std::vector{c.step}, {})}, {"rng", c.rng}},
+                   {{"format", checkpoint_format},
+                    {"version", std::to_string(checkpoint_version)},
+                    {"steps", std::to_string(c.steps)},
+                    {"config", c.config},
+                    {"hashes", Json(c.hashes).dump()},
+                    {"recipe", c.recipe},
+                    {"command", c.command},
+                    {"first_loss", Json(c.first_loss.value_or(NAN)).dump()},
+                    {"scored_on", c.scored_on}}},
+                  c.files};
+  for (const auto& [prefix, part] : parts) {
+    for (const auto& [name, x] : c.*part) content.tensors[prefix + name] = x;
+  }
+  write_archive(file, content);
+}
+
+}  // namespace fusel::train

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <fusel/train/detail/common.h>
+
+#include <fstream>
+
+namespace fusel::train {
+
+/// One line of what `generate` writes.
+struct Completion {
+  Json id;  // the record's, or null
+  std::vector<Int> prompt, completion{};
+  bool finished = false;  // whether it ends with a stop token
+};
+
+/// The owner of the file that `generate` writes. Until all are there, the lines gather in
+/// FILE.unfinished, from which a command that was stopped goes on.
+class Completions {
+ public:
+  /// The recipe of FILE.unfinished, or null if it has no lines.
+  static Json begun_recipe(const fs::path& path);
+
+  /// `recipe` has the settings that decide the lines. Those of an earlier try are kept for as long
+  /// as they are whole and continue `asked(i)`, of which there are `total`. With `overwrite`, the
+  /// lines of another recipe go; without it, they are refused.
+  Completions(const fs::path& path, const Json& recipe, std::vector<Int> stop_ids, Int total,
+              const std::function<Completion(Int)>& asked, bool overwrite);
+  /// Leaves no unfinished file that has no line.
+  ~Completions();
+
+  const fs::path& unfinished() const { return unfinished_; }
+  /// Whether this very command has finished before.
+  bool is_done() const { return is_done_; }
+  Int size() const { return size_; }
+  Int tokens() const { return tokens_; }
+  /// How many completions end with a stop token.
+  Int stopped() const { return stopped_; }
+
+  void add(const Completion& line);
+  void finish();
+
+ private:
+  /// Refuses what it may not replace, and says whether the file is this command's result.
+  bool check_output() const;
+  /// With `finished` set.
+  Completion marked(Completion line) const;
+  void count(const Completion& line);
+
+  fs::path path_, unfinished_;
+  Descriptor lock_;
+  std::ofstream file_;
+  std::string recipe_hash_;
+  std::vector<Int> stop_ids_;
+  Int total_;
+  bool overwrite_, is_done_ = false;
+  Int size_ = 0, tokens_ = 0, stopped_ = 0;
+};
+
+}  // namespace fusel::train

@@ -1,0 +1,29 @@
+#pragma once
+// What is learnt of the inputs before a model is loaded.
+
+#include <fusel/nn/models/spec.h>
+#include <fusel/train/detail/common.h>
+
+namespace fusel::train {
+
+/// Reads a config.json, or the one in a model's folder.
+nn::ModelSpec read_config(const fs::path& path);
+
+/// A hash of a model's config and all its weights, or of a config file. It is empty for no path.
+std::string model_hash(const fs::path& path);
+std::string checksum_of(const data::Source& source);
+
+/// Refuses rows of `time` tokens if the model has fewer positions. `whose` names it.
+void require_positions(const nn::ModelSpec& model, const char* whose, Int time, Int seq_len);
+
+// These are in memory.cpp.
+
+/// Chooses seq_len and batch_size for running these models over `source`, and refuses at once what
+/// cannot fit the device.
+data::BatchOptions plan_inference(const std::vector<nn::ModelSpec>& models,
+                                  const data::TokenFile& source, const InferenceOptions& options);
+/// As many sequences as have room for their keys and values, and as keep the device busy.
+Int sequences_that_fit(const nn::ModelSpec& model, Int longest_prompt, Int max_new_tokens,
+                       const InferenceOptions& options);
+
+}  // namespace fusel::train

@@ -1,0 +1,185 @@
+#include <fusel/train/detail/run_folder.h>
+#include <fusel/train/detail/student.h>
+#include <fusel/train/detail/upgrade.h>
+
+namespace fusel::train {
+namespace {
+
+/// Whether a folder holds the model that a cache names, by either kind of hash.
+bool taught(const fs::path& folder, const data::TeacherCache& cache) {
+  if (!fs::exists(folder / "config.json") || !fs::exists(folder / "model.safetensors"))
+    return false;
+  const std::string& source = cache.info().source;
+  return source.starts_with("teacher xxh3:")
+             ? source.starts_with("teacher xxh3:" + model_hash(folder))
+             : source.starts_with("teacher " + version_1_hash(folder));
+}
+
+data::Source open_source(const std::string& cache, const std::string& tokens,
+                         std::optional<int> token_bits) {
+  if (!cache.empty()) return data::TeacherCache(cache);
+  return data::TokenFile(tokens, token_bits);
+}
+
+/// The positions that the config among a teacher's files gives it, or else a default row's.
+Int positions_in(const Files& files) {
+  if (!files.contains("config.json")) return data::longest_default_row;
+  const Json config = Json::parse(files.at("config.json"), nullptr, false);
+  for (const char* key : {"max_position_embeddings", "n_positions"}) {
+    if (member(config, key).is_number_integer())
+      return std::min<Int>(config[key].get<Int>(), 1 << 24);
+  }
+  return data::longest_default_row;
+}
+
+}  // namespace
+
+Inputs::Inputs(InputOptions options, const Checkpoint* resumed)
+    : source(open_source(options.cache, options.tokens, options.token_bits)),
+      options_(std::move(options)),
+      resumed_(resumed) {
+  const InputOptions& o = options_;
+  if (!o.eval_cache.empty() || !o.eval_tokens.empty())
+    held_out = open_source(o.eval_cache, o.eval_tokens, o.token_bits);
+  if (!o.teacher.empty()) teacher_ = std::make_shared<nn::ModelSpec>(read_config(o.teacher));
+  hashes = {{"--teacher", model_hash(o.teacher)}, {"--tokens or --cache", checksum_of(source)}};
+  // A checkpoint has all of the student, so its source may be gone.
+  if (resumed == nullptr || !o.student.source.empty())
+    hashes["--student"] = model_hash(o.student.source);
+  const Tokenizer of_teacher = Tokenizer::read(o.teacher),
+                  of_data = tokenizer_of(source, of_teacher);
+  if (!o.allow_tokenizer_mismatch) require_same_ids(source, of_teacher);
+  if (resumed != nullptr) {
+    at_place("the checkpoint", [&] { resumed->require_same(hashes); });
+    student_ = std::make_shared<nn::ModelSpec>(nn::read_spec(resumed->config));
+  } else {
+    choose_student(of_data);
+  }
+
+  const Tokenizer named =
+      named_tokenizer(o.student.tokenizer, vocab_size(), o.allow_tokenizer_mismatch);
+  // A run keeps the tokenizer that it began with, even if --tokenizer is now left out.
+  const Tokenizer own = resumed != nullptr ? Tokenizer{"the run so far", resumed->files}
+                                           : Tokenizer::read(o.student.source);
+  tokenizer_ = tokenizer_for_student(source, of_data, own,
+                                     resumed != nullptr && !named.exists() ? own : named);
+  if (o.allow_tokenizer_mismatch) return;
+  for (const Tokenizer* other : {&of_data, &own}) require_same_ids(*other, tokenizer_);
+  require_same_ids(source, tokenizer_);
+  if (held_out) require_same_ids(*held_out, tokenizer_);
+}
+
+void Inputs::choose_student(const Tokenizer& of_data) {
+  StudentOptions& o = options_.student;
+  const auto* cache = std::get_if<data::TeacherCache>(&source);
+  Int taught = teacher_ ? teacher_->vocab_size : cache != nullptr ? cache->info().vocab_size : 0;
+  nn::ModelSpec spec;
+  if (o.source.empty()) {
+    const auto tokens = of_data.vocabulary();
+    if (taught == 0)
+      taught = o.vocab_size.value_or(tokens.empty() ? 0 : tokens.rbegin()->first + 1);
+    if (taught == 0) fail("a new student with no teacher needs --vocab-size");
+    const Int positions = std::max(options_.seq_len.value_or(0), positions_in(of_data.files));
+    spec = with_vocabulary(new_llama(o, positions), taught);
+  } else {
+    spec = read_config(o.source);
+    o.keep_layers = kept_layers(o, spec);
+  }
+  source_layers_ = std::ssize(spec.layers);
+  if (!o.keep_layers.empty()) {
+    at_place("--keep-layers",
+             [&] { spec = nn::read_spec(nn::config_with_layers(spec, o.keep_layers).dump()); });
+  }
+  spec = with_vocabulary(
+      spec, shared_vocabulary({spec.vocab_size, Tokenizer::read(o.source)},
+                              {taught > 0 ? taught : spec.vocab_size, of_data}, o.vocab_size));
+  if (!spec.unportable.empty())
+    fail("{}: transformers would refuse the result: {}", o.source, spec.unportable);
+  o.vocab_size = spec.vocab_size;
+  o.layers = std::ssize(spec.layers);
+  o.width = spec.hidden_size;
+  o.heads = spec.layers[0].attention.num_heads;
+  student_ = std::make_shared<nn::ModelSpec>(std::move(spec));
+}
+
+bool Inputs::is_pretrained() const {
+  return resumed_ == nullptr && fs::is_directory(student().source);
+}
+
+std::unique_ptr<nn::Decoder> Inputs::make_student(DType dtype, Device device) const {
+  const StudentOptions& o = student();
+  const std::string config = student_->given.dump();
+  StateDict weights = resumed_ != nullptr ? resumed_->model : StateDict{};
+  if (is_pretrained()) {
+    weights = nn::load_weights(o.source);
+    if (!o.keep_layers.empty())
+      weights = weights_of_layers(weights, student_->names.layers, o.keep_layers);
+    cut_vocabulary(weights, read_config(o.source), vocab_size());
+  }
+  auto made = resumed_ == nullptr && !is_pretrained()
+                  ? std::make_unique<nn::Decoder>(config, dtype, device)
+                  : at_place(resumed_ != nullptr ? "the checkpoint" : o.source, [&] {
+                      return nn::Decoder::from_state_dict(config, weights, dtype, device);
+                    });
+  made->set_tokenizer(tokenizer_);
+  return made;
+}
+
+std::unique_ptr<nn::Decoder> Inputs::load_teacher(DType dtype, Device device) const {
+  return teacher_ ? nn::Decoder::load(options_.teacher, dtype, device) : nullptr;
+}
+
+Int Inputs::vocab_size() const { return student_->vocab_size; }
+
+Int Inputs::max_positions() const {
+  return std::min(student_->max_positions, teacher_ ? teacher_->max_positions : INT64_MAX);
+}
+
+void Inputs::require_positions(Int time, Int seq_len) const {
+  train::require_positions(*student_, "student", time, seq_len);
+  if (teacher_) train::require_positions(*teacher_, "teacher", time, seq_len);
+}
+
+double Inputs::learning_rate() const {
+  const double left = is_pretrained() ? static_cast<double>(student_->layers.size()) /
+                                            static_cast<double>(source_layers_)
+                                      : 0;
+  // The rule was measured on widths of several hundred, and would overshoot on a toy.
+  return std::min(0.035 + 2.4 * (1 - left), 0.7) /
+         static_cast<double>(std::max<Int>(student_->hidden_size, 256));
+}
+
+std::vector<Int> Inputs::teacher_layers() const {
+  if (!teacher_) return {};
+  const bool is_cut = is_pretrained() && !student().keep_layers.empty();
+  std::vector<Int> layers(student_->layers.size());
+  const Int depth = is_cut ? source_layers_ : std::ssize(layers);
+  for (Int i = 0; i < std::ssize(layers); ++i) {
+    const Int end = (is_cut ? student().keep_layers[i] : i) + 1;
+    layers[i] = (end * std::ssize(teacher_->layers) + depth - 1) / depth - 1;
+  }
+  return layers;
+}
+
+void Inputs::require_cache_fits(double temperature, const std::string& out) const {
+  for (const data::Source* any : {&source, held_out ? &*held_out : nullptr}) {
+    const auto* cache = std::get_if<data::TeacherCache>(any);
+    if (cache == nullptr) continue;
+    // The loss leaves out a wider teacher's other ids.
+    cache->require(std::max(vocab_size(), cache->info().vocab_size), temperature);
+    if (resumed_ == nullptr && taught(out, *cache))
+      fail("{}: this model is the teacher of {}; choose another --out", out, name_of(*any));
+  }
+}
+
+std::string Inputs::describe() const {
+  const std::string origin =
+      resumed_ != nullptr ? fmt::format("resuming after step {}", resumed_->step)
+      : is_pretrained()   ? fmt::format("from {} of {} layers", student().source, source_layers_)
+                          : "new";
+  return fmt::format("student: {} layers of width {}, {} ids, {:.3g}M parameters, {}\n",
+                     student_->layers.size(), student_->hidden_size, vocab_size(),
+                     student_->parameter_count() / 1e6, origin);
+}
+
+}  // namespace fusel::train

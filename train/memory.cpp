@@ -1,0 +1,128 @@
+// Estimates of the memory that a job takes, by which its batch is chosen.
+
+#include <fusel/train/detail/models.h>
+
+namespace fusel::train {
+namespace {
+
+/// An upper estimate for a forward pass that keeps no history.
+double inference_bytes_per_token(const nn::ModelSpec& model, DType dtype) {
+  return 2 * model.activations_per_token() / static_cast<double>(model.layers.size()) *
+         size_of(dtype);
+}
+
+/// The bytes that a job may plan to fill, beyond what it holds now.
+double memory_budget(Device device) {
+  // Other programs share the host's memory, and on a GPU the libraries need some.
+  return (device.is_cpu() ? 0.5 : 0.9) * static_cast<double>(available_memory(device));
+}
+
+struct TrainingMemory {
+  /// The bytes that a rank holds whatever its batch. `with_optimizer` adds the gradients too.
+  double resident_bytes(bool with_optimizer) const {
+    const double element = size_of(o.dtype), ranks = dist::Job::from_environment().size;
+    // Each weight has two moments in f32, and an f32 master if it has 16 bits. The ranks share
+    // those, and the mean gradient.
+    const double shared = (o.dtype == DType::f32 ? 8 : 12) + (ranks > 1 ? 4 : 0);
+    return student.parameter_count() * (element + (with_optimizer ? element + shared / ranks : 0)) +
+           (teacher != nullptr ? teacher->parameter_count() * element : 0);
+  }
+
+  /// A lower bound of what the student keeps of a token for backward.
+  double activation_bytes(bool recompute) const {
+    const auto layers = static_cast<double>(student.layers.size());
+    const double whole = student.activations_per_token(),
+                 inputs = layers * static_cast<double>(student.hidden_size);
+    const Int logits = o.method == Method::dense ? 8 * student.vocab_size : 0;
+    return static_cast<double>(logits) +
+           size_of(o.dtype) * (recompute ? whole / layers + inputs : whole);
+  }
+
+  /// The tokens that fit beside all else, by a cautious estimate.
+  Int tokens_that_fit(bool recompute) const {
+    // Measured steps take 1.3 to 1.6 times the bound. With few layers, backward's own tensors
+    // matter.
+    double per_token =
+        1.7 * activation_bytes(recompute) + inference_bytes_per_token(student, o.dtype);
+    if (teacher != nullptr) {
+      const Int states = 1 + (o.has_hidden_term ? std::ssize(student.layers) : 0);
+      per_token = std::max(per_token, inference_bytes_per_token(*teacher, o.dtype)) +
+                  static_cast<double>(states * teacher->hidden_size * size_of(o.dtype));
+    }
+    // Several batches sum their gradients in f32, and the loss holds a chunk of logits and the
+    // head's gradient.
+    const double sums = o.dtype == DType::f32 ? 0 : 4 * student.parameter_count();
+    const auto loss = static_cast<double>(student.vocab_size * (4 * student.hidden_size + 8192));
+    const double room = memory_budget(o.device) - resident_bytes(true) - sums - loss;
+    return static_cast<Int>(std::max(0.0, room / per_token));
+  }
+
+  const nn::ModelSpec& student;
+  const nn::ModelSpec* teacher;
+  const MemoryOptions& o;
+};
+
+}  // namespace
+
+MemoryPlan Inputs::plan_memory(const DataLoader& loader, const MemoryOptions& o) const {
+  const TrainingMemory memory{*student_, teacher_.get(), o};
+  const Int time = loader.max_time(), rows = loader.rank_rows();
+  const bool recompute =
+      o.recompute.value_or(!o.batch_size && memory.tokens_that_fit(false) < time);
+  const Int fitting =
+      std::clamp<Int>(memory.tokens_that_fit(recompute) / time, 1, loader.batch_size());
+  const Int batch = std::min(o.batch_size.value_or(fitting), rows);
+
+  // A frozen weight has no state, and how many there are is not known yet.
+  const double resident = memory.resident_bytes(!o.freezes);
+  require_memory(
+      o.device, resident,
+      fmt::format("training a student of {:.3g} parameters", student_->parameter_count()));
+  const double tokens_and_labels = 16.0 * static_cast<double>(rows) * static_cast<double>(time);
+  require_memory(o.device,
+                 resident + tokens_and_labels +
+                     static_cast<double>(batch * time) * memory.activation_bytes(recompute),
+                 fmt::format("a step of {} rows, with --batch {} × {} tokens{}", rows, batch, time,
+                             recompute ? "" : " and no --recompute"));
+  return {batch, recompute};
+}
+
+data::BatchOptions plan_inference(const std::vector<nn::ModelSpec>& models,
+                                  const data::TokenFile& source, const InferenceOptions& o) {
+  const Int most_tokens = std::min(source.size(), o.max_tokens.value_or(INT64_MAX));
+  Int seq_len = data::default_seq_len(source, most_tokens);
+  double weights = 0, widest = 0;
+  for (const nn::ModelSpec& model : models) {
+    seq_len = std::min(seq_len, model.max_positions);
+    weights += model.parameter_count();
+    widest = std::max(widest, inference_bytes_per_token(model, o.dtype));
+  }
+  seq_len = o.seq_len.value_or(seq_len);
+  if (seq_len < 1) fail("--seq-len cannot be {}", seq_len);
+  const double fitting = (memory_budget(o.device) - weights * size_of(o.dtype)) / widest;
+  const auto tokens = static_cast<Int>(std::clamp<double>(fitting, 1, default_step_tokens));
+  const Int batch = o.batch_size.value_or(std::max<Int>(1, tokens / seq_len));
+  const auto at_once = static_cast<double>(std::min(batch * seq_len, most_tokens));
+  require_memory(o.device, weights * size_of(o.dtype) + widest / 4 * at_once,
+                 fmt::format("running {:.3g} parameters on --batch {} × --seq-len {}", weights,
+                             batch, seq_len));
+  return {.batch_size = batch,
+          .seq_len = seq_len,
+          .vocab_size = models[0].vocab_size,
+          .device = o.device,
+          .max_tokens = most_tokens};
+}
+
+Int sequences_that_fit(const nn::ModelSpec& model, Int longest_prompt, Int max_new_tokens,
+                       const InferenceOptions& o) {
+  const Int slots = longest_prompt + std::min(max_new_tokens, model.max_positions) + 64;
+  double bytes = static_cast<double>(longest_prompt) * inference_bytes_per_token(model, o.dtype) +
+                 16.0 * static_cast<double>(model.vocab_size);
+  for (const auto& layer : model.layers)
+    bytes += static_cast<double>(2 * slots * layer.attention.num_kv_heads *
+                                 layer.attention.head_dim * size_of(o.dtype));
+  return static_cast<Int>(
+      std::clamp(memory_budget(o.device) / bytes, 1.0, o.device.is_cuda() ? 512.0 : 16.0));
+}
+
+}  // namespace fusel::train

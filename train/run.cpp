@@ -1,0 +1,291 @@
+#include <fusel/train/detail/models.h>
+#include <fusel/train/detail/progress.h>
+#include <fusel/train/detail/run_folder.h>
+#include <fusel/train/detail/signals.h>
+
+namespace fusel::train {
+namespace {
+
+using Record = nlohmann::ordered_json;
+using Clock = std::chrono::steady_clock;
+
+class Run {
+ public:
+  Run(Trainer& trainer, BatchSource& source, const RunOptions& options, OpenRun open)
+      : trainer_(trainer), source_(source), options_(options), open_(std::move(open)) {}
+
+  Outcome go();
+
+ private:
+  Int step() const { return trainer_.steps_taken(); }
+  void check();
+  void rescore_best();
+  void try_the_loss();
+  void take_steps();
+  /// Returns false, without a step, if a signal has reached any rank.
+  bool take_step(Progress& progress);
+  void begin_record(const StepStats& stats);
+  void write_record();
+  /// On the held-out data, or else on the first step's batches.
+  void evaluate();
+  void require_finite_weights() const;
+  void save();
+  void finish() const;
+
+  Trainer& trainer_;
+  BatchSource& source_;
+  const RunOptions& options_;
+  OpenRun open_;
+  nn::Module& model_ = trainer_.model();
+  const dist::Ranks& ranks_ = trainer_.ranks();
+  const data::Batches* held_out_ = options_.held_out;
+  RunFolder* folder_ = open_.folder.get();  // Only the first rank has one.
+  const Device device_ = model_.parameters().at(0).device();
+  const Int steps_ = source_.steps();
+
+  const std::string command_ = open_.resumed ? open_.resumed->command : hash_of_command(options_);
+  Hashes hashes_ = options_.hashes;
+  std::optional<StopRequest> stop_;
+  std::vector<data::Batch> batches_;  // These are the next step's, once they are read.
+  Record record_;                     // This is the log's next line, until it is written.
+  Int saved_step_ = 0;
+  Clock::time_point saved_at_;
+  bool save_is_due_ = false, starts_on_policy_ = false;
+  std::string scored_on_;
+  std::optional<double> first_loss_, last_loss_, best_loss_;
+};
+
+void Run::check() {
+  if (std::min({steps_, options_.eval_every.value_or(1), options_.save_every.value_or(1)}) < 1)
+    fail("fit: the steps, eval_every and save_every must be positive");
+  hashes_["data or order of it"] = source_.hash();
+  scored_on_ = held_out_ ? fmt::format("{} positions of {}", held_out_->positions(),
+                                       checksum_of(held_out_->source()))
+                         : "one step";
+  if (ranks_.is_first()) folder_->require_room_for(model_, held_out_ != nullptr);
+  if (!open_.resumed) return;
+  const Checkpoint& resumed = *open_.resumed;
+  if (steps_ < resumed.steps) {
+    fail(
+        "{}: the run has {} steps, and can be extended, but not cut to {}; export saves the "
+        "student as it is",
+        options_.out, resumed.steps, steps_);
+  }
+  at_place(fs::path(options_.out) / checkpoint_name, [&] { resumed.require_same(hashes_); });
+  hashes_.insert(resumed.hashes.begin(), resumed.hashes.end());
+  saved_step_ = resumed.step;
+  if (resumed.scored_on == scored_on_) first_loss_ = resumed.first_loss;
+}
+
+/// A kill may have come between the best model and the checkpoint, and the held-out data may have
+/// changed. The optimizer's state does not fill the device yet.
+void Run::rescore_best() {
+  if (!held_out_ || ranks_.from_first([&] { return folder_->has_best(); }) == 0) return;
+  const fs::path path = fs::path(options_.out) / "best";
+  ranks_.on_all([&] {
+    StateDict stored = load_safetensors(path).tensors, best = model_.state_dict();
+    for (auto& [name, x] : best) {
+      if (!stored[name].defined()) fail("{}: the weights lack {}", path.native(), name);
+      // An upgraded run has lost the ids that it did not train.
+      x = x.dim() == 2 ? slice(stored[name], 0, 0, x.size(0)) : stored[name];
+    }
+    at_place(path, [&] { model_.load_state_dict(best); });
+  });
+  best_loss_ = train::evaluate(model_, trainer_.loss(), *held_out_, ranks_).terms["loss"];
+}
+
+/// A mistake in the loss should show before anything is written.
+void Run::try_the_loss() {
+  if (step() == steps_) return;
+  batches_ = source_.batches(step(), model_);
+  const data::Batch& batch = batches_.at(0);
+  const NoGrad no_grad;
+  const Tensor generator = get_rng_state();
+  TermSums sums;
+  sums.add(trainer_.loss()(batch, static_cast<double>(batch.counted)));
+  set_rng_state(generator);
+  const std::vector<double> terms = sums.values.to_vector<double>();
+  if (step() == 0 && held_out_) begin_record({{sums.named(terms)}});
+  starts_on_policy_ = step() == 0 && batch.on_policy.value_or(false);
+}
+
+void Run::begin_record(const StepStats& stats) {
+  record_ = {{"step", step()}, {"loss", stats.terms.at("loss")}};
+  record_.update(Record(stats.terms));
+  record_.update({{"lr", stats.lr},
+                  {"grad_norm", stats.grad_norm},
+                  {"tokens", stats.tokens},
+                  {"tokens_per_second", 0.0},
+                  {"peak_bytes", memory_stats(device_).peak_allocated_bytes},
+                  {"seconds", 0.0}});
+  if (const std::optional<bool> on_policy = batches_[0].on_policy)
+    record_["on_policy"] = step() > 0 && *on_policy;
+}
+
+void Run::write_record() {
+  if (!record_.is_null() && ranks_.is_first()) ranks_.attempt([&] { folder_->log(record_); });
+  record_ = {};
+}
+
+bool Run::take_step(Progress& progress) {
+  const double began = progress.seconds();
+  reset_peak_memory(device_);
+  const bool stops = stop_.value().check();
+  const bool is_due = Clock::now() - saved_at_ >= options_.save_minutes * std::chrono::minutes(1);
+  if (!stops && batches_.empty())
+    ranks_.attempt([&] { batches_ = source_.batches(step(), model_); });
+  const std::vector<double> votes = ranks_.sum({stops ? 1.0 : 0.0, is_due ? 1.0 : 0.0});
+  if (votes[0] > 0) return false;
+  save_is_due_ = votes[1] > 0;
+
+  const StepStats stats = trainer_.step(batches_);
+  const double loss = stats.terms.at("loss");
+  if (!std::isfinite(loss + stats.grad_norm)) {  // Weights that went bad are never saved.
+    ranks_.on_first([&] {
+      fail("step {}: the loss is {} and the gradient's norm {}; {}", step(), loss, stats.grad_norm,
+           folder_->what_stands());
+    });
+  }
+  const double ended = progress.seconds(),
+               rate = static_cast<double>(stats.tokens) / (ended - began);
+  begin_record(stats);
+  record_.update({{"tokens_per_second", rate}, {"seconds", ended}});
+  batches_.clear();
+  progress.show(
+      step(), fmt::format("step {}/{}, loss {:.4f}, {:.0f} tokens a second, {} MiB", step(), steps_,
+                          loss, rate, record_["peak_bytes"].get<Int>() >> 20));
+  return true;
+}
+
+void Run::evaluate() {
+  if (!held_out_) {
+    // Rollouts differ from one student to the next, and so are no yardstick.
+    if (step() == 0 ? starts_on_policy_ : !first_loss_) return;
+    std::vector<data::Batch> first = batches_;
+    if (step() > 0) ranks_.attempt([&] { first = source_.batches(0, model_); });
+    last_loss_ = train::evaluate(model_, trainer_.loss(), first, ranks_).terms["loss"];
+    return;
+  }
+  auto terms = train::evaluate(model_, trainer_.loss(), *held_out_, ranks_).terms;
+  if (terms.contains("nll")) terms["perplexity"] = std::exp(terms["nll"]);
+  std::string text;
+  for (const auto& [name, value] : terms) {
+    record_["eval_" + name] = value;
+    text += fmt::format("{} {} {:.4f}", text.empty() ? "" : ",", name, value);
+  }
+  say("step {}, held out:{}\n", step(), text);
+  last_loss_ = terms["loss"];
+  if (!(terms["loss"] < best_loss_.value_or(INFINITY))) return;
+  require_finite_weights();
+  best_loss_ = last_loss_;
+  ranks_.on_first([&] { folder_->save_best(model_); });
+  if (step() > 0 && ranks_.from_first([&] { return folder_->has_own_checkpoint(); }) == 0) save();
+}
+
+void Run::require_finite_weights() const {
+  ranks_.on_first([&] {
+    if (!std::ranges::all_of(model_.parameters(), is_finite))
+      fail("step {}: a weight is not finite; {}", step(), folder_->what_stands());
+  });
+}
+
+void Run::save() {
+  write_record();
+  if (step() == saved_step_) return;
+  require_finite_weights();
+  Checkpoint state = trainer_.checkpoint();
+  if (const auto* decoder = dynamic_cast<const nn::Decoder*>(&model_))
+    state.config = decoder->config_json();
+  state.files = tokenizer_of(model_).files;
+  std::tie(state.steps, state.hashes, state.recipe, state.command, state.first_loss,
+           state.scored_on) =
+      std::tie(steps_, hashes_, options_.recipe, command_, first_loss_, scored_on_);
+  ranks_.on_first([&] { folder_->save(state); });
+  saved_step_ = step();
+  saved_at_ = Clock::now();
+}
+
+void Run::take_steps() {
+  if (step() == 0) {
+    evaluate();
+    write_record();
+    first_loss_ = last_loss_;
+  }
+  const Int eval_every = options_.eval_every.value_or(default_eval_every(steps_));
+  Progress progress(step(), steps_);
+  while (step() < steps_ &&
+         with_memory_advice([&] { return take_step(progress); },
+                            "a smaller --batch or --seq-len takes less, and so does --recompute")) {
+    if (step() == steps_ || (held_out_ && step() % eval_every == 0)) {
+      progress.end_line();
+      evaluate();
+    }
+    write_record();
+    if (save_is_due_ || (options_.save_every && step() % *options_.save_every == 0)) save();
+  }
+}
+
+void Run::finish() const {
+  folder_->finish(model_);
+  if (best_loss_)
+    say("{}/best: the best on the held-out data, with a loss of {:.4f}\n", options_.out,
+        *best_loss_);
+  if (first_loss_ && last_loss_ && *last_loss_ > *first_loss_) {
+    say("warning: the student is worse than it began: its loss on {} rose from {:.4f} to {:.4f}; "
+        "try a lower --lr, or more data\n",
+        held_out_ ? "the held-out data" : "a sample of its data", *first_loss_, *last_loss_);
+  }
+}
+
+Outcome Run::go() {
+  ranks_.on_all([&] { check(); });
+  ranks_.require_same_files([&] { return Json{hashes_, scored_on_, saved_step_, steps_}.dump(); });
+  rescore_best();
+  ranks_.on_all([&] {
+    if (open_.resumed)
+      at_place(fs::path(options_.out) / checkpoint_name, [&] { trainer_.restore(*open_.resumed); });
+    open_.resumed.reset();  // This unmaps the file.
+    with_memory_advice([&] { try_the_loss(); });
+  });
+  stop_.emplace();
+  ranks_.on_first([&] {
+    folder_->start(step());
+    if (options_.on_start) options_.on_start();
+  });
+  saved_at_ = Clock::now();
+  // The weights have learnt nothing from a file that has changed, so they are worth saving.
+  try {
+    take_steps();
+  } catch (const FileChanged&) {
+    if (ranks_.size() == 1) save();
+    throw;
+  } catch (const dist::RankFailed& error) {
+    if (error.file_changed) save();
+    throw;
+  }
+  stop_.value().all_ranks_stop();
+  save();
+  if (step() == steps_) ranks_.on_first([&] { finish(); });
+  return {step() == steps_, step(), best_loss_};
+}
+
+}  // namespace
+
+OpenRun::OpenRun(const RunOptions& options, const dist::Ranks& ranks) {
+  const Int resumes = ranks.from_first([&] {
+    folder = std::make_shared<RunFolder>(options);
+    return folder->resumes();
+  });
+  if (resumes != 0) ranks.on_all([&] { resumed = Checkpoint::load(options.out); });
+}
+
+Outcome fit(Trainer& trainer, BatchSource& source, const RunOptions& options) {
+  return fit(trainer, source, options, OpenRun(options, trainer.ranks()));
+}
+
+Outcome fit(Trainer& trainer, BatchSource& source, const RunOptions& options, OpenRun run) {
+  if (trainer.steps_taken() > 0) fail("fit: the trainer has taken steps already");
+  return Run(trainer, source, options, std::move(run)).go();
+}
+
+}  // namespace fusel::train

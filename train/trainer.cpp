@@ -1,0 +1,129 @@
+#include <fusel/train/detail/common.h>
+
+#include <fnmatch.h>
+
+namespace fusel::train {
+namespace {
+
+nn::NamedTensors trained_parameters(const std::vector<const nn::Module*>& modules) {
+  nn::NamedTensors all;
+  for (const nn::Module* module : modules) {
+    if (module == nullptr) continue;
+    std::ranges::copy_if(module->named_parameters(), std::back_inserter(all),
+                         &Tensor::requires_grad, &nn::NamedTensors::value_type::second);
+  }
+  if (all.empty()) fail("there is no parameter to train");
+  return all;
+}
+
+}  // namespace
+
+void TermSums::add(const Terms& terms) {
+  StateDict all = terms.logged;
+  all["loss"] = terms.loss;
+  std::vector<std::string> names;
+  std::vector<Tensor> numbers;
+  for (const auto& [name, x] : all) {
+    if (!x.defined() || x.numel() != 1) fail("the loss's term {} is not one number", name);
+    names.push_back(name);
+    numbers.push_back(reshape(x.detach(), {1}).to(DType::f64).to(terms.loss.device()));
+  }
+  if (values.defined() && names != names_) fail("the loss has other terms than in the last batch");
+  names_ = names;
+  values = values.defined() ? values + cat(numbers) : cat(numbers);
+}
+
+std::map<std::string, double> TermSums::named(std::span<const double> numbers) const {
+  std::map<std::string, double> all;
+  for (const std::string& name : names_) all.emplace(name, numbers[all.size()]);
+  return all;
+}
+
+Trainer::Trainer(nn::Module& model, nn::Optimizer& optimizer, LossFn loss, TrainerOptions options)
+    : model_(model), optimizer_(optimizer), loss_(std::move(loss)), options_(std::move(options)) {
+  for (const auto& [name, p] : trained_parameters({&model, options_.auxiliary}))
+    parameters_.push_back(p);
+  ranks_ = options_.ranks ? *options_.ranks
+                          : dist::Ranks(dist::Communicator::world(parameters_[0].device()));
+  optimizer_.distribute(ranks_);
+}
+
+StepStats Trainer::step(std::span<const data::Batch> batches) {
+  double counted = 0;
+  for (const data::Batch& batch : batches) counted += static_cast<double>(batch.counted);
+  counted = ranks_.sum({counted})[0];
+  if (batches.empty() || counted == 0) fail("Trainer: a step needs batches with counted positions");
+
+  optimizer_.zero_grad();
+  // In bf16, a gradient that is 256 times smaller than the sum so far would be rounded away.
+  for (const Tensor& p : parameters_) {
+    if (batches.size() > 1 && size_of(p.dtype()) == 2 && p.requires_grad())
+      p.set_grad(zeros(p.shape(), DType::f32, p.device()));
+  }
+  TermSums sums;
+  for (const data::Batch& batch : batches) {
+    const Terms terms = loss_(batch, counted / ranks_.size());  // The ranks' mean is taken.
+    optimizer_.set_requires_gradient_sync(&batch == &batches.back());
+    sums.add(terms);
+    terms.loss.backward();
+  }
+  if (options_.schedule) optimizer_.set_lr(options_.schedule(steps_taken_));
+  const Tensor norm = optimizer_.clip_and_step(options_.clip);
+  optimizer_.zero_grad();
+  ++steps_taken_;
+  if (ranks_.size() > 1) ranks_.all_reduce(sums.values).mul_(1.0 / ranks_.size());
+  const auto numbers = cat({sums.values, view(norm, {1}).to(DType::f64)}).to_vector<double>();
+  return {{sums.named(numbers), static_cast<Int>(counted)}, optimizer_.lr(), numbers.back()};
+}
+
+Checkpoint Trainer::checkpoint() const {
+  const Tensor generators = empty({ranks_.size()}, DType::i64, ranks_.device());
+  ranks_.all_gather(generators, get_rng_state().to(ranks_.device()));
+  return {.step = steps_taken_,
+          .model = model_.state_dict(),
+          .optimizer = optimizer_.state_dict(),
+          .auxiliary = options_.auxiliary ? options_.auxiliary->state_dict() : StateDict{},
+          .rng = generators};
+}
+
+void Trainer::restore(const Checkpoint& checkpoint) {
+  model_.load_state_dict(checkpoint.model);
+  if (options_.auxiliary != nullptr) options_.auxiliary->load_state_dict(checkpoint.auxiliary);
+  optimizer_.load_state_dict(checkpoint.optimizer);
+  if (checkpoint.rng.defined() && ranks_.rank() < checkpoint.rng.numel())
+    set_rng_state(select(checkpoint.rng, 0, ranks_.rank()));
+  steps_taken_ = checkpoint.step;
+}
+
+std::unique_ptr<nn::AdamW> make_adamw(const std::vector<const nn::Module*>& modules,
+                                      const nn::AdamWOptions& options) {
+  nn::NamedTensors matrices, others;
+  for (const auto& named : trained_parameters(modules))
+    (named.second.dim() > 1 ? matrices : others).push_back(named);
+  nn::AdamWOptions of_first = options;
+  if (matrices.empty()) std::swap(matrices, others), of_first.weight_decay = 0;
+  auto optimizer = std::make_unique<nn::AdamW>(matrices, of_first);
+  optimizer->add_param_group({.params = others, .weight_decay = 0});
+  return optimizer;
+}
+
+void freeze(const nn::Module& model, const std::vector<std::string>& patterns) {
+  const nn::NamedTensors parameters = model.named_parameters();
+  for (const std::string& pattern : patterns) {
+    bool found = false;
+    for (const auto& [name, x] : parameters) {
+      // A pattern matches whole parts of a name, so that layers.1 is not layers.10 too.
+      if (fnmatch(("*." + pattern + ".*").c_str(), ("." + name + ".").c_str(), 0) != 0) continue;
+      x.requires_grad_(false);
+      found = true;
+    }
+    if (!found) {
+      fail("--freeze {} matches no parameter; they have names such as {} and {}", brief(pattern),
+           parameters.front().first, parameters[parameters.size() / 2].first);
+    }
+  }
+  if (std::ranges::none_of(model.parameters(), &Tensor::requires_grad))
+    fail("--freeze leaves no parameter to train");
+}
+
+}  // namespace fusel::train
