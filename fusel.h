@@ -52,7 +52,6 @@
 #include <fusel/tensor/stream.h>
 #include <fusel/tensor/tensor.h>
 #include <fusel/train/distillation.h>
-#include <fusel/train/evaluation.h>
 #include <fusel/train/inputs.h>
 #include <fusel/train/jobs.h>
 #include <fusel/train/run.h>

@@ -101,6 +101,7 @@ ImportSummary read_logprob_lines(const std::filesystem::path& path,
   bool any = false;
   std::string_view rest = file.text();
   for (std::int64_t number = 1; !rest.empty(); ++number) {
+    file.stamp.require_unchanged();
     const std::string_view line =
         rest.substr(0, rest.substr(0, most_line_bytes + 1).find_first_of("\r\n"));
     rest.remove_prefix(line.size());
@@ -110,6 +111,7 @@ ImportSummary read_logprob_lines(const std::filesystem::path& path,
              [&] { read_line(line, take, options, summary); });
     any = true;
   }
+  file.stamp.require_unchanged();
   if (!any) fail("{}: the file is empty", path.native());
   return summary;
 }

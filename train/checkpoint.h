@@ -19,7 +19,7 @@ struct Checkpoint {
 
   std::int64_t step = 0, steps = 0;  ///< those taken, and all that the run is to take
   StateDict model{}, optimizer{}, auxiliary{};
-  Tensor rng{};  ///< get_rng_state() of each rank
+  Tensor rng{};  ///< get_rng_state() of each rank, or one if they are all equal
 
   std::string config{};  ///< a Decoder's
   Files files{};         ///< of its tokenizer

@@ -40,7 +40,6 @@ Scores score_model(const InferenceOptions& o, const std::string& teacher_folder)
 
   const Distillation scorer(*model, teacher.get(), {.objective{.vocab_size = batching.vocab_size}});
   Scores scores = evaluate(
-      *model,
       [&](const data::Batch& batch, double divisor) { return scorer.scores(batch, divisor); },
       *batches, o.ranks);
   auto& terms = scores.terms;

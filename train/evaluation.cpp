@@ -3,46 +3,35 @@
 namespace fusel::train {
 namespace {
 
-class Evaluation {
- public:
-  Evaluation(nn::Module& model, const LossFn& loss, const dist::Ranks& ranks)
-      : model_(model), loss_(loss), ranks_(ranks) {
-    model.eval();
-  }
-  ~Evaluation() { model_.train(was_training_); }
-
+struct Evaluation {
   /// A rank without a turn runs a batch that does not count, to learn the terms' names.
   void add(const std::function<data::Batch()>& read, bool counts = true) {
-    ranks_.attempt([&] {
+    ranks.attempt([&] {
+      const NoGrad no_grad;
       const data::Batch batch = read();
-      with_memory_advice([&] { sums_.add(loss_(batch, 1)); });
-      if (counts) tokens_ += batch.counted;
+      with_memory_advice([&] { sums.add(loss(batch, 1)); });
+      if (counts) tokens += batch.counted;
     });
   }
 
   Scores scores() const {
-    std::vector<double> sums;
-    ranks_.attempt([&] { sums = sums_.values.to_vector<double>(); });
-    const double tokens = ranks_.sum({static_cast<double>(tokens_)})[0];
-    for (double& sum : sums) sum = tokens_ > 0 ? sum / tokens : 0;
-    return {sums_.named(ranks_.sum(sums)), static_cast<Int>(tokens)};
+    std::vector<double> means;
+    ranks.attempt([&] { means = sums.values.to_vector<double>(); });
+    const double all_tokens = ranks.sum({static_cast<double>(tokens)})[0];
+    for (double& mean : means) mean = tokens > 0 ? mean / all_tokens : 0;
+    return {sums.named(ranks.sum(means)), static_cast<Int>(all_tokens)};
   }
 
- private:
-  nn::Module& model_;
-  const LossFn& loss_;
-  const dist::Ranks& ranks_;
-  const bool was_training_ = model_.is_training();
-  const NoGrad no_grad_;
-  TermSums sums_;
-  Int tokens_ = 0;
+  const LossFn& loss;
+  const dist::Ranks& ranks;
+  TermSums sums{};
+  Int tokens = 0;
 };
 
 }  // namespace
 
-Scores evaluate(nn::Module& model, const LossFn& loss, const data::Batches& batches,
-                const dist::Ranks& ranks) {
-  Evaluation evaluation(model, loss, ranks);
+Scores evaluate(const LossFn& loss, const data::Batches& batches, const dist::Ranks& ranks) {
+  Evaluation evaluation{loss, ranks};
   const Int rows = batches.rows(), size = batches.batch_size();
   if (ranks.rank() * size >= rows) evaluation.add([&] { return batches.in_order(0, 1); }, false);
   Progress progress(0, rows);
@@ -57,9 +46,9 @@ Scores evaluate(nn::Module& model, const LossFn& loss, const data::Batches& batc
   return evaluation.scores();
 }
 
-Scores evaluate(nn::Module& model, const LossFn& loss, std::span<const data::Batch> batches,
+Scores evaluate(const LossFn& loss, std::span<const data::Batch> batches,
                 const dist::Ranks& ranks) {
-  Evaluation evaluation(model, loss, ranks);
+  Evaluation evaluation{loss, ranks};
   for (const data::Batch& batch : batches) evaluation.add([&] { return batch; });
   return evaluation.scores();
 }

@@ -18,7 +18,13 @@ class Run {
 
  private:
   Int step() const { return trainer_.steps_taken(); }
+  void read(Int step) {
+    batches_ = source_.batches(step, model_);
+    if (batches_.empty()) fail("fit: step {} has no batch", step);
+  }
   void check();
+  /// The loss with the model in eval(). All terms go to scores_.
+  double score(const auto& batches);
   void rescore_best();
   void try_the_loss();
   void take_steps();
@@ -50,7 +56,8 @@ class Run {
   Record record_;                     // This is the log's next line, until it is written.
   Int saved_step_ = 0;
   Clock::time_point saved_at_;
-  bool save_is_due_ = false, starts_on_policy_ = false;
+  bool save_is_due_ = false;
+  std::map<std::string, double> scores_;
   std::string scored_on_;
   std::optional<double> first_loss_, last_loss_, best_loss_;
 };
@@ -77,6 +84,13 @@ void Run::check() {
   if (resumed.scored_on == scored_on_) first_loss_ = resumed.first_loss;
 }
 
+double Run::score(const auto& batches) {
+  model_.eval();
+  scores_ = train::evaluate(trainer_.loss(), batches, ranks_).terms;
+  model_.train();
+  return scores_["loss"];
+}
+
 /// A kill may have come between the best model and the checkpoint, and the held-out data may have
 /// changed. The optimizer's state does not fill the device yet.
 void Run::rescore_best() {
@@ -91,22 +105,19 @@ void Run::rescore_best() {
     }
     at_place(path, [&] { model_.load_state_dict(best); });
   });
-  best_loss_ = train::evaluate(model_, trainer_.loss(), *held_out_, ranks_).terms["loss"];
+  best_loss_ = score(*held_out_);
 }
 
 /// A mistake in the loss should show before anything is written.
 void Run::try_the_loss() {
   if (step() == steps_) return;
-  batches_ = source_.batches(step(), model_);
-  const data::Batch& batch = batches_.at(0);
-  const NoGrad no_grad;
+  ranks_.on_all([&] { with_memory_advice([&] { read(step()); }); });
+  const bool is_logged = step() == 0 && held_out_ != nullptr;
   const Tensor generator = get_rng_state();
-  TermSums sums;
-  sums.add(trainer_.loss()(batch, static_cast<double>(batch.counted)));
+  const Scores scores = train::evaluate(
+      trainer_.loss(), std::span(batches_).first(is_logged ? batches_.size() : 1), ranks_);
   set_rng_state(generator);
-  const std::vector<double> terms = sums.values.to_vector<double>();
-  if (step() == 0 && held_out_) begin_record({{sums.named(terms)}});
-  starts_on_policy_ = step() == 0 && batch.on_policy.value_or(false);
+  if (is_logged) begin_record({{scores.terms}});
 }
 
 void Run::begin_record(const StepStats& stats) {
@@ -132,8 +143,7 @@ bool Run::take_step(Progress& progress) {
   reset_peak_memory(device_);
   const bool stops = stop_.value().check();
   const bool is_due = Clock::now() - saved_at_ >= options_.save_minutes * std::chrono::minutes(1);
-  if (!stops && batches_.empty())
-    ranks_.attempt([&] { batches_ = source_.batches(step(), model_); });
+  if (!stops && batches_.empty()) ranks_.attempt([&] { read(step()); });
   const std::vector<double> votes = ranks_.sum({stops ? 1.0 : 0.0, is_due ? 1.0 : 0.0});
   if (votes[0] > 0) return false;
   save_is_due_ = votes[1] > 0;
@@ -159,23 +169,22 @@ bool Run::take_step(Progress& progress) {
 
 void Run::evaluate() {
   if (!held_out_) {
+    if (step() > 0 && !first_loss_) return;
+    if (step() > 0) ranks_.on_all([&] { read(0); });
     // Rollouts differ from one student to the next, and so are no yardstick.
-    if (step() == 0 ? starts_on_policy_ : !first_loss_) return;
-    std::vector<data::Batch> first = batches_;
-    if (step() > 0) ranks_.attempt([&] { first = source_.batches(0, model_); });
-    last_loss_ = train::evaluate(model_, trainer_.loss(), first, ranks_).terms["loss"];
+    if (!batches_[0].on_policy.value_or(false)) last_loss_ = score(batches_);
     return;
   }
-  auto terms = train::evaluate(model_, trainer_.loss(), *held_out_, ranks_).terms;
-  if (terms.contains("nll")) terms["perplexity"] = std::exp(terms["nll"]);
+  const double loss = score(*held_out_);
+  if (scores_.contains("nll")) scores_["perplexity"] = std::exp(scores_["nll"]);
   std::string text;
-  for (const auto& [name, value] : terms) {
+  for (const auto& [name, value] : scores_) {
     record_["eval_" + name] = value;
     text += fmt::format("{} {} {:.4f}", text.empty() ? "" : ",", name, value);
   }
   say("step {}, held out:{}\n", step(), text);
-  last_loss_ = terms["loss"];
-  if (!(terms["loss"] < best_loss_.value_or(INFINITY))) return;
+  last_loss_ = loss;
+  if (!(loss < best_loss_.value_or(INFINITY))) return;
   require_finite_weights();
   best_loss_ = last_loss_;
   ranks_.on_first([&] { folder_->save_best(model_); });
@@ -245,8 +254,8 @@ Outcome Run::go() {
     if (open_.resumed)
       at_place(fs::path(options_.out) / checkpoint_name, [&] { trainer_.restore(*open_.resumed); });
     open_.resumed.reset();  // This unmaps the file.
-    with_memory_advice([&] { try_the_loss(); });
   });
+  try_the_loss();
   stop_.emplace();
   ranks_.on_first([&] {
     folder_->start(step());

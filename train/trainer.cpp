@@ -79,19 +79,20 @@ StepStats Trainer::step(std::span<const data::Batch> batches) {
 Checkpoint Trainer::checkpoint() const {
   const Tensor generators = empty({ranks_.size()}, DType::i64, ranks_.device());
   ranks_.all_gather(generators, get_rng_state().to(ranks_.device()));
+  const bool are_equal = sum(generators != select(generators, 0, 0)).item<Int>() == 0;
   return {.step = steps_taken_,
           .model = model_.state_dict(),
           .optimizer = optimizer_.state_dict(),
           .auxiliary = options_.auxiliary ? options_.auxiliary->state_dict() : StateDict{},
-          .rng = generators};
+          .rng = are_equal ? narrow(generators, 0, 0, 1) : generators};
 }
 
 void Trainer::restore(const Checkpoint& checkpoint) {
   model_.load_state_dict(checkpoint.model);
   if (options_.auxiliary != nullptr) options_.auxiliary->load_state_dict(checkpoint.auxiliary);
   optimizer_.load_state_dict(checkpoint.optimizer);
-  if (checkpoint.rng.defined() && ranks_.rank() < checkpoint.rng.numel())
-    set_rng_state(select(checkpoint.rng, 0, ranks_.rank()));
+  if (checkpoint.rng.defined() && checkpoint.rng.numel() > 0)
+    set_rng_state(select(checkpoint.rng, 0, ranks_.rank() % checkpoint.rng.numel()));
   steps_taken_ = checkpoint.step;
 }
 

@@ -66,6 +66,12 @@ class Trainer {
   std::int64_t steps_taken_ = 0;
 };
 
+/// Scores all rows under NoGrad. The ranks take turns, and must have the same batch_size.
+Scores evaluate(const LossFn& loss, const data::Batches& batches, const dist::Ranks& ranks = {});
+/// The same for each rank's own batches, of which it has at least one.
+Scores evaluate(const LossFn& loss, std::span<const data::Batch> batches,
+                const dist::Ranks& ranks = {});
+
 /// AdamW for these modules' parameters that require a gradient. Only matrices decay.
 std::unique_ptr<nn::AdamW> make_adamw(const std::vector<const nn::Module*>& modules,
                                       const nn::AdamWOptions& options);

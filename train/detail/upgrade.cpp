@@ -33,7 +33,6 @@ void upgrade_recipe(Checkpoint& old, int version) {
            {"--freeze", Json::array()},
            {"--hidden-weight", 0},
            {"--on-policy", 0},
-           {"--schedule", "cosine"},
            {"--step-tokens", nullptr}};
   all.update(flags);
   old.recipe = Json{{"flags", all}, {"step_rows", step_rows}}.dump();
