@@ -8,15 +8,15 @@ namespace fusel::nn {
 
 // Each family is a function in the file of its name, in the folder `families`.
 using Family = ModelSpec(Config& config);
-Family gemma3_spec, gpt2_spec, granite_spec, llama_spec, mistral_spec, olmo2_spec, phi3_spec,
-    qwen2_spec, qwen3_spec, smollm3_spec;
+Family gemma3_spec, gpt2_spec, granite_spec, llama_spec, ministral_spec, mistral_spec, olmo2_spec,
+    phi3_spec, qwen2_spec, qwen3_spec, smollm3_spec;
 
 /// By `model_type`.
 inline const std::map<std::string, Family*> families{
-    {"gemma3_text", gemma3_spec}, {"gpt2", gpt2_spec},       {"granite", granite_spec},
-    {"llama", llama_spec},        {"mistral", mistral_spec}, {"olmo2", olmo2_spec},
-    {"phi3", phi3_spec},          {"qwen2", qwen2_spec},     {"qwen3", qwen3_spec},
-    {"smollm3", smollm3_spec}};
+    {"gemma3_text", gemma3_spec}, {"gpt2", gpt2_spec},           {"granite", granite_spec},
+    {"llama", llama_spec},        {"ministral", ministral_spec}, {"mistral", mistral_spec},
+    {"olmo2", olmo2_spec},        {"phi3", phi3_spec},           {"qwen2", qwen2_spec},
+    {"qwen3", qwen3_spec},        {"smollm3", smollm3_spec}};
 
 // The rest are what Llama's relatives share. A family first fills in the defaults in which it
 // differs from Llama.

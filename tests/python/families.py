@@ -63,6 +63,9 @@ CONFIGS = {
         **LLAMA, head_dim=16, attention_bias=True, rope_parameters=dict(YARN)
     ),
     "mistral": hf.MistralConfig(**LLAMA, sliding_window=20),
+    "ministral": hf.MinistralConfig(
+        **LLAMA, head_dim=8, sliding_window=20, layer_types=["full_attention", "sliding_attention"]
+    ),
     "smollm3": hf.SmolLM3Config(
         **LLAMA, **TOKENS, no_rope_layer_interval=2, use_sliding_window=True, sliding_window=20
     ),
