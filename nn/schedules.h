@@ -22,4 +22,19 @@ struct WarmupCosine {
   }
 };
 
+/// The same rise, then `peak`, and over the last `decay` steps a fall in a line to `floor`. Until
+/// that fall, a longer run has the same rates. Without one the rate is constant.
+struct WarmupStableDecay {
+  double peak = 1e-3;
+  std::int64_t warmup = 0, steps = 1, decay = 0;
+  double floor = 0;
+
+  double operator()(std::int64_t step) const {
+    if (step < warmup) return WarmupCosine{peak, warmup}(step);
+    if (step < steps - decay || decay == 0) return peak;
+    const double left = static_cast<double>(steps - step) / static_cast<double>(decay);
+    return floor + (peak - floor) * std::fmax(left, 0);
+  }
+};
+
 }  // namespace fusel::nn

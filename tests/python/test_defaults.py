@@ -222,3 +222,14 @@ def test_export_takes_a_dtype():
     state = load_file("bf16/checkpoint.safetensors")
     for name, x in load_file("exact/model.safetensors").items():
         assert x.equal(state[f"optimizer.{name}.master"])
+
+
+def test_schedules_and_an_extended_run_that_is_the_longer_one():
+    command = f"{TRAIN} --lr 0.01 --warmup 2 --schedule"
+    distill(f"{command} wsd --steps 15 --out wsd")
+    assert log("wsd", "lr") == pytest.approx([0.005] + [0.01] * 12 + [0.007, 0.004])
+    distill(f"{command} constant --steps 9 --out whole")
+    assert log("whole", "lr") == pytest.approx([0.005] + [0.01] * 8)
+    distill(f"{command} constant --steps 5 --out extended")
+    distill("train --resume --steps 9 --out extended")
+    assert log("extended", "loss") == log("whole", "loss")

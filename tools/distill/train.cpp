@@ -20,6 +20,7 @@ struct Train : Command {
   train::RunOptions to;
   nn::AdamWOptions adamw{.beta2 = 0.95, .weight_decay = 0.1};
   std::vector<std::string> freeze;
+  std::string schedule = "cosine";
   Int warmup = 0, eval_max_tokens = 1 << 16;
   double clip = 1;
   bool recompute = false, deterministic = false;
@@ -94,8 +95,12 @@ void Train::add_steps() {
        1, INT32_MAX)
       ->excludes(accumulate);
   value("--lr", adamw.lr, recipe,
-        "The peak learning rate, which falls along a cosine to a tenth (default: from the "
-        "student's width and start)");
+        "The peak learning rate (default: from the student's width and start)");
+  value("--schedule", schedule, recipe,
+        "After the warm-up, the rate falls to a tenth along a cosine, or is constant, or is "
+        "constant until it falls over the last fifth of the steps")
+      ->check(CLI::IsMember({"cosine", "constant", "wsd"}))
+      ->capture_default_str();
   size("--warmup", warmup, recipe,
        "The steps over which the learning rate rises (default: a twentieth)", 0, INT32_MAX);
   value("--weight-decay", adamw.weight_decay, recipe,
@@ -277,9 +282,12 @@ int Train::run() {
     job.on_start();
     std::cerr << said;
   };
-  const nn::WarmupCosine schedule{adamw.lr, warmup, loader->steps(), adamw.lr / 10};
-  train::Trainer trainer(*student, *optimizer, std::ref(*objective),
-                         {schedule, clip, objective.get(), ranks});
+  const Int last = loader->steps();
+  train::TrainerOptions options{nn::WarmupCosine{adamw.lr, warmup, last, adamw.lr / 10}, clip,
+                                objective.get(), ranks};
+  if (const Int decay = schedule == "wsd" ? last / 5 : 0; schedule != "cosine")
+    options.schedule = nn::WarmupStableDecay{adamw.lr, warmup, last, decay, adamw.lr / 10};
+  train::Trainer trainer(*student, *optimizer, std::ref(*objective), options);
   const train::Outcome outcome = train::fit(trainer, *loader, to, std::move(open));
   if (ranks.is_first() && outcome.finished) {
     fmt::print("{}: the student after {} steps\n", to.out, outcome.step);
