@@ -8,8 +8,6 @@
 namespace fusel::data {
 namespace {
 
-using Int = std::int64_t;
-
 constexpr Int stream_row = 512;
 
 bool is_stream(const Source& source) {

@@ -4,8 +4,6 @@
 
 namespace fusel::data {
 
-using Int = std::int64_t;
-
 void require_prompts(const TokenFile& file) {
   if (file.documents() > 0) return;
   fail("{}: this is one stream, which has no prompts; make documents with fusel-prepare --data",

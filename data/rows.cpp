@@ -9,8 +9,6 @@
 
 namespace fusel::data {
 
-using Int = std::int64_t;
-
 Rows::Rows(std::vector<Window> windows) : windows_(std::move(windows)), ends_(windows_.size()) {
   std::iota(ends_.begin(), ends_.end(), 1);
 }

@@ -9,8 +9,6 @@
 namespace fusel::data {
 namespace {
 
-using Int = std::int64_t;
-
 constexpr int newest_token_format = 2;
 
 /// The copies allow for a header that leaves the ids unaligned.

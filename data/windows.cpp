@@ -4,8 +4,6 @@
 
 namespace fusel::data {
 
-using Int = std::int64_t;
-
 Windows cut_into_windows(Int sequence, const std::vector<bool>& counted, Int seq_len) {
   const Int size = std::ssize(counted), capacity = seq_len + 1;
   const auto next = [&](bool value, Int from) {

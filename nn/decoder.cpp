@@ -15,8 +15,6 @@
 namespace fusel::nn {
 namespace {
 
-using Int = std::int64_t;
-
 /// Checkpoints carry these buffers, which the config already determines.
 bool is_buffer(const std::string& name) {
   return name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") ||

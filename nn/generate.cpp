@@ -15,7 +15,6 @@
 namespace fusel::nn {
 namespace {
 
-using Int = std::int64_t;
 using Sequences = std::vector<std::vector<Int>>;
 
 void check_call(const Sequences& prompts, const GenerateOptions& o, const ModelSpec& spec) {

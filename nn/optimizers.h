@@ -65,6 +65,7 @@ class Optimizer {
   /// After distribute(), each rank is given the whole state, and copies its share.
   void load_state_dict(const StateDict& state);
 
+  std::vector<Tensor> parameters() const;
   double lr() const { return lr_; }
   void set_lr(double lr);
 

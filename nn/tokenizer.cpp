@@ -9,7 +9,6 @@ namespace fusel::nn {
 namespace {
 
 namespace fs = std::filesystem;
-using Int = std::int64_t;
 
 const std::string templates_folder = "additional_chat_templates/",
                   generation_file = "generation_config.json";

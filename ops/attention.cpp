@@ -12,7 +12,6 @@
 namespace fusel {
 namespace {
 
-using Int = std::int64_t;
 using Tensors = std::vector<Tensor>;
 
 void require_heads(const char* op, const Tensor& x, const char* name) {

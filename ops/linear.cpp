@@ -13,7 +13,6 @@
 namespace fusel {
 namespace {
 
-using Int = std::int64_t;
 using Tensors = std::vector<Tensor>;
 
 Tensor flipped(const Tensor& x) { return transpose(x, 0, 1); }

@@ -16,6 +16,7 @@ class BatchSource {
   virtual ~BatchSource() = default;
   virtual std::int64_t steps() const = 0;
   /// This rank's batches of a step, from step 0. `model` is the one that is being trained.
+  /// It must use no collective.
   virtual std::vector<data::Batch> batches(std::int64_t step, const nn::Module& model) = 0;
   /// Stands for all that decides the batches. A resumed run must have the same.
   virtual std::string hash() const { return {}; }

@@ -65,7 +65,8 @@ Terms Distillation::operator()(const data::Batch& batch, double divisor) const {
   LossOptions o = options_.objective;
   o.divisor = divisor;
   o.counted_rows = batch.counted;
-  if (batch.on_policy) o.hard_weight = 0;  // The labels are the student's own draws.
+  if (batch.on_policy.value_or(false))
+    o.hard_weight = 0;  // The labels are the student's own draws.
   if (target) o.labels = batch.labels;
   // A run on a cache has no teacher for held-out tokens, and can only go by their labels.
   const Loss loss = target ? distill(outputs.student.head, *target, o)

@@ -1,5 +1,4 @@
 #include <fusel/train/detail/run_folder.h>
-#include <fusel/train/detail/student.h>
 #include <fusel/train/detail/upgrade.h>
 
 namespace fusel::train {
@@ -145,7 +144,7 @@ double Inputs::learning_rate() const {
                                             static_cast<double>(source_layers_)
                                       : 0;
   // The rule was measured on widths of several hundred, and would overshoot on a toy.
-  return std::min(0.035 + 2.4 * (1 - left), 0.7) /
+  return std::min(0.035 + 2.4 * std::max(1 - left, 0.0), 0.7) /
          static_cast<double>(std::max<Int>(student_->hidden_size, 256));
 }
 

@@ -25,7 +25,7 @@ class Run {
   void check();
   /// The loss with the model in eval(). All terms go to scores_.
   double score(const auto& batches);
-  void rescore_best();
+  void rescore_best(const Checkpoint& resumed);
   void try_the_loss();
   void take_steps();
   /// Returns false, without a step, if a signal has reached any rank.
@@ -65,7 +65,9 @@ class Run {
 void Run::check() {
   if (std::min({steps_, options_.eval_every.value_or(1), options_.save_every.value_or(1)}) < 1)
     fail("fit: the steps, eval_every and save_every must be positive");
-  hashes_["data or order of it"] = source_.hash();
+  if (ranks_.size() != dist::Job::from_environment().size)
+    fail("fit: the trainer must have all of the launcher's ranks");
+  hashes_["order of its data"] = source_.hash();
   scored_on_ = held_out_ ? fmt::format("{} positions of {}", held_out_->positions(),
                                        checksum_of(held_out_->source()))
                          : "one step";
@@ -85,15 +87,15 @@ void Run::check() {
 }
 
 double Run::score(const auto& batches) {
-  model_.eval();
+  trainer_.train(false);
   scores_ = train::evaluate(trainer_.loss(), batches, ranks_).terms;
-  model_.train();
+  trainer_.train(true);
   return scores_["loss"];
 }
 
 /// A kill may have come between the best model and the checkpoint, and the held-out data may have
-/// changed. The optimizer's state does not fill the device yet.
-void Run::rescore_best() {
+/// changed.
+void Run::rescore_best(const Checkpoint& resumed) {
   if (!held_out_ || ranks_.from_first([&] { return folder_->has_best(); }) == 0) return;
   const fs::path path = fs::path(options_.out) / "best";
   ranks_.on_all([&] {
@@ -106,29 +108,31 @@ void Run::rescore_best() {
     at_place(path, [&] { model_.load_state_dict(best); });
   });
   best_loss_ = score(*held_out_);
+  ranks_.on_all([&] { model_.load_state_dict(resumed.model); });
 }
 
 /// A mistake in the loss should show before anything is written.
 void Run::try_the_loss() {
-  if (step() == steps_) return;
   ranks_.on_all([&] { with_memory_advice([&] { read(step()); }); });
-  const bool is_logged = step() == 0 && held_out_ != nullptr;
   const Tensor generator = get_rng_state();
   const Scores scores = train::evaluate(
-      trainer_.loss(), std::span(batches_).first(is_logged ? batches_.size() : 1), ranks_);
+      trainer_.loss(), std::span(batches_).first(held_out_ ? batches_.size() : 1), ranks_);
   set_rng_state(generator);
-  if (is_logged) begin_record({{scores.terms}});
+  if (held_out_) begin_record({{scores.terms}});
 }
 
 void Run::begin_record(const StepStats& stats) {
   record_ = {{"step", step()}, {"loss", stats.terms.at("loss")}};
-  record_.update(Record(stats.terms));
   record_.update({{"lr", stats.lr},
                   {"grad_norm", stats.grad_norm},
                   {"tokens", stats.tokens},
                   {"tokens_per_second", 0.0},
                   {"peak_bytes", memory_stats(device_).peak_allocated_bytes},
                   {"seconds", 0.0}});
+  for (const auto& [name, value] : stats.terms) {
+    if (name != "loss" && !record_.emplace(name, value).second)
+      fail("fit: the loss has a term named {}, which the log has a use for", name);
+  }
   if (const std::optional<bool> on_policy = batches_[0].on_policy)
     record_["on_policy"] = step() > 0 && *on_policy;
 }
@@ -249,13 +253,13 @@ void Run::finish() const {
 Outcome Run::go() {
   ranks_.on_all([&] { check(); });
   ranks_.require_same_files([&] { return Json{hashes_, scored_on_, saved_step_, steps_}.dump(); });
-  rescore_best();
-  ranks_.on_all([&] {
-    if (open_.resumed)
-      at_place(fs::path(options_.out) / checkpoint_name, [&] { trainer_.restore(*open_.resumed); });
-    open_.resumed.reset();  // This unmaps the file.
-  });
-  try_the_loss();
+  if (const std::optional<Checkpoint> resumed = std::exchange(open_.resumed, {})) {
+    ranks_.on_all([&] {
+      at_place(fs::path(options_.out) / checkpoint_name, [&] { trainer_.restore(*resumed); });
+    });
+    rescore_best(*resumed);
+  }
+  if (step() == 0) try_the_loss();
   stop_.emplace();
   ranks_.on_first([&] {
     folder_->start(step());

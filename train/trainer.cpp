@@ -1,22 +1,11 @@
+#include <fusel/tensor/detail/impl.h>
 #include <fusel/train/detail/common.h>
 
 #include <fnmatch.h>
 
+#include <set>
+
 namespace fusel::train {
-namespace {
-
-nn::NamedTensors trained_parameters(const std::vector<const nn::Module*>& modules) {
-  nn::NamedTensors all;
-  for (const nn::Module* module : modules) {
-    if (module == nullptr) continue;
-    std::ranges::copy_if(module->named_parameters(), std::back_inserter(all),
-                         &Tensor::requires_grad, &nn::NamedTensors::value_type::second);
-  }
-  if (all.empty()) fail("there is no parameter to train");
-  return all;
-}
-
-}  // namespace
 
 void TermSums::add(const Terms& terms) {
   StateDict all = terms.logged;
@@ -41,11 +30,23 @@ std::map<std::string, double> TermSums::named(std::span<const double> numbers) c
 
 Trainer::Trainer(nn::Module& model, nn::Optimizer& optimizer, LossFn loss, TrainerOptions options)
     : model_(model), optimizer_(optimizer), loss_(std::move(loss)), options_(std::move(options)) {
-  for (const auto& [name, p] : trained_parameters({&model, options_.auxiliary}))
-    parameters_.push_back(p);
+  std::set<const TensorImpl*> saved;
+  for (const nn::Module* module : {&model, options_.auxiliary ? options_.auxiliary : &model}) {
+    for (const Tensor& p : module->parameters()) saved.insert(&impl(p));
+  }
+  if (!std::ranges::all_of(parameters_, [&](const Tensor& p) { return saved.contains(&impl(p)); }))
+    fail(
+        "Trainer: a checkpoint would lose a parameter of the optimizer; pass its module as "
+        "auxiliary");
+  train(true);
   ranks_ = options_.ranks ? *options_.ranks
                           : dist::Ranks(dist::Communicator::world(parameters_[0].device()));
   optimizer_.distribute(ranks_);
+}
+
+void Trainer::train(bool training) const {
+  model_.train(training);
+  if (options_.auxiliary != nullptr) options_.auxiliary->train(training);
 }
 
 StepStats Trainer::step(std::span<const data::Batch> batches) {
@@ -99,8 +100,11 @@ void Trainer::restore(const Checkpoint& checkpoint) {
 std::unique_ptr<nn::AdamW> make_adamw(const std::vector<const nn::Module*>& modules,
                                       const nn::AdamWOptions& options) {
   nn::NamedTensors matrices, others;
-  for (const auto& named : trained_parameters(modules))
-    (named.second.dim() > 1 ? matrices : others).push_back(named);
+  for (const nn::Module* module : modules) {
+    for (const auto& [name, p] : module->named_parameters()) {
+      if (p.requires_grad()) (p.dim() > 1 ? matrices : others).emplace_back(name, p);
+    }
+  }
   nn::AdamWOptions of_first = options;
   if (matrices.empty()) std::swap(matrices, others), of_first.weight_decay = 0;
   auto optimizer = std::make_unique<nn::AdamW>(matrices, of_first);

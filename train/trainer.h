@@ -14,7 +14,8 @@ struct Terms {
 };
 
 /// Gives each term as its sum over the batch's counted positions, divided by `divisor`. The terms
-/// of a step's batches then add up to its means. LossOptions has a field for the divisor.
+/// of a step's batches then add up to its means. LossOptions has a field for the divisor. Ranks
+/// may call it different numbers of times, so it must use no collective.
 using LossFn = std::function<Terms(const data::Batch& batch, double divisor)>;
 
 /// The means of a LossFn's terms over `tokens` counted positions of all ranks.
@@ -52,6 +53,8 @@ class Trainer {
   Checkpoint checkpoint() const;
   void restore(const Checkpoint& checkpoint);
 
+  /// As Module::train(), for both modules. They start in training.
+  void train(bool training) const;
   nn::Module& model() const { return model_; }
   const LossFn& loss() const { return loss_; }
   const dist::Ranks& ranks() const { return ranks_; }
@@ -61,7 +64,7 @@ class Trainer {
   nn::Optimizer& optimizer_;
   LossFn loss_;
   TrainerOptions options_;
-  std::vector<Tensor> parameters_;
+  std::vector<Tensor> parameters_ = optimizer_.parameters();
   dist::Ranks ranks_;
   std::int64_t steps_taken_ = 0;
 };

@@ -7,8 +7,6 @@
 
 namespace fusel::data {
 
-using Int = std::int64_t;
-
 BatchOptions checked(const BatchOptions& options) {
   if (options.rank < 0 || options.rank >= options.ranks)
     fail("Batches: there is no rank {} among {}", options.rank, options.ranks);

@@ -7,8 +7,6 @@
 namespace fusel::data {
 namespace {
 
-using Int = std::int64_t;
-
 /// `before` and then `x`, along their first dimension.
 Tensor appended(const Tensor& before, const Tensor& x) {
   if (!x.defined()) return x;

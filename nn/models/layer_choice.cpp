@@ -8,8 +8,6 @@
 namespace fusel::nn {
 namespace {
 
-using Int = std::int64_t;
-
 /// Whether a value of a field describes a layer rightly.
 using LayerRule = std::function<bool(Int value, Int layer)>;
 

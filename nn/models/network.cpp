@@ -5,8 +5,6 @@
 
 namespace fusel::nn {
 
-using Int = std::int64_t;
-
 TokenBatch TokenBatch::of_rows(const Tensor& ids, const std::vector<Int>& documents) {
   const Int time = ids.size(1);
   if (documents.empty()) {

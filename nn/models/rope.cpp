@@ -11,8 +11,6 @@
 
 namespace fusel::nn {
 
-using Int = std::int64_t;
-
 Tensor Rope::table_for(Int length, Device device) const {
   const std::scoped_lock lock(mutex_);
   if (table_.defined() && table_.size(2) >= length && table_.device() == device) return table_;

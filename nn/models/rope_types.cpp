@@ -13,7 +13,6 @@
 namespace fusel::nn {
 namespace {
 
-using Int = std::int64_t;
 constexpr const char* context_key = "original_max_position_embeddings";
 
 constexpr Int most_positions = 1 << 24;  // An angle counts them in f32.

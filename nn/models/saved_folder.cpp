@@ -7,8 +7,6 @@
 namespace fusel::nn {
 namespace {
 
-using Int = std::int64_t;
-
 /// A special token's id: by its name in the tokenizer's settings, or as its model's configs say.
 Json special_id(const Tokenizer& tokenizer, const std::map<Int, Tokenizer::Token>& vocabulary,
                 const std::string& kind) {

@@ -65,6 +65,12 @@ void Optimizer::require_in_use(Slot& slot) const {
       name_, link->name);
 }
 
+std::vector<Tensor> Optimizer::parameters() const {
+  std::vector<Tensor> all(slots_.size());
+  std::ranges::transform(slots_, all.begin(), &Slot::parameter);
+  return all;
+}
+
 void Optimizer::set_lr(double lr) {
   require_within(name_, "lr", lr);
   lr_ = lr;

@@ -26,10 +26,7 @@ void Optimizer::distribute(const dist::Communicator& world, std::int64_t bucket_
     fail("{}: distribute() would cut the parameters, but this rule is not elementwise", name_);
   if (buckets_ || std::ranges::any_of(slots_, [](const Slot& slot) { return slot.steps > 0; }))
     fail("{}: call distribute() once, before the first step() or load_state_dict()", name_);
-  std::vector<Tensor> parameters;
-  parameters.reserve(slots_.size());
-  for (const Slot& slot : slots_) parameters.push_back(slot.parameter);
-  buckets_ = std::make_shared<Buckets>(world, std::move(parameters), bucket_size);
+  buckets_ = std::make_shared<Buckets>(world, parameters(), bucket_size);
   for (const Buckets::Piece& piece : buckets_->shards()) {
     const Slot& whole = slots_[piece.parameter];
     shards_.push_back({.parameter = piece.of(whole.parameter),

@@ -4,12 +4,15 @@
 
 #include <fmt/core.h>
 
-#include <cstddef>
+#include <cstdint>
 #include <string>
 #include <type_traits>
 #include <utility>
 
 namespace fusel {
+
+/// Sizes, ids and counts, in every private file.
+using Int = std::int64_t;
 
 /// What fmt is given for a value: the library's own types go through their to_string.
 template <class T>

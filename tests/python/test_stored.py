@@ -94,6 +94,13 @@ def test_files_with_checksums_still_open():
     distill("export --run new/run-v2 --out new/model --overwrite")  # Its manifest allows this.
 
 
+def test_a_checkpoint_of_version_3_goes_on():
+    shutil.copytree(STORED / "run-v3", "run")
+    expected = load_file("run/finished.safetensors")
+    distill("train --teacher teacher --tokens tokens.bin --out run --resume --steps 8")
+    torch.testing.assert_close(load_file("run/model.safetensors"), expected, rtol=0, atol=1e-5)
+
+
 def test_documents_and_their_cache_still_open():
     shutil.copytree(STORED / "documents", "new")
     scores = json.loads(
@@ -106,10 +113,11 @@ def test_documents_and_their_cache_still_open():
     assert log("run", "tokens") == [6]  # All three documents are in one row.
 
 
-def test_unfinished_completions_still_go_on():
-    shutil.copy(STORED / "completions/v1.unfinished", ".")
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_unfinished_completions_still_go_on(version):
+    shutil.copy(STORED / f"completions/{version}.unfinished", ".")
     shutil.copy(STORED / "documents/documents-v1.safetensors", "docs")
     command = "generate --model teacher --tokens docs --max-new-tokens 3 --temperature 0 --out"
-    assert "has 2 of the 3 completions" in distill(command, "v1", stderr=True)
+    assert "has 2 of the 3 completions" in distill(command, version, stderr=True)
     distill(command, "whole")
-    assert Path("v1").read_text() == Path("whole").read_text()
+    assert Path(version).read_text() == Path("whole").read_text()

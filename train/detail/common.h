@@ -9,7 +9,6 @@
 namespace fusel::train {
 
 namespace fs = std::filesystem;
-using Int = std::int64_t;
 
 /// A default step or batch has this many tokens on each rank.
 inline constexpr Int default_step_tokens = 16384;

@@ -16,6 +16,21 @@ std::string checksum_of(const data::Source& source);
 /// Refuses rows of `time` tokens if the model has fewer positions. `whose` names it.
 void require_positions(const nn::ModelSpec& model, const char* whose, Int time, Int seq_len);
 
+// These are in student.cpp.
+
+/// A model of the Llama family, with more ids than whatever teaches it. The rest are cut later.
+nn::ModelSpec new_llama(const StudentOptions& options, Int positions);
+
+/// The layers of `whole` that the options keep, in order. It is empty if they keep all.
+std::vector<Int> kept_layers(const StudentOptions& options, const nn::ModelSpec& whole);
+/// Renames those layers' weights, and drops the others'. The names may lack the model's prefix.
+StateDict weights_of_layers(const StateDict& all, const std::string& list,
+                            const std::vector<Int>& layers);
+
+/// The same model with only its first `size` ids, and the same cut of its weights or their state.
+nn::ModelSpec with_vocabulary(const nn::ModelSpec& spec, Int size);
+void cut_vocabulary(StateDict& state, const nn::ModelSpec& spec, Int size);
+
 // These are in memory.cpp.
 
 /// Chooses seq_len and batch_size for running these models over `source`, and refuses at once what

@@ -12,7 +12,7 @@ namespace {
 bool is_our_log(const fs::path& path) {
   const MappedFile log(path);
   const std::string_view line =
-      log.text().substr(0, std::min<std::size_t>(log.text().find('\n'), 1000));
+      log.text().substr(0, std::min<std::size_t>(log.text().find('\n'), 1 << 20));
   const Json first = Json::parse(line, nullptr, false);
   const bool cut_short =
       line.size() == log.size &&
@@ -39,6 +39,7 @@ bool is_from(const RunOptions& o, const fs::path& path) try {
   return !o.command.empty() && found.command == hash_of_command(o) &&
          (o.resume || found.step == found.steps);
 } catch (const Error&) {
+  if (o.resume) throw;  // It may be this run's, and must not be overwritten for being damaged.
   return false;
 }
 

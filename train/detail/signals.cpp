@@ -62,6 +62,8 @@ void turn_signals_into_errors() {
 }
 
 StopRequest::StopRequest() {
+  requested = false;
+  first_ctrl_c = signalled_by_parent = TimePoint{};
   for (const int signal : {SIGINT, SIGTERM, SIGUSR1, SIGUSR2, SIGXCPU, SIGHUP})
     earlier_[signal] = handle(signal, request_stop);
   // Under nohup, a run is to go on.
@@ -78,7 +80,6 @@ StopRequest::StopRequest() {
 }
 
 StopRequest::~StopRequest() {
-  if (requested) return;
   for (const auto& [signal, action] : earlier_) sigaction(signal, &action, nullptr);
 }
 

@@ -16,7 +16,6 @@ namespace fusel::train {
 class StopRequest {
  public:
   StopRequest();
-  /// Gives the signals back, unless one has come: its sender may repeat it.
   ~StopRequest();
 
   /// Call this before each step.

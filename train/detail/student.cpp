@@ -1,4 +1,4 @@
-#include <fusel/train/detail/student.h>
+#include <fusel/train/detail/models.h>
 
 namespace fusel::train {
 

@@ -1,5 +1,4 @@
 #include <fusel/train/detail/run_folder.h>
-#include <fusel/train/detail/student.h>
 #include <fusel/train/detail/upgrade.h>
 
 namespace fusel::train {
@@ -33,6 +32,7 @@ void upgrade_recipe(Checkpoint& old, int version) {
            {"--freeze", Json::array()},
            {"--hidden-weight", 0},
            {"--on-policy", 0},
+           {"--schedule", "cosine"},
            {"--step-tokens", nullptr}};
   all.update(flags);
   old.recipe = Json{{"flags", all}, {"step_rows", step_rows}}.dump();

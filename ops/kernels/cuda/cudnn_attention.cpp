@@ -32,7 +32,6 @@ namespace fusel {
 namespace {
 
 namespace fe = cudnn_frontend;
-using Int = std::int64_t;
 using Graph = std::shared_ptr<fe::graph::Graph>;
 using Node = std::shared_ptr<fe::graph::Tensor_attributes>;
 using Pointers = std::unordered_map<Int, void*>;
