@@ -84,6 +84,11 @@ def test_each_container_gives_the_same_documents(tokenizer):
     assert counted_text(tokenizer, *prepared("old.csv", "--encoding cp1252")) == ["café<|im_end|>"]
 
 
+def test_tables_that_were_joined_with_cat():
+    Path("joined.csv").write_bytes(table(",").encode("utf-8-sig") * 5)
+    assert prepared("joined.csv") == documents(*ROWS) * 5
+
+
 def test_a_long_array_is_read_in_pieces():
     rows = [{"id": i, "text": "a" * (i % 7) + "] }, {"} for i in range(12000)]
     Path("data.json").write_text(json.dumps(rows, indent=1))

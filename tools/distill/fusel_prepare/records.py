@@ -101,14 +101,14 @@ def whole_lines(text: IO[str]) -> Iterator[str]:
     while line := text.readline(LIMIT + 1):
         if len(line) > LIMIT:
             raise ValueError(TOO_LONG)
-        yield line
+        yield line.removeprefix("\ufeff")
 
 
 def table_rows(text: IO[str], known: Collection[str]) -> Records:
     """The header is the first line in which some delimiter sets off a known column."""
     csv.field_size_limit(LIMIT)
     lines = whole_lines(text)
-    top = [line.removeprefix("\ufeff") for line in itertools.islice(lines, 20)]
+    top = list(itertools.islice(lines, 20))
     for skipped, line in enumerate(top):  # noqa: B007
         splits = {x: next(csv.reader([line], delimiter=x, skipinitialspace=True)) for x in ",;\t|"}
         delimiter = max(splits, key=lambda x: sum(column_name(y) in known for y in splits[x]))
