@@ -211,6 +211,7 @@ BAD = [
     (b'{"text": ["a"]}', '"text" must be text'),
     (b'{"question": "", "answer": "a"}', "question is empty"),
     (b'{"prompt": null, "completion": "a"}', "question is empty"),
+    (b'{"question": "q", "history": 2}', '"history" must be a list'),
     (b'{"prompt": [1.5]}', "whole numbers"),
     (b'{"messages": []}', "at least one message"),
     (b'{"messages": [{"content": "a"}]}', 'no "role"'),

@@ -179,7 +179,8 @@ def conversation(record: Record) -> Conversation:
             messages[-1] = messages[-1]._replace(content=f"{messages[-1].content}\n\n{context}")
         history = from_json(record.take("history") or [], '"history"')
         if history and not holds_messages(history):
-            if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+            pairs = history if isinstance(history, list) else [history]
+            if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
                 raise BadRecord('"history" must be a list of messages, or of [question, answer]')
             roles = ("user", "assistant")
             history = [{"role": roles[i], "content": pair[i]} for pair in history for i in (0, 1)]
