@@ -61,6 +61,7 @@ def main() -> None:
             done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
             if done.returncode != 0:
                 raise SystemExit(done.stderr)
+            Path(folder, "out").unlink()  # A finished command would not run again.
             rate = re.findall(r"(\d+) tokens a second", done.stderr)[-1]
             return float(args.batch * count / int(rate))
 
