@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from . import __doc__ as summary
-from .jobs import model_folder, prepare_data, prepare_text
+from .hub import model_folder
+from .jobs import prepare_data, prepare_text
 from .outputs import require_token_file_or_none
 from .sources import Source
 
@@ -138,4 +139,4 @@ def main() -> None:
         elif args.text:
             prepare_text(args, stack)
         else:
-            model_folder(args)
+            model_folder(args.model, args.save_model)

@@ -62,10 +62,8 @@ def hash_of_json(value: Any) -> str:
 
 
 def ids_in(pieces: Iterable[bytes]) -> set[int]:
-    used: set[int] = set()
-    for piece in pieces:
-        used.update(np.bincount(np.frombuffer(piece, np.int32)).nonzero()[0].tolist())
-    return used
+    counts = (np.bincount(np.frombuffer(piece, np.int32)) for piece in pieces)
+    return {id for each in counts for id in each.nonzero()[0].tolist()}
 
 
 def tokenizer_mark(tokenizer: Tokenizer, used: set[int]) -> dict[str, Any]:
@@ -79,7 +77,7 @@ def tokenizer_mark(tokenizer: Tokenizer, used: set[int]) -> dict[str, Any]:
 
 
 def write_stream(
-    file: IO[bytes], spool: IO[bytes], tokens: range, tokenizer: Tokenizer, notes: dict[str, Any]
+    tokenizer: Tokenizer, spool: IO[bytes], file: IO[bytes], tokens: range, notes: dict[str, Any]
 ) -> str:
     """Writes those of the spool's int32 as llm.c does, with notes in its header's spare part."""
     if len(tokens) >= 1 << 31:
@@ -102,7 +100,7 @@ def write_stream(
 
 
 def write_documents(
-    file: IO[bytes], documents: Iterable[Document], tokenizer: Tokenizer, notes: dict[str, str]
+    tokenizer: Tokenizer, file: IO[bytes], documents: Iterable[Document], notes: dict[str, str]
 ) -> str:
     """Writes safetensors a piece at a time, which that library cannot do."""
     with ExitStack() as stack:

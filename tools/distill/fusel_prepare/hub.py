@@ -11,6 +11,14 @@ WEIGHTS = "model*.safetensors"
 MODEL_FILES = ["*.json", WEIGHTS, "*.txt", "*.model", "*.tiktoken", "*.jinja"]
 
 
+def model_folder(model: Path, copy: Path | None) -> Path:
+    folder = model if model.is_dir() else fetch(str(model))
+    if copy:
+        copy_model(folder, copy)
+    print(f"model: {copy or folder}", flush=True)
+    return copy or folder
+
+
 def fetch(model: str) -> Path:
     from huggingface_hub import snapshot_download
 

@@ -14,20 +14,21 @@ from tqdm import tqdm
 
 from .documents import Encoder
 from .formats import Document, blocks, hash_of_json, hashed, write_documents, write_stream
-from .hub import copy_model, fetch
+from .hub import model_folder
 from .layouts import Record, columns_with
 from .mixture import Mixture
 from .outputs import commit, is_finished, partial_file
 from .parallel import parallel_map
 from .records import Raw, parse, read_records
 from .report import BadRecord, LeftOut, Report
-from .sources import Shard, Source, one_file, shards, temporary_file
-from .text import read_text
+from .sources import Shard, Source, one_file, read_text, shards, temporary_file
 from .tokenizer import Tokenizer
 from .windows import tokenize
 
 T = TypeVar("T")
 BATCH_CHARACTERS, BATCH_RECORDS = 1 << 17, 256
+# A path, with its partial file and its recipe.
+Output = tuple[Path, IO[bytes], str]
 
 
 class Batch(NamedTuple):
@@ -43,17 +44,8 @@ class Encoded(NamedTuple):
     unused: set[str]
 
 
-def model_folder(args: argparse.Namespace) -> Path:
-    folder: Path = args.model if args.model.is_dir() else fetch(str(args.model))
-    if args.save_model:
-        copy_model(folder, args.save_model)
-        folder = args.save_model
-    print(f"model: {folder}", flush=True)
-    return folder
-
-
 def load_tokenizer(args: argparse.Namespace) -> Tokenizer:
-    return Tokenizer(model_folder(args), str(args.model), args.chat_template)
+    return Tokenizer(model_folder(args.model, args.save_model), str(args.model), args.chat_template)
 
 
 def started(items: Iterator[T]) -> Iterator[T]:
@@ -61,10 +53,9 @@ def started(items: Iterator[T]) -> Iterator[T]:
     return itertools.chain(list(itertools.islice(items, 1)), items)
 
 
-def progress(stack: ExitStack, unit: str) -> Callable[[int], Any]:
+def progress(stack: ExitStack, unit: str) -> Any:
     interval = 0.2 if sys.stderr.isatty() else 10
-    bar = stack.enter_context(tqdm(unit=f" {unit}", delay=5, mininterval=interval))
-    return lambda count: bar.update(count)
+    return stack.enter_context(tqdm(unit=f" {unit}", delay=5, mininterval=interval))
 
 
 def hash_of_file(shard: Shard) -> str:
@@ -74,8 +65,8 @@ def hash_of_file(shard: Shard) -> str:
 
 def claim_outputs(
     args: argparse.Namespace, stack: ExitStack, tokenizer: Tokenizer, inputs: Any
-) -> list[tuple[Path, IO[bytes], str]]:
-    """Each output with its partial file and its recipe. There are none if all are finished."""
+) -> list[Output]:
+    """There are none if all are finished."""
     model = {name: hashed([content]) for name, content in tokenizer.files.items()}
     settings = [args.encoding, args.count_all, args.skip_bad, args.keep_unfinished]
     recipe = [inputs, model, tokenizer.eos_ids, settings, len(args.outputs)]
@@ -90,6 +81,18 @@ def claim_outputs(
     return outputs
 
 
+def write_outputs(
+    outputs: list[Output], write: Callable[..., str], parts: list[Any], notes: dict[str, Any]
+) -> None:
+    """The parts are those of --out and of --held-out."""
+    lines = [
+        f"{path}: {write(file, part, notes | {'recipe': recipe})}"
+        for (path, file, recipe), part in zip(outputs, parts, strict=False)
+    ]
+    commit({path: file for path, file, _ in outputs})
+    print("\n".join(lines))
+
+
 def prepare_text(args: argparse.Namespace, stack: ExitStack) -> None:
     shard = one_file(args.text, stack)
     pieces = started(read_text(shard, args.encoding))
@@ -101,20 +104,16 @@ def prepare_text(args: argparse.Namespace, stack: ExitStack) -> None:
     # Training puts a BOS before every window. One that also ends texts must stay between them.
     notes = {"bos_id": tokenizer.bos_id} if tokenizer.prefix else {}
     dropped = -1 if not notes or tokenizer.bos_id in tokenizer.eos_ids else tokenizer.bos_id
-    advance = progress(stack, "tokens")
+    bar = progress(stack, "tokens")
     for ids, *_ in tokenize(tokenizer.words, pieces, functools.partial(parallel_map, stack)):
         if notes and not spool.tell() and ids[:1].tolist() == [tokenizer.bos_id]:
             ids = ids[1:]
         spool.write(ids[ids != dropped].tobytes())
-        advance(len(ids))
+        bar.update(len(ids))
     count = spool.tell() // 4
     kept = count - (count // 10 if args.held_out else 0)
-    lines = [
-        f"{path}: {write_stream(file, spool, part, tokenizer, notes | {'recipe': recipe})}"
-        for (path, file, recipe), part in zip(outputs, (range(kept), range(kept, count)))  # noqa: B905
-    ]
-    commit({path: file for path, file, _ in outputs})
-    print("\n".join(lines))
+    write = functools.partial(write_stream, tokenizer, spool)
+    write_outputs(outputs, write, [range(kept), range(kept, count)], notes)
 
 
 def batches(
@@ -192,48 +191,30 @@ def prepare_data(args: argparse.Namespace, stack: ExitStack) -> None:
         return
     spool = temporary_file(stack, args.out)
     mixture, report = Mixture(spool, [source.weight for source in sources]), Report()
-    advance, shown = progress(stack, "records"), 0
+    bar, to_show = progress(stack, "records"), args.show
     for batch in parallel_map(stack, encode, pending) if outputs else map(encode, pending):
-        documents = []
-        for place, document in documents_of(batch, report):
-            documents.append(document)
-            if shown < args.show:
-                shown += 1
-                print(f"--- {place}\n{encoder.marked(document)}")
-            if not outputs and shown == args.show:
-                break
-        mixture.add(batch.source, documents)
-        advance(len(batch.results))
-        if not outputs and shown == args.show:
+        # With nothing to write, the records after the last one shown are not judged.
+        found = list(itertools.islice(documents_of(batch, report), None if outputs else to_show))
+        for place, document in found[:to_show]:
+            print(f"--- {place}\n{encoder.marked(document)}")
+            to_show -= 1
+        mixture.add(batch.source, [document for _, document in found])
+        bar.update(len(batch.results))
+        if not outputs and not to_show:
             break
 
-    if report.bad and not args.skip_bad:
-        advice = f"{report.bad.total()} bad records; --skip-bad leaves them out"
-        raise SystemExit("\n".join([*report.bad_lines(), advice]))
-    for line in report.notes():
-        print(line)
-    if outputs:
-        write_mixture(mixture, sources, outputs, encoder)
+    report.tell(args.skip_bad)
+    if not outputs:
+        return
 
-
-def write_mixture(
-    mixture: Mixture,
-    sources: list[Source],
-    outputs: list[tuple[Path, IO[bytes], str]],
-    encoder: Encoder,
-) -> None:
     for source, size in zip(sources, mixture.sizes, strict=True):
         if not size:
             raise SystemExit(f"{source.name}: it gives no documents")
         if len(sources) > 1:
             print(f"{source.name}: {size} documents, with a weight of {float(source.weight):g}")
     notes = {"stop_ids": json.dumps(encoder.stop_ids)}
-    if mixture.first_ids == {encoder.tokenizer.bos_id}:
-        notes["bos_id"] = str(encoder.tokenizer.bos_id)
-    held = mixture.held_out_hashes() if len(outputs) > 1 else set()
-    lines = []
-    for (path, file, recipe), part in zip(outputs, (mixture.training, mixture.held_out)):  # noqa: B905
-        written = write_documents(file, part(held), encoder.tokenizer, notes | {"recipe": recipe})
-        lines.append(f"{path}: {written}")
-    commit({path: file for path, file, _ in outputs})
-    print("\n".join(lines))
+    if mixture.first_ids == {tokenizer.bos_id}:
+        notes["bos_id"] = str(tokenizer.bos_id)
+    held = mixture.held_out_hashes() if args.held_out else set()
+    write = functools.partial(write_documents, tokenizer)
+    write_outputs(outputs, write, [mixture.training(held), mixture.held_out(held)], notes)

@@ -34,23 +34,21 @@ class Report:
             places = self.places.setdefault(cause, {}).setdefault(file, [])
             places.append(f"{place} ({error.part})" if error.part else place)
 
-    def bad_lines(self) -> list[str]:
-        lines = []
+    def tell(self, skip_bad: bool) -> None:
+        """Without `skip_bad`, a bad record ends the command."""
+        bad, total = [], self.bad.total()
         for cause, count in self.bad.items():
             files = "; ".join(f"{file}: {', '.join(x)}" for file, x in self.places[cause].items())
             more = f" and {count - MOST_PLACES} more" if count > MOST_PLACES else ""
-            lines.append(f"{files}{more}: {cause}")
-        return lines
-
-    def notes(self) -> list[str]:
-        lines = [f"{count} {why}" for why, count in self.left_out.items()]
-        if self.bad:
-            lines += [f"{self.bad.total()} bad records were left out:", *self.bad_lines()]
+            bad.append(f"{files}{more}: {cause}")
+        if bad and not skip_bad:
+            raise SystemExit("\n".join([*bad, f"{total} bad records; --skip-bad leaves them out"]))
+        for why, count in self.left_out.items():
+            print(f"{count} {why}")
+        if bad:
+            print(f"{total} bad records were left out:", *bad, sep="\n")
         if self.uncounted:
-            lines.append(
-                f"{self.uncounted} documents have nothing to count, and serve only as prompts"
-            )
+            print(f"{self.uncounted} documents have nothing to count, and serve only as prompts")
         if self.unused:
             names = ", ".join(f"{name!r:.50}" for name in sorted(self.unused)[:MOST_PLACES])
-            lines.append(f"these fields were not used: {names}")
-        return lines
+            print(f"these fields were not used: {names}")

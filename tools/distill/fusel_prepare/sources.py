@@ -8,6 +8,7 @@ import io
 import lzma
 import re
 import shutil
+import sys
 import tempfile
 import zipfile
 from collections.abc import Callable, Iterator
@@ -165,3 +166,37 @@ def open_bytes(shard: Shard) -> Iterator[io.BufferedReader]:
 def encoding_of(file: io.BufferedReader, given: str | None) -> str:
     wide = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     return given or ("utf-16" if wide else "utf-8")
+
+
+def read_text(shard: Shard, encoding: str | None) -> Iterator[str]:
+    """Gives a plain text in pieces, with Unix line endings and without a byte-order mark."""
+    with open_bytes(shard) as file:
+        decoder = codecs.getincrementaldecoder(encoding_of(file, encoding))()
+        lines = io.IncrementalNewlineDecoder(decoder, translate=True)
+        done, blank = 0, True
+        while True:
+            data = file.read(1 << 17)
+            try:
+                text = lines.decode(data, final=not data)
+            except UnicodeDecodeError as error:
+                at = done + len(data) - len(error.object) + error.start
+                raise ValueError(
+                    f"byte {at} is not {error.encoding}; if this is text, pass --encoding"
+                ) from None
+            if "\0" in text:
+                raise ValueError("it has zero bytes; if this is text, pass --encoding")
+            if done == 0:
+                text = text.removeprefix("\ufeff")
+                if "".join(text[:200].split()).startswith(('{"', '[{"')):
+                    print(
+                        f"warning: {shard.name} looks like JSON or JSON Lines, but --text takes it "
+                        "as plain text, with its braces and keys; --data reads its records",
+                        file=sys.stderr,
+                    )
+            blank = blank and not text.strip()
+            yield text
+            if not data:
+                break
+            done += len(data)
+        if blank:
+            raise ValueError("the text is empty")

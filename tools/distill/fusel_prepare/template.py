@@ -10,12 +10,11 @@ import itertools
 import json
 import re
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from .jinja import compile_template
 from .layouts import Conversation
 from .messages import REASONING_KEYS, Message
 from .report import BadRecord
@@ -55,6 +54,33 @@ class Refusal(BadRecord):
     """The template has raised an error."""
 
 
+@functools.cache
+def compile_template(source: str) -> Any:
+    """As `transformers` does, but faster: its sandbox is asked once for each type and attribute."""
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    environment = _compile_jinja_template(source).environment.overlay()
+    checked_getattr, dict_attributes = environment.getattr, frozenset(dir(dict))
+    safe: set[tuple[type, str]] = set()
+
+    def get_attribute(value: Any, name: str) -> Any:
+        kind = type(value)
+        if kind is dict and name not in dict_attributes:
+            return value[name] if name in value else environment.undefined(obj=value, name=name)
+        if (kind, name) in safe and (found := getattr(value, name, safe)) is not safe:
+            return found
+        found = checked_getattr(value, name)
+        # The sandbox wraps or replaces what is not safe.
+        if not callable(found) and found is getattr(value, name, safe):
+            safe.add((kind, name))
+        return found
+
+    environment.getattr = get_attribute
+    template = environment.from_string(source)
+    template.globals = dict(template.globals)
+    return template
+
+
 def map_strings(change: Callable[[str], str], value: Any, keys: bool = False) -> Any:
     if isinstance(value, str):
         return change(value)
@@ -88,13 +114,6 @@ def with_arguments_as_text(message: Message) -> Message:
         for call in message.calls
     )
     return message._replace(calls=tuple(calls))
-
-
-def forms(messages: list[Message], in_parts: bool) -> Iterator[Form]:
-    has_calls = any(message.calls for message in messages)
-    has_empty = any(message.role == "assistant" and not message.content for message in messages)
-    choices = ([False, True] if varies else [False] for varies in (has_calls, has_empty))
-    return (Form(in_parts, *form) for form in itertools.product(*choices))
 
 
 class Marker:
@@ -223,10 +242,13 @@ class Template:
         return None
 
     def render_with_marks(self, chat: Conversation, prompt: bool) -> Rendering:
+        has_calls = any(message.calls for message in chat.messages)
+        has_empty = any(x.role == "assistant" and not x.content for x in chat.messages)
+        choices = ([False, True] if varies else [False] for varies in (has_calls, has_empty))
         errors = []
-        for form in forms(chat.messages, self.wants_parts):
+        for choice in itertools.product(*choices):
             try:
-                return self.render_in_form(chat, prompt, form)
+                return self.render_in_form(chat, prompt, Form(self.wants_parts, *choice))
             except BadRecord as error:
                 errors.append(error)
         # What a template drops says more than its failing on a form that it does not take.

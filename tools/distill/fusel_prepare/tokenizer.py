@@ -46,6 +46,7 @@ def load(folder: Path) -> tuple[Any, list[int]]:
     if loaded.vocab_size <= len(loaded.all_special_ids):
         raise ValueError("this model has none")
 
+    own_config = read_config(folder / "tokenizer_config.json")
     configs = [read_config(folder / name) for name in ("generation_config.json", "config.json")]
 
     def ids_of(key: str) -> list[int]:
@@ -55,11 +56,14 @@ def load(folder: Path) -> tuple[Any, list[int]]:
     # GPT-2 leaves its special tokens to its tokenizer's class.
     for name in ("bos_token", "eos_token"):
         token = loaded.added_tokens_decoder.get(next(iter(ids_of(f"{name}_id")), None))
-        if name not in read_config(folder / "tokenizer_config.json") and token:
+        if name not in own_config and token:
             setattr(loaded, name, getattr(loaded, name) or token.content)
     # DeepSeek asks for its BOS only in this key, which `transformers` 5 no longer reads.
-    wants_bos = read_config(folder / "tokenizer_config.json").get("add_bos_token")
-    if wants_bos and loaded.bos_token and not loaded.num_special_tokens_to_add():
+    if (
+        own_config.get("add_bos_token")
+        and loaded.bos_token
+        and not loaded.num_special_tokens_to_add()
+    ):
         loaded.backend_tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
             [loaded.bos_token, "$A"], special_tokens=[(loaded.bos_token, loaded.bos_token_id)]
         )
