@@ -107,11 +107,7 @@ def read(layer: Any, x: Tensor) -> Affine:
         return lora(layer, x)
     if is_peft(layer, "peft.utils", "ModulesToSaveWrapper") and hasattr(layer, "modules_to_save"):
         names = layer.active_adapters
-        if (
-            layer.disable_adapters
-            or not names
-            or any(n not in layer.modules_to_save for n in names)
-        ):
+        if layer.disable_adapters or not names or set(names) - set(layer.modules_to_save):
             return affine(layer.original_module, x)
         return affine(layer.modules_to_save[names[0]], x)
     kind = type(layer)

@@ -310,13 +310,13 @@ def _teacher(given: object) -> dict[str, Any]:
 
 
 def _student(op: str, given: object) -> dict[str, Any]:
-    if not isinstance(given, (Tensor, Head)):
-        found = type(given).__name__
-        raise Error(f"{op}: the student must be one of Tensor, Head, but is {found}")
     if isinstance(given, Head):
         fields = _head(op, "student", given, "")
-    else:  # A subclass, such as a patched model's logits, may hold no values until an op asks.
+    elif isinstance(given, Tensor):
+        # A subclass, such as a patched model's logits, may hold no values until an op asks.
         fields = {"values": given if given.requires_grad else given.detach()}
+    else:
+        raise Error(f"{op}: the student must be one of Tensor, Head, but is {type(given).__name__}")
     learns = torch.is_grad_enabled()
     for name, key in _WANTS:
         fields[key] = learns and getattr(fields.get(name), "requires_grad", False)
