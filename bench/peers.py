@@ -77,7 +77,8 @@ class Workload:
         self.counted = torch.rand(self.rows, device=device) >= result.figures["skipped"]
         labels = torch.randint(self.vocab, (self.rows,), device=device)
         self.labels = labels.where(self.counted, -100)
-        if result.size("hidden"):
+        self.is_head = result.size("hidden") > 0
+        if self.is_head:
             self.leaves = self.head(result.size("hidden"))
         else:
             self.leaves = [self.logits() for _ in range(7 if result.kind == "probs_logits" else 1)]
@@ -101,7 +102,7 @@ class Workload:
         return [self.normal(self.rows, hidden, 1), self.normal(self.vocab, hidden, deviation)]
 
     def student_logits(self) -> Tensor:
-        logits = F.linear(*self.leaves) if self.result.size("hidden") else self.leaves[0]
+        logits = F.linear(*self.leaves) if self.is_head else self.leaves[0]
         return self.softcap * torch.tanh(logits.float() / self.softcap) if self.softcap else logits
 
     def peers(self) -> Iterator[tuple[str, Callable[[], Loss]]]:
@@ -197,8 +198,7 @@ class Workload:
 
     def through_fusel(self, loss: Callable[[Any, Any], Tensor]) -> Loss:
         fusel = importlib.import_module("fusel.torch")
-        is_head = self.result.size("hidden")
-        student = fusel.Head(*self.leaves, softcap=self.softcap) if is_head else self.leaves[0]
+        student = fusel.Head(*self.leaves, softcap=self.softcap) if self.is_head else self.leaves[0]
         return lambda: loss(fusel, student)
 
     def trl_divergence(self, teacher: list[Tensor], beta: float) -> Loss:
@@ -224,17 +224,13 @@ class Workload:
         return lambda: loss(*self.leaves, *teacher, self.labels)
 
     def liger_cross_entropy(self) -> Loss:
-        from liger_kernel.transformers import (
-            LigerCrossEntropyLoss,
-            LigerFusedLinearCrossEntropyLoss,
-        )
+        from liger_kernel import transformers as liger
 
         if self.result.kind == "ce_logits":
-            on_logits = LigerCrossEntropyLoss()
+            on_logits = liger.LigerCrossEntropyLoss()
             return lambda: on_logits(self.leaves[0], self.labels)
-        on_head = LigerFusedLinearCrossEntropyLoss(
-            softcap=self.softcap or None, accum_dtype=torch.float32
-        )
+        options = {"softcap": self.softcap or None, "accum_dtype": torch.float32}
+        on_head = liger.LigerFusedLinearCrossEntropyLoss(**options)
         return lambda: on_head(self.leaves[1], self.leaves[0], self.labels)
 
     def cce(self, filter_eps: str | None) -> Loss:
@@ -254,9 +250,7 @@ def measure(workload: Workload, loss: Loss, repeats: int) -> dict[str, float]:
     """The median time, and on a GPU the peak above the inputs. The host queues ahead."""
     gpu = workload.device.type == "cuda"
     # Liger and SpecForge write over their logits, which are put back outside the timing.
-    originals = (
-        [] if workload.result.size("hidden") else [z.detach().clone() for z in workload.leaves]
-    )
+    originals = [] if workload.is_head else [z.detach().clone() for z in workload.leaves]
 
     def mark() -> Any:
         if not gpu:

@@ -12,6 +12,7 @@ from matplotlib.ticker import LogLocator, NullFormatter
 from results import Result, read_json, read_lines, read_results
 
 STYLES = {"dense": "#d55e00", "fused": "#0072b2", "floor": "#777777"}
+UNITS = {"ms": "ms", "mib": "peak MiB"}
 HEAD_LOSSES = {
     "jsd_heads": "JSD between two heads",
     "ce_head": "Cross-entropy",
@@ -43,21 +44,11 @@ def by_rows(results: list[Result], title: str) -> Figure | None:
     for column, (name, runs) in enumerate(series.items()):
         runs.sort(key=lambda run: run.size("rows"))
         grid[0, column].set_title(name, fontsize=9)
-        for axes, unit, label in zip(
-            grid[:, column], ("ms", "mib"), ("ms", "peak MiB"), strict=True
-        ):
+        for axes, (unit, label) in zip(grid[:, column], UNITS.items(), strict=True):
             for way, color in STYLES.items():
-                key = f"{way}_{unit}"
-                points = [
-                    (run.size("rows"), run.figures[key]) for run in runs if key in run.figures
-                ]
-                if points:
-                    axes.plot(
-                        *zip(*points, strict=True),
-                        ":" if way == "floor" else "o-",
-                        color=color,
-                        label=way,
-                    )
+                key, style = f"{way}_{unit}", ":" if way == "floor" else "o-"
+                if points := [(x.size("rows"), x.figures[key]) for x in runs if key in x.figures]:
+                    axes.plot(*zip(*points, strict=True), style, color=color, label=way)
             log_axes(axes, "rows", label)
     grid[1, 0].legend(*grid[0, 0].get_legend_handles_labels(), loc="upper left")
     return figure
@@ -76,17 +67,10 @@ def sweep(results: list[Result], title: str) -> Figure | None:
     axes.set_title(f"{title}: {' '.join(runs[0].parts[:-1])}", fontsize=10)
     axes.plot(*zip(*points, strict=True), "o-", color=STYLES["fused"], label="fused, by chunk_rows")
     for run, point in zip(runs, points, strict=True):
-        axes.annotate(
-            str(run.size("chunk_rows")),
-            point,
-            xytext=(6, 6),
-            textcoords="offset points",
-            fontsize=8,
-        )
+        label = str(run.size("chunk_rows"))
+        axes.annotate(label, point, xytext=(6, 6), textcoords="offset points", fontsize=8)
     knee = next(point for point in points if point[1] <= 1.5 * best)
-    axes.plot(
-        *knee, "o", ms=13, mfc="none", color="black", label="knee: first within 50% of the best"
-    )
+    axes.plot(*knee, "ok", ms=13, mfc="none", label="knee: first within 50% of the best")
     if "dense_ms" in (last := runs[-1].figures):
         axes.plot(last["dense_mib"], last["dense_ms"], "s", color=STYLES["dense"], label="dense")
     log_axes(axes, "peak MiB", "ms")
@@ -129,16 +113,11 @@ def loss_curves(comparison: dict[str, Any]) -> Figure:
     axes = figure.subplots()
     # The ways that agree coincide, so each is drawn thinner than the one before.
     for method in comparison["methods"]:
-        width = 5 if method["name"].endswith("dense") else 2.5 if method["name"] == "fused" else 1
-        steps = range(1, len(method["losses"]) + 1)
-        axes.plot(
-            steps, method["losses"], lw=width, alpha=0.4 if width == 5 else 1, label=method["name"]
-        )
-    axes.set(
-        xlabel="step",
-        ylabel="loss",
-        title=f"{Path(comparison['text']).name}, {comparison['device_name']}",
-    )
+        name, losses = method["name"], method["losses"]
+        width, alpha = (5, 0.4) if name.endswith("dense") else (2.5 if name == "fused" else 1, 1)
+        axes.plot(range(1, len(losses) + 1), losses, lw=width, alpha=alpha, label=name)
+    title = f"{Path(comparison['text']).name}, {comparison['device_name']}"
+    axes.set(xlabel="step", ylabel="loss", title=title)
     axes.grid(alpha=0.3)
     axes.legend()
     return figure
@@ -167,26 +146,18 @@ def whole_steps(report: Any) -> Figure:
         "mixed": ("compiled PyTorch with our loss", "#009e73"),
         "compiled": ("compiled PyTorch", STYLES["dense"]),
     }
-    panels = figure.subplots(1, 2, sharey=True)
-    for axes, key, unit, label in zip(
-        panels, ("ms", "mib"), (1, 1024), ("ms", "peak GiB"), strict=True
-    ):
+    time, memory = figure.subplots(1, 2, sharey=True)
+    for axes, key, unit, label in ((time, "ms", 1, "ms"), (memory, "mib", 1024, "peak GiB")):
         for i, (way, (title, color)) in enumerate(ways.items()):
-            runs = [(at, run[way]) for at, run in enumerate(report["steps"].values()) if way in run]
-            places, values = (
-                [at + 0.28 * (i - 1) for at, _ in runs],
-                [run[key] / unit for _, run in runs],
-            )
-            axes.bar_label(
-                axes.barh(places, values, 0.28, color=color, label=title),
-                fmt="%.1f",
-                fontsize=7,
-                padding=2,
-            )
+            runs = {at: run[way] for at, run in enumerate(report["steps"].values()) if way in run}
+            places = [at + 0.28 * (i - 1) for at in runs]
+            values = [run[key] / unit for run in runs.values()]
+            bars = axes.barh(places, values, 0.28, color=color, label=title)
+            axes.bar_label(bars, fmt="%.1f", fontsize=7, padding=2)
         axes.set(xlabel=label, yticks=range(len(names)), yticklabels=names)
         axes.margins(x=0.1, y=0.02)
-    panels[0].invert_yaxis()
-    panels[0].legend(fontsize=8)
+    time.invert_yaxis()
+    time.legend(fontsize=8)
     return figure
 
 

@@ -15,15 +15,19 @@ import subprocess
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from results import read_lines
 from safetensors.torch import save_file
-from step_peers import floor_step, milliseconds, pytorch_step
 from step_workloads import STANDARD, WORKLOADS, Workload, random_model
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+OUR_KERNEL = re.compile(r"run_\w+<\w+, fusel::kernels::(?:ForEach<.*?)?(\w+) ?>|(\w+)[<(](?!anon)")
 
 
 def write_cache(folder: Path, tokens: Tensor, ids: Tensor, logprobs: Tensor, vocab: int) -> None:
@@ -72,15 +76,15 @@ def run_steps(command: list[str], folder: Path, count: int, **environment: str) 
     with subprocess.Popen(
         command, cwd=folder, env=os.environ | environment, stderr=subprocess.PIPE, text=True
     ) as process:
-        while process.poll() is None and not (
-            log.exists() and log.read_text().count("\n") >= count
-        ):
+        while process.poll() is None:
+            if log.exists() and log.read_text().count("\n") >= count:
+                break
             time.sleep(0.02)
         process.kill()
         said = process.communicate()[1]
     if not log.exists() or len(records := read_lines(log)) < count or "cuDNN" in said:
         raise SystemExit(said)
-    return list(records[:count])
+    return records[:count]
 
 
 def by_kernel(path: Path) -> dict[str, float]:
@@ -91,22 +95,19 @@ def by_kernel(path: Path) -> dict[str, float]:
     ends = [i for i, pair in enumerate(itertools.pairwise(updates)) if pair == (True, False)]
     times: Counter[str] = Counter()
     for (before, _, _), (end, start, name) in itertools.pairwise(kernels[ends[-2] : ends[-1] + 1]):
-        ours = re.search(
-            r"run_\w+<\w+, fusel::kernels::(?:ForEach<.*?)?(\w+) ?>|(\w+)[<(](?!anon)", name
-        )
+        ours = OUR_KERNEL.search(name) if "fusel::" in name else None
         library = "cuDNN" if "cudnn" in name else "CUB" if "cub::" in name else "cuBLAS"
-        times[ours[1] or ours[2] if ours and "fusel::" in name else library] += end - max(
-            start, before
-        )
+        times[ours[1] or ours[2] if ours else library] += end - max(start, before)
         times["between kernels"] += max(0, start - before)
     return {name: round(ns / 1e6, 2) for name, ns in times.most_common()}
 
 
 def in_fusel(work: Workload, args: argparse.Namespace) -> dict[str, Any]:
     results: dict[str, Any] = {}
+    program = args.program.resolve()
     with tempfile.TemporaryDirectory() as name:
         folder, count = Path(name), args.warm_ups + args.steps
-        command = [str(args.program.resolve()), "train", *write_inputs(work, folder)]
+        command = [str(program), "train", *write_inputs(work, folder)]
         torch.cuda.empty_cache()
         for flags in args.flags or [""]:
             log = run_steps([*command, *shlex.split(flags)], folder, count)
@@ -114,17 +115,130 @@ def in_fusel(work: Workload, args: argparse.Namespace) -> dict[str, Any]:
             ms = 1000 * statistics.median(b - a for a, b in itertools.pairwise(ends))
             results[f"fusel {flags}".strip()] = {"ms": ms, "mib": log[-1]["peak_bytes"] / 2**20}
         if args.profile:
-            library = str(args.program.resolve().with_name("libfusel-kernel-times.so"))
-            times = folder / "times"
-            run_steps(
-                command,
-                folder,
-                count + 3,
-                CUDA_INJECTION64_PATH=library,
-                FUSEL_KERNEL_TIMES=str(times),
-            )
+            library, times = program.with_name("libfusel-kernel-times.so"), folder / "times"
+            profiler = {"CUDA_INJECTION64_PATH": str(library), "FUSEL_KERNEL_TIMES": str(times)}
+            run_steps(command, folder, count + 3, **profiler)
             next(iter(results.values()))["kernels"] = by_kernel(times)
     return results
+
+
+def cudnn_first() -> Any:
+    return sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True)
+
+
+def milliseconds(step: Callable[[], object], warm_ups: int, steps: int) -> float:
+    """The median wall-clock time. As fusel-distill does, it waits for the GPU once a step."""
+    times = []
+    for _ in range(warm_ups + steps):
+        torch.cuda.reset_peak_memory_stats()
+        start = time.perf_counter()
+        step()
+        torch.cuda.synchronize()
+        times.append(1000 * (time.perf_counter() - start))
+    return statistics.median(times[warm_ups:])
+
+
+def top_k_kl(hidden: Tensor, weight: Tensor, ids: Tensor, log_p: Tensor) -> Tensor:
+    logits = F.linear(hidden, weight).float()
+    log_q = logits.gather(-1, ids) - logits.logsumexp(-1, keepdim=True)
+    p, q = ((1 - x.exp().sum(-1)).clamp_min(1e-9) for x in (log_p, log_q))
+    return ((log_p.exp() * (log_p - log_q)).sum(-1) + p * (p / q).log()).mean()
+
+
+def heads_kl(hidden: Tensor, weight: Tensor, *teacher: Tensor) -> Tensor:
+    log_q = F.linear(hidden, weight).float().log_softmax(-1)
+    log_p = F.linear(*teacher).float().log_softmax(-1)
+    return (log_p.exp() * (log_p - log_q)).sum(-1).mean()
+
+
+def pytorch_step(work: Workload, with_fusel: bool) -> Callable[[], None]:
+    """`transformers` with each layer compiled, and the loss too unless it is ours."""
+    torch.compiler.reset()
+    student = random_model(work.student)
+    teacher = random_model(work.teacher).requires_grad_(False) if work.teacher else None
+    for layer in [*student.model.layers, *(teacher.model.layers if teacher else [])]:
+        layer.compile(dynamic=False)
+    weights = list(student.parameters())
+    masters = [weight.detach().float() for weight in weights]
+    wide_grads = [torch.zeros_like(master) for master in masters]
+    for master, grad in zip(masters, wide_grads, strict=True):
+        master.grad = grad
+    optimizer = torch.optim.AdamW(masters, lr=1e-4, fused=True)
+    tokens, ids, logprobs = (x[:, :-1].contiguous().cuda() for x in work.draw())
+    compiled_loss: Any = torch.compile(heads_kl if teacher else top_k_kl, dynamic=False)
+
+    def head(model: Any) -> tuple[Tensor, Tensor]:
+        return model.model(tokens, use_cache=False).last_hidden_state, model.lm_head.weight
+
+    def loss() -> Any:
+        target = head(teacher) if teacher else (ids, logprobs)
+        if not with_fusel:
+            return compiled_loss(*head(student), *target)
+        from fusel.torch import Head, TopK, distill
+
+        return distill(Head(*head(student)), Head(*target) if teacher else TopK(*target)).value
+
+    def step() -> None:
+        with cudnn_first():
+            loss().backward()
+        torch.nn.utils.clip_grad_norm_(weights, 1)
+        with torch.no_grad():
+            torch._foreach_copy_(wide_grads, [weight.grad for weight in weights])
+            optimizer.step()
+            torch._foreach_copy_(weights, masters)
+        student.zero_grad()
+
+    return step
+
+
+def floor_step(work: Workload) -> Callable[[], None]:
+    """Only the packed GEMMs, cuDNN's attention, and 28 bytes of traffic for each weight."""
+    rows = work.batch * work.length
+    jobs: list[Callable[[], object]] = []
+
+    def draw(*shape: int) -> Tensor:
+        return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+
+    def gemms(inputs: int, outputs: int, learns: bool) -> Callable[[], object]:
+        x, weight, g = draw(rows, inputs), draw(outputs, inputs), draw(rows, outputs)
+        return lambda: (x @ weight.T, learns and (g @ weight, g.T @ x))
+
+    def attention(heads: int, kv_heads: int, head_dim: int, learns: bool) -> Callable[[], object]:
+        g, q, k, v = (
+            draw(work.batch, work.length, count, head_dim).transpose(1, 2).requires_grad_(learns)
+            for count in (heads, heads, kv_heads, kv_heads)
+        )
+
+        def run() -> object:
+            with cudnn_first():
+                y = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+            return learns and torch.autograd.grad(y, (q, k, v), g)
+
+        return run
+
+    for model in filter(None, (work.teacher, work.student)):
+        learns = model is work.student
+        hidden, inner, heads = model.hidden_size, model.intermediate_size, model.num_attention_heads
+        kv_heads, head_dim = model.num_key_value_heads, hidden // heads
+        shapes = [
+            (hidden, (heads + 2 * kv_heads) * head_dim),
+            (hidden, hidden),
+            (hidden, 2 * inner),
+            (inner, hidden),
+        ]
+        layer = [attention(heads, kv_heads, head_dim, learns), *(gemms(*s, learns) for s in shapes)]
+        jobs += [*layer * model.num_hidden_layers, gemms(hidden, model.vocab_size, learns)]
+        if learns:
+            in_layers = model.num_hidden_layers * sum(a * b for a, b in shapes)
+            weight_count = in_layers + hidden * model.vocab_size
+    source, target = torch.zeros(2, 14 * weight_count, device="cuda", dtype=torch.uint8)
+
+    def step() -> None:
+        for job in jobs:
+            job()
+        target.copy_(source)
+
+    return step
 
 
 def measure(work: Workload, way: str, args: argparse.Namespace) -> dict[str, Any]:
@@ -132,12 +246,10 @@ def measure(work: Workload, way: str, args: argparse.Namespace) -> dict[str, Any
         return in_fusel(work, args)
     if work.labels_only:
         return {}
-    step = floor_step(work) if way == "floor" else pytorch_step(work, with_fusel=way == "mixed")
-    ms = milliseconds(step, args.warm_ups, args.steps)
-    return {
-        way: {"ms": ms}
-        | ({} if way == "floor" else {"mib": torch.cuda.max_memory_allocated() / 2**20})
-    }
+    if way == "floor":
+        return {way: {"ms": milliseconds(floor_step(work), args.warm_ups, args.steps)}}
+    ms = milliseconds(pytorch_step(work, with_fusel=way == "mixed"), args.warm_ups, args.steps)
+    return {way: {"ms": ms, "mib": torch.cuda.max_memory_allocated() / 2**20}}
 
 
 def main() -> None:
@@ -159,26 +271,19 @@ def main() -> None:
     if min(args.warm_ups, args.steps) < 1:
         parser.error("--warm-ups and --steps must be at least 1")
 
-    report: dict[str, Any] = {
-        "device": torch.cuda.get_device_name(),
-        "torch": torch.__version__,
-        "steps": {},
-    }
-    print(report["device"], "with PyTorch", report["torch"])
+    device = torch.cuda.get_device_name()
+    report: dict[str, Any] = {"device": device, "torch": torch.__version__, "steps": {}}
+    print(device, "with PyTorch", torch.__version__)
     for name, way in itertools.product(args.workloads, args.ways):
         work = WORKLOADS[name]
         for who, result in measure(work, way, args).items():
             report["steps"].setdefault(name, {})[who] = result
             rate = 1000 * work.batch * work.length * work.accumulate / result["ms"]
             memory = f"{result['mib']:7.0f} MiB" if "mib" in result else ""
-            print(
-                f"{name:18} {who:22} {result['ms']:8.1f} ms {rate:8.0f} tokens/s {memory}",
-                flush=True,
-            )
+            speed = f"{result['ms']:8.1f} ms {rate:8.0f} tokens/s"
+            print(f"{name:18} {who:22} {speed} {memory}", flush=True)
             if "kernels" in result:
-                print(
-                    "   ", ", ".join(f"{kernel} {ms}" for kernel, ms in result["kernels"].items())
-                )
+                print("   ", ", ".join(f"{x} {ms}" for x, ms in result["kernels"].items()))
         gc.collect()
         torch.cuda.empty_cache()
         if args.json:
