@@ -1,4 +1,4 @@
-"""However a student is made, `transformers` gives it the ids that it was trained on, and it stops."""
+"""However a student is made, `transformers` gives it the ids that it learnt from, and it stops."""
 
 import json
 import os
@@ -38,7 +38,9 @@ def split_digits(folder):
     digits = pre_tokenizers.Split(Regex(r"\d"), "isolated")
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([digits, tokenizer.pre_tokenizer])
     tokenizer.save(f"{folder}/tokenizer.json")
-    edit_json(f"{folder}/tokenizer_config.json", lambda x: x.update(tokenizer_class="GPT2Tokenizer"))
+    edit_json(
+        f"{folder}/tokenizer_config.json", lambda x: x.update(tokenizer_class="GPT2Tokenizer")
+    )
 
 
 @pytest.fixture
@@ -165,7 +167,8 @@ def test_generate_lists_the_prompts_that_are_too_long():
     write_lines("data.jsonl", [{"messages": chat("Line" * n)} for n in (1, 99, 2, 99)])
     prepare_here("--model model --data data.jsonl --out docs")
     command = "generate --model model --tokens docs --out answers"
-    assert "2 prompts are longer than the model's 64 positions, in documents 2, 4" in refused(command)
+    said = refused(command)
+    assert "2 prompts are longer than the model's 64 positions, in documents 2, 4" in said
     assert "2 completions" in distill(command, "--skip-bad")
 
 

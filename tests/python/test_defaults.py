@@ -46,7 +46,12 @@ def test_a_gpu_runs_in_bf16_and_the_cpu_in_f32(device, documents):
 
 def test_the_rate_goes_by_the_students_width_and_start():
     save_chat_model("wide", "llama", hidden_size=256, num_hidden_layers=10)
-    rates = {"wide": 0.035, "wide --layers 9": 0.275, "wide --layers 5": 0.7, "wide/config.json": 0.7}
+    rates = {
+        "wide": 0.035,
+        "wide --layers 9": 0.275,
+        "wide --layers 5": 0.7,
+        "wide/config.json": 0.7,
+    }
     for out, (student, times_width) in enumerate(rates.items()):
         distill(f"train --tokens tokens --steps 1 --seq-len 16 --student {student} --out {out}")
         assert log(str(out), "lr") == pytest.approx([times_width / 256])
