@@ -30,7 +30,7 @@ def test_it_is_killed_resumes_to_the_same_bits_and_loads_in_transformers():
 
     torch.manual_seed(0)
     save_chat_model("teacher", "llama", num_hidden_layers=4)
-    talks = [chat(TEXT[i : i + 5 + i % 7], TEXT[i : i + 20 + i * i % 60]) for i in range(300)]
+    talks = [chat(TEXT[i : i + 5 + i % 7], TEXT[i : i + 20 + i * i % 60]) for i in range(1000)]
     write_lines("data.jsonl", [{"messages": talk} for talk in talks])
     prepare_here("--model teacher --data data.jsonl --out docs")
     command = ["build/own_loss", "teacher", "docs"]
