@@ -1,4 +1,5 @@
 #include <fusel/data/windows.h>
+#include <fusel/tensor/detail/fail.h>
 
 #include <algorithm>
 

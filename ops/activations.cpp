@@ -89,7 +89,7 @@ Tensor linear_swiglu(const Tensor& x, const Tensor& gate_weight, const Tensor& u
     return empty(x.shape().with(x.dim() - 1, width), x.dtype(), x.device());
   };
   const bool differentiable = needs_grad(x) || needs_grad(gate_weight) || needs_grad(up_weight);
-  const Tensor y = rows_of(size), both = differentiable ? rows_of(2 * size) : Tensor{};
+  Tensor y = rows_of(size), both = differentiable ? rows_of(2 * size) : Tensor{};
   if constexpr (runtime::built_with_cuda) {
     kernels::swiglu_gemm(current_stream(x.device()), {.x = span(x),
                                                       .gate = span(gate_weight),

@@ -8,7 +8,6 @@
 namespace fusel::test {
 namespace {
 
-namespace fs = std::filesystem;
 using Int = std::int64_t;
 
 struct Bigrams : nn::Module {

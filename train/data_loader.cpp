@@ -17,9 +17,10 @@ DataLoader::DataLoader(const data::Source& source, const DataLoaderOptions& o)
   if (o.on_policy > 0 && !std::holds_alternative<data::TokenFile>(source))
     fail("--on-policy needs documents, and not a cache");
   choose_lengths();
-  if (o.on_policy < 1) batches_.emplace(source, batching_);
+  if (o.on_policy < 1) batches_ = std::make_unique<data::Batches>(source, batching_);
   if (o.on_policy > 0)
-    prompts_.emplace(std::get<data::TokenFile>(source), max_new_tokens(), batching_);
+    prompts_ = std::make_unique<data::Prompts>(std::get<data::TokenFile>(source), max_new_tokens(),
+                                               batching_);
   choose_steps();
 }
 
@@ -54,7 +55,7 @@ void DataLoader::choose_steps() {
     return std::pair(all.rows(), all.positions());
   };
   const auto [rows, positions] =
-      batches_ ? rows_and_positions(*batches_) : rows_and_positions(prompts_.value());
+      batches_ ? rows_and_positions(*batches_) : rows_and_positions(*prompts_);
   tokens_in_a_row_ = static_cast<double>(positions) / static_cast<double>(rows);
   const auto rows_for = [&](Int tokens) {
     return std::max<Int>(1, std::llround(static_cast<double>(tokens) / tokens_in_a_row_));
@@ -163,8 +164,7 @@ std::vector<data::Batch> DataLoader::read(const std::vector<data::Span>& spans, 
   const StreamGuard guard(copies_);
   std::vector<data::Batch> parts;
   for (const data::Span rows : spans) {
-    const data::Batch& batch =
-        parts.emplace_back(batches_.value().shuffled(rows.first, rows.count));
+    const data::Batch& batch = parts.emplace_back(batches_->shuffled(rows.first, rows.count));
     for (const Tensor& x :
          {batch.tokens, batch.labels, batch.ids, batch.logprobs, batch.tail_logprob}) {
       if (x.defined()) x.record_stream(compute);
@@ -180,10 +180,10 @@ std::vector<data::Batch> DataLoader::roll_out(Int first, const nn::Module& model
   generation_.stop_ids = student->tokenizer().stop_ids();
   std::vector<data::Batch> parts;
   for (const data::Span rows : own_rows(first)) {
-    const std::vector<std::vector<Int>> prompts = prompts_.value().shuffled(rows.first, rows.count);
+    const std::vector<std::vector<Int>> prompts = prompts_->shuffled(rows.first, rows.count);
     // A prompt's draws go by its place in the step, however ranks and batches divide that.
     generation_.first_prompt = first * seq_len() +  // No row has that many prompts.
-                               prompts_.value().count_in(first, rows.first - first);
+                               prompts_->count_in(first, rows.first - first);
     std::vector<data::Document> documents;
     for (const std::vector<Int>& turn : student->generate(prompts, generation_)) {
       data::Document document{prompts[documents.size()], {}};

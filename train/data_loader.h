@@ -85,8 +85,8 @@ class DataLoader : public BatchSource {
   dist::Job job_ = dist::Job::from_environment();
   data::BatchOptions batching_;
   nn::GenerateOptions generation_;
-  std::optional<data::Batches> batches_;  // There are none if every step is on-policy.
-  std::optional<data::Prompts> prompts_;
+  std::unique_ptr<data::Batches> batches_;  // There are none if every step is on-policy.
+  std::unique_ptr<data::Prompts> prompts_;
   std::int64_t steps_ = 0, step_rows_ = 0, batch_size_ = 0, prefetched_step_ = -1;
   double tokens_in_a_row_ = 0, passes_in_a_step_ = 0;
   Stream copies_{options_.device};

@@ -51,7 +51,7 @@ class Run {
 
   const std::string command_ = open_.resumed ? open_.resumed->command : hash_of_command(options_);
   Hashes hashes_ = options_.hashes;
-  std::optional<StopRequest> stop_;
+  std::unique_ptr<StopRequest> stop_;
   std::vector<data::Batch> batches_;  // These are the next step's, once they are read.
   Record record_;                     // This is the log's next line, until it is written.
   Int saved_step_ = 0;
@@ -145,7 +145,7 @@ void Run::write_record() {
 bool Run::take_step(Progress& progress) {
   const double began = progress.seconds();
   reset_peak_memory(device_);
-  const bool stops = stop_.value().check();
+  const bool stops = stop_->check();
   const bool is_due = Clock::now() - saved_at_ >= options_.save_minutes * std::chrono::minutes(1);
   if (!stops && batches_.empty()) ranks_.attempt([&] { read(step()); });
   const std::vector<double> votes = ranks_.sum({stops ? 1.0 : 0.0, is_due ? 1.0 : 0.0});
@@ -260,7 +260,7 @@ Outcome Run::go() {
     rescore_best(*resumed);
   }
   if (step() == 0) try_the_loss();
-  stop_.emplace();
+  stop_ = std::make_unique<StopRequest>();
   ranks_.on_first([&] {
     folder_->start(step());
     if (options_.on_start) options_.on_start();
@@ -276,7 +276,7 @@ Outcome Run::go() {
     if (error.file_changed) save();
     throw;
   }
-  stop_.value().all_ranks_stop();
+  stop_->all_ranks_stop();
   save();
   if (step() == steps_) ranks_.on_first([&] { finish(); });
   return {step() == steps_, step(), best_loss_};

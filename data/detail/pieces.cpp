@@ -1,4 +1,5 @@
 #include <fusel/data/detail/pieces.h>
+#include <fusel/tensor/detail/fail.h>
 #include <fusel/tensor/detail/impl.h>
 #include <fusel/tensor/factories.h>
 

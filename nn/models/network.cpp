@@ -8,8 +8,8 @@ namespace fusel::nn {
 TokenBatch TokenBatch::of_rows(const Tensor& ids, const std::vector<Int>& documents) {
   const Int time = ids.size(1);
   if (documents.empty()) {
-    return {ids, arange(time, DType::i64, ids.device()), full({1}, time, DType::i64, ids.device()),
-            time};
+    return {ids, arange(time, DType::i64, ids.device()),
+            from_vector(std::vector{time}).to(ids.device()), time};
   }
   std::vector<Int> positions, seq_lens;
   for (const Int length : documents) {

@@ -25,6 +25,7 @@ pytestmark = pytest.mark.usefixtures("token_file")
 
 NEW = "train --tokens tokens --vocab-size 50 --layers 1 --width 16 --seq-len 16"
 FOREVER = f"{NEW} --batch 2 --steps 1000000 --out run"
+F32 = " --dtype f32"  # Runs that are compared must not differ by the rounding of bf16.
 LOOPBACK = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "OMP_NUM_THREADS": "1"}
 MPIRUN = (
     "mpirun --allow-run-as-root --oversubscribe --bind-to none --mca pml ob1 --mca btl self,vader "
@@ -124,6 +125,7 @@ def test_the_example_learns_and_one_rank_reports(job):
 )
 def test_ranks_train_as_one_process_with_all_their_rows(job, documents, ranks, flags):
     command = f"train --teacher teacher --student student --tokens docs --seq-len 96 {flags}"
+    command += F32
     job.alone(f"{command} --steps 4 --batch {2 * ranks} --out one")
     out, err = finish(job.distill(ranks, f"{command} --steps 4 --batch 2 --out many"))
     assert_same_run("many", "one")
@@ -138,10 +140,9 @@ def test_torchrun(job):
     launcher = f"{sys.executable} -m torch.distributed.run {place} --no-python --nproc-per-node"
     # torchrun cannot connect ranks on the CPU.
     ranks = 2 if job.device == "cuda" else 1
-    job.alone(f"{NEW} --steps 5 --batch 4 --out one")
-    finish(
-        job.distill(ranks, f"{NEW} --steps 5 --batch {4 // ranks} --out many", launcher=launcher)
-    )
+    command = f"{NEW} --steps 5 {F32}"
+    job.alone(f"{command} --batch 4 --out one")
+    finish(job.distill(ranks, f"{command} --batch {4 // ranks} --out many", launcher=launcher))
     assert_same_run("many", "one")
 
 
@@ -166,7 +167,7 @@ def test_cache_and_eval_give_what_one_process_gives(job, documents, tokens):
 
 
 def test_a_run_survives_kills_and_other_numbers_of_ranks(job):
-    command = f"{NEW} --steps 400 --save-every 7 --lr 1e-4 --resume"
+    command = f"{NEW} --steps 400 --save-every 7 --lr 1e-4 --resume {F32}"
     job.alone(f"{command} --batch 6 --out one")
     for ranks, victim, more in ((2, 0, "--batch 3"), (3, 2, "--batch 1 --accumulate 2")):
         done, process = lines("cut"), job.distill(ranks, f"{command} {more} --out cut")

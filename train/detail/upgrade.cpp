@@ -11,8 +11,8 @@ void upgrade_recipe(Checkpoint& old, int version) {
   old.config = flags["student config"];
   const nn::ModelSpec student = nn::read_spec(old.config);
   for (const char* input : {"--student", "--teacher", "--tokens or --cache"}) {
-    const Json hash = flags[input];
-    old.hashes[input] = hash == "" || (version > 1 && hash.is_string()) ? hash : Json(unknown_hash);
+    const std::string hash = flags[input].is_string() ? flags[input] : Json(unknown_hash);
+    old.hashes[input] = hash.empty() || version > 1 ? hash : unknown_hash;
     flags.erase(input);
   }
   if (old.hashes["--student"].empty()) old.hashes.erase("--student");  // a config, or none

@@ -48,7 +48,7 @@ class Attention : public Mixer {
       return view(y, {x.size(0), x.size(1), extent(y, 2, y.dim()) / last, last});
     };
     const auto rotated = [&](const Tensor& y, std::int64_t heads) {
-      const Tensor by_head = split(y, a.head_dim);
+      Tensor by_head = split(y, a.head_dim);
       if (!a.rope) return by_head;
       const auto& [cos, sin] = batch.rope.at(a.rope.get());
       return rotary(by_head, cos, sin, heads);
