@@ -15,13 +15,13 @@ int main(int argc, char** argv) try {
 
   const auto teacher = nn::Decoder::load(argv[1], dtype, device);
   for (const Tensor& p : teacher->parameters()) p.requires_grad_(false);
-  const train::Inputs inputs({.teacher = argv[1],
-                              .tokens = argv[2],
-                              .student{.source = argv[1], .layers = teacher->num_layers() / 2}});
+  const training::Inputs inputs({.teacher = argv[1],
+                                 .tokens = argv[2],
+                                 .student{.source = argv[1], .layers = teacher->num_layers() / 2}});
   const auto student = inputs.make_student(dtype, device);
-  train::DataLoader loader(inputs.source, {.device = device, .on_policy = 0.25});
+  training::DataLoader loader(inputs.source, {.device = device, .on_policy = 0.25});
 
-  const auto loss = [&](const data::Batch& batch, double divisor) -> train::Terms {
+  const auto loss = [&](const data::Batch& batch, double divisor) -> training::Terms {
     const Head target = teacher->head(batch.tokens, batch.documents);
     const Head head = student->head(batch.tokens, batch.documents);
     const Tensor kl = distill(head, target, {.labels = batch.labels, .divisor = divisor}).value;
@@ -30,10 +30,11 @@ int main(int argc, char** argv) try {
     return {kl + 0.5 * cosine, {{"kl", kl}, {"cosine", cosine}}};
   };
 
-  const auto optimizer = train::make_adamw({student.get()}, {.beta2 = 0.95, .weight_decay = 0.1});
+  const auto optimizer =
+      training::make_adamw({student.get()}, {.beta2 = 0.95, .weight_decay = 0.1});
   const nn::WarmupCosine schedule{inputs.learning_rate(), loader.steps() / 20, loader.steps()};
-  train::Trainer trainer(*student, *optimizer, loss, {.schedule = schedule});
-  const train::Outcome outcome = train::fit(
+  training::Trainer trainer(*student, *optimizer, loss, {.schedule = schedule});
+  const training::Outcome outcome = training::fit(
       trainer, loader, {.out = argv[3], .resume = true, .save_every = 20, .hashes = inputs.hashes});
   return outcome.finished ? 0 : 130;
 } catch (const std::exception& error) {

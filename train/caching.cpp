@@ -3,7 +3,7 @@
 
 #include <regex>
 
-namespace fusel::train {
+namespace fusel::training {
 namespace {
 
 /// Runs a teacher on one batch after another. Every rank pushes all batches, and runs one of each
@@ -242,4 +242,4 @@ Written make_cache(const InferenceOptions& o, const CacheOptions& to) {
   return {ranks.from_first([&] { return writer->finish(), writer->size(); }), batching.max_tokens};
 }
 
-}  // namespace fusel::train
+}  // namespace fusel::training

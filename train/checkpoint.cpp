@@ -1,7 +1,7 @@
 #include <fusel/train/detail/run_folder.h>
 #include <fusel/train/detail/upgrade.h>
 
-namespace fusel::train {
+namespace fusel::training {
 namespace {
 
 const std::string checkpoint_format = "fusel-checkpoint";
@@ -86,4 +86,4 @@ void write_checkpoint(OutputFile& file, const Checkpoint& c) {
   write_archive(file, content);
 }
 
-}  // namespace fusel::train
+}  // namespace fusel::training

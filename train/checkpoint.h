@@ -4,7 +4,7 @@
 
 #include <optional>
 
-namespace fusel::train {
+namespace fusel::training {
 
 /// By a name that a message can use. An empty hash says that there was no such input.
 using Hashes = std::map<std::string, std::string>;
@@ -31,4 +31,4 @@ struct Checkpoint {
   std::string scored_on{};
 };
 
-}  // namespace fusel::train
+}  // namespace fusel::training

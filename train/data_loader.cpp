@@ -2,7 +2,7 @@
 
 #include <omp.h>
 
-namespace fusel::train {
+namespace fusel::training {
 
 DataLoader::DataLoader(const data::Source& source, const DataLoaderOptions& o)
     : source_(source),
@@ -197,4 +197,4 @@ std::vector<data::Batch> DataLoader::roll_out(Int first, const nn::Module& model
   return parts;
 }
 
-}  // namespace fusel::train
+}  // namespace fusel::training

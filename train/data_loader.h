@@ -7,7 +7,7 @@
 
 #include <future>
 
-namespace fusel::train {
+namespace fusel::training {
 
 /// What fit() trains on. If a step's batches depend on its number and on the model alone, a run
 /// resumes exactly.
@@ -96,4 +96,4 @@ class DataLoader : public BatchSource {
 /// A line on what became of the documents or sequences. It is empty for a stream.
 std::string describe_packing(const data::Batches& batches);
 
-}  // namespace fusel::train
+}  // namespace fusel::training

@@ -2,7 +2,7 @@
 
 #include <numeric>
 
-namespace fusel::train {
+namespace fusel::training {
 
 struct Distillation::Outputs {
   nn::DecoderOutput student, teacher;
@@ -114,4 +114,4 @@ Terms Distillation::scores(const Outputs& outputs, const data::Batch& batch, dou
            {"top1_agreement", found.agreement.to(DType::f64) / divisor}}};
 }
 
-}  // namespace fusel::train
+}  // namespace fusel::training

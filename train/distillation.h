@@ -3,7 +3,7 @@
 #include <fusel/nn/decoder.h>
 #include <fusel/train/trainer.h>
 
-namespace fusel::train {
+namespace fusel::training {
 
 struct DistillationOptions {
   LossOptions objective{};
@@ -38,4 +38,4 @@ class Distillation : public nn::Module {
   Tensor projection_;
 };
 
-}  // namespace fusel::train
+}  // namespace fusel::training

@@ -1,7 +1,7 @@
 #include <fusel/train/detail/progress.h>
 #include <fusel/train/detail/tokenizers.h>
 
-namespace fusel::train {
+namespace fusel::training {
 
 Scores score_model(const InferenceOptions& o, const std::string& teacher_folder) {
   std::optional<data::TokenFile> tokens;
@@ -52,4 +52,4 @@ Scores score_model(const InferenceOptions& o, const std::string& teacher_folder)
   return scores;
 }
 
-}  // namespace fusel::train
+}  // namespace fusel::training

@@ -1,6 +1,6 @@
 #include <fusel/train/detail/progress.h>
 
-namespace fusel::train {
+namespace fusel::training {
 namespace {
 
 struct Evaluation {
@@ -53,4 +53,4 @@ Scores evaluate(const LossFn& loss, std::span<const data::Batch> batches,
   return evaluation.scores();
 }
 
-}  // namespace fusel::train
+}  // namespace fusel::training

@@ -1,6 +1,6 @@
 #include <fusel/train/detail/run_folder.h>
 
-namespace fusel::train {
+namespace fusel::training {
 namespace {
 
 /// A run in 16 bits has each weight more exactly in the optimizer's master.
@@ -52,4 +52,4 @@ Int export_model(const ExportOptions& o) {
   return checkpoint.step;
 }
 
-}  // namespace fusel::train
+}  // namespace fusel::training

@@ -4,7 +4,7 @@
 
 #include <fmt/ranges.h>
 
-namespace fusel::train {
+namespace fusel::training {
 namespace {
 
 /// The documents whose prompts fit the model.
@@ -107,4 +107,4 @@ Written write_completions(const InferenceOptions& o, const CompletionOptions& to
   return {total, out.tokens(), out.stopped()};
 }
 
-}  // namespace fusel::train
+}  // namespace fusel::training

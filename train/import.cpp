@@ -1,7 +1,7 @@
 #include <fusel/train/detail/model_folder.h>
 #include <fusel/train/detail/progress.h>
 
-namespace fusel::train {
+namespace fusel::training {
 namespace {
 
 /// Rows cannot be brought to another temperature, since their tail is not known.
@@ -75,4 +75,4 @@ Written import_cache(const ImportCacheOptions& from, const CacheOptions& to) {
   return {sequences, tokens};
 }
 
-}  // namespace fusel::train
+}  // namespace fusel::training

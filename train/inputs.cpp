@@ -1,7 +1,7 @@
 #include <fusel/train/detail/run_folder.h>
 #include <fusel/train/detail/upgrade.h>
 
-namespace fusel::train {
+namespace fusel::training {
 namespace {
 
 /// Whether a folder holds the model that a cache names, by either kind of hash.
@@ -135,8 +135,8 @@ Int Inputs::max_positions() const {
 }
 
 void Inputs::require_positions(Int time, Int seq_len) const {
-  train::require_positions(*student_, "student", time, seq_len);
-  if (teacher_) train::require_positions(*teacher_, "teacher", time, seq_len);
+  training::require_positions(*student_, "student", time, seq_len);
+  if (teacher_) training::require_positions(*teacher_, "teacher", time, seq_len);
 }
 
 double Inputs::learning_rate() const {
@@ -181,4 +181,4 @@ std::string Inputs::describe() const {
                      student_->parameter_count() / 1e6, origin);
 }
 
-}  // namespace fusel::train
+}  // namespace fusel::training

@@ -9,7 +9,7 @@ namespace fusel::nn {
 struct ModelSpec;
 }
 
-namespace fusel::train {
+namespace fusel::training {
 
 struct StudentOptions {
   /// A model's folder, or a config.json for new weights. Without it the student is a new Llama.
@@ -87,4 +87,4 @@ class Inputs {
   nn::Tokenizer tokenizer_;
 };
 
-}  // namespace fusel::train
+}  // namespace fusel::training

@@ -6,7 +6,7 @@
 #include <fusel/nn/decoder.h>
 #include <fusel/train/trainer.h>
 
-namespace fusel::train {
+namespace fusel::training {
 
 /// How a model is run over a token file. What is unset is chosen from the data and the memory.
 struct InferenceOptions {
@@ -76,4 +76,4 @@ std::string describe_build();
 /// status 1, as a full disk does.
 void turn_signals_into_errors();
 
-}  // namespace fusel::train
+}  // namespace fusel::training

@@ -2,7 +2,7 @@
 
 #include <fusel/train/detail/models.h>
 
-namespace fusel::train {
+namespace fusel::training {
 namespace {
 
 /// An upper estimate for a forward pass that keeps no history.
@@ -125,4 +125,4 @@ Int sequences_that_fit(const nn::ModelSpec& model, Int longest_prompt, Int max_n
       std::clamp(memory_budget(o.device) / bytes, 1.0, o.device.is_cuda() ? 512.0 : 16.0));
 }
 
-}  // namespace fusel::train
+}  // namespace fusel::training

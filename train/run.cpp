@@ -3,10 +3,11 @@
 #include <fusel/train/detail/run_folder.h>
 #include <fusel/train/detail/signals.h>
 
-namespace fusel::train {
+namespace fusel::training {
 namespace {
 
 using Record = nlohmann::ordered_json;
+using Means = std::map<std::string, double>;
 using Clock = std::chrono::steady_clock;
 
 class Run {
@@ -23,8 +24,7 @@ class Run {
     if (batches_.empty()) fail("fit: step {} has no batch", step);
   }
   void check();
-  /// The loss with the model in eval(). All terms go to scores_.
-  double score(const auto& batches);
+  Means score(const auto& batches);
   void rescore_best(const Checkpoint& resumed);
   void try_the_loss();
   void take_steps();
@@ -49,17 +49,20 @@ class Run {
   const Device device_ = model_.parameters().at(0).device();
   const Int steps_ = source_.steps();
 
-  const std::string command_ = open_.resumed ? open_.resumed->command : hash_of_command(options_);
-  Hashes hashes_ = options_.hashes;
+  // A checkpoint has this beside the trainer's state.
+  Checkpoint notes_{.steps = steps_,
+                    .files = tokenizer_of(model_).files,
+                    .hashes = options_.hashes,
+                    .recipe = options_.recipe,
+                    .command = hash_of_command(options_),
+                    .scored_on = "one step"};
   std::unique_ptr<StopRequest> stop_;
   std::vector<data::Batch> batches_;  // These are the next step's, once they are read.
   Record record_;                     // This is the log's next line, until it is written.
   Int saved_step_ = 0;
   Clock::time_point saved_at_;
   bool save_is_due_ = false;
-  std::map<std::string, double> scores_;
-  std::string scored_on_;
-  std::optional<double> first_loss_, last_loss_, best_loss_;
+  std::optional<double> last_loss_, best_loss_;
 };
 
 void Run::check() {
@@ -67,10 +70,12 @@ void Run::check() {
     fail("fit: the steps, eval_every and save_every must be positive");
   if (ranks_.size() != dist::Job::from_environment().size)
     fail("fit: the trainer must have all of the launcher's ranks");
-  hashes_["order of its data"] = source_.hash();
-  scored_on_ = held_out_ ? fmt::format("{} positions of {}", held_out_->positions(),
-                                       checksum_of(held_out_->source()))
-                         : "one step";
+  notes_.hashes["order of its data"] = source_.hash();
+  if (held_out_)
+    notes_.scored_on =
+        fmt::format("{} of {}", held_out_->positions(), checksum_of(held_out_->source()));
+  if (const auto* decoder = dynamic_cast<const nn::Decoder*>(&model_))
+    notes_.config = decoder->config_json();
   if (ranks_.is_first()) folder_->require_room_for(model_, held_out_ != nullptr);
   if (!open_.resumed) return;
   const Checkpoint& resumed = *open_.resumed;
@@ -80,17 +85,18 @@ void Run::check() {
         "student as it is",
         options_.out, resumed.steps, steps_);
   }
-  at_place(fs::path(options_.out) / checkpoint_name, [&] { resumed.require_same(hashes_); });
-  hashes_.insert(resumed.hashes.begin(), resumed.hashes.end());
+  at_place(fs::path(options_.out) / checkpoint_name, [&] { resumed.require_same(notes_.hashes); });
+  notes_.hashes.insert(resumed.hashes.begin(), resumed.hashes.end());
+  notes_.command = resumed.command;
   saved_step_ = resumed.step;
-  if (resumed.scored_on == scored_on_) first_loss_ = resumed.first_loss;
+  if (resumed.scored_on == notes_.scored_on) notes_.first_loss = resumed.first_loss;
 }
 
-double Run::score(const auto& batches) {
+Means Run::score(const auto& batches) {
   trainer_.train(false);
-  scores_ = train::evaluate(trainer_.loss(), batches, ranks_).terms;
+  const Scores scores = training::evaluate(trainer_.loss(), batches, ranks_);
   trainer_.train(true);
-  return scores_["loss"];
+  return scores.terms;
 }
 
 /// A kill may have come between the best model and the checkpoint, and the held-out data may have
@@ -107,7 +113,7 @@ void Run::rescore_best(const Checkpoint& resumed) {
     }
     at_place(path, [&] { model_.load_state_dict(best); });
   });
-  best_loss_ = score(*held_out_);
+  best_loss_ = score(*held_out_)["loss"];
   ranks_.on_all([&] { model_.load_state_dict(resumed.model); });
 }
 
@@ -115,7 +121,7 @@ void Run::rescore_best(const Checkpoint& resumed) {
 void Run::try_the_loss() {
   ranks_.on_all([&] { with_memory_advice([&] { read(step()); }); });
   const Tensor generator = get_rng_state();
-  const Scores scores = train::evaluate(
+  const Scores scores = training::evaluate(
       trainer_.loss(), std::span(batches_).first(held_out_ ? batches_.size() : 1), ranks_);
   set_rng_state(generator);
   if (held_out_) begin_record({{scores.terms}});
@@ -173,22 +179,22 @@ bool Run::take_step(Progress& progress) {
 
 void Run::evaluate() {
   if (!held_out_) {
-    if (step() > 0 && !first_loss_) return;
+    if (step() > 0 && !notes_.first_loss) return;
     if (step() > 0) ranks_.on_all([&] { read(0); });
     // Rollouts differ from one student to the next, and so are no yardstick.
-    if (!batches_[0].on_policy.value_or(false)) last_loss_ = score(batches_);
+    if (!batches_[0].on_policy.value_or(false)) last_loss_ = score(batches_)["loss"];
     return;
   }
-  const double loss = score(*held_out_);
-  if (scores_.contains("nll")) scores_["perplexity"] = std::exp(scores_["nll"]);
+  Means scores = score(*held_out_);
+  if (scores.contains("nll")) scores["perplexity"] = std::exp(scores["nll"]);
   std::string text;
-  for (const auto& [name, value] : scores_) {
+  for (const auto& [name, value] : scores) {
     record_["eval_" + name] = value;
     text += fmt::format("{} {} {:.4f}", text.empty() ? "" : ",", name, value);
   }
   say("step {}, held out:{}\n", step(), text);
-  last_loss_ = loss;
-  if (!(loss < best_loss_.value_or(INFINITY))) return;
+  last_loss_ = scores["loss"];
+  if (!(scores["loss"] < best_loss_.value_or(INFINITY))) return;
   require_finite_weights();
   best_loss_ = last_loss_;
   ranks_.on_first([&] { folder_->save_best(model_); });
@@ -206,13 +212,7 @@ void Run::save() {
   write_record();
   if (step() == saved_step_) return;
   require_finite_weights();
-  Checkpoint state = trainer_.checkpoint();
-  if (const auto* decoder = dynamic_cast<const nn::Decoder*>(&model_))
-    state.config = decoder->config_json();
-  state.files = tokenizer_of(model_).files;
-  std::tie(state.steps, state.hashes, state.recipe, state.command, state.first_loss,
-           state.scored_on) =
-      std::tie(steps_, hashes_, options_.recipe, command_, first_loss_, scored_on_);
+  const Checkpoint state = trainer_.checkpoint(notes_);
   ranks_.on_first([&] { folder_->save(state); });
   saved_step_ = step();
   saved_at_ = Clock::now();
@@ -222,7 +222,7 @@ void Run::take_steps() {
   if (step() == 0) {
     evaluate();
     write_record();
-    first_loss_ = last_loss_;
+    notes_.first_loss = last_loss_;
   }
   const Int eval_every = options_.eval_every.value_or(default_eval_every(steps_));
   Progress progress(step(), steps_);
@@ -243,16 +243,17 @@ void Run::finish() const {
   if (best_loss_)
     say("{}/best: the best on the held-out data, with a loss of {:.4f}\n", options_.out,
         *best_loss_);
-  if (first_loss_ && last_loss_ && *last_loss_ > *first_loss_) {
+  if (const auto first = notes_.first_loss; first && last_loss_ && *last_loss_ > *first) {
     say("warning: the student is worse than it began: its loss on {} rose from {:.4f} to {:.4f}; "
         "try a lower --lr, or more data\n",
-        held_out_ ? "the held-out data" : "a sample of its data", *first_loss_, *last_loss_);
+        held_out_ ? "the held-out data" : "a sample of its data", *first, *last_loss_);
   }
 }
 
 Outcome Run::go() {
   ranks_.on_all([&] { check(); });
-  ranks_.require_same_files([&] { return Json{hashes_, scored_on_, saved_step_, steps_}.dump(); });
+  ranks_.require_same_files(
+      [&] { return Json{notes_.hashes, notes_.scored_on, saved_step_, steps_}.dump(); });
   if (const std::optional<Checkpoint> resumed = std::exchange(open_.resumed, {})) {
     ranks_.on_all([&] {
       at_place(fs::path(options_.out) / checkpoint_name, [&] { trainer_.restore(*resumed); });
@@ -301,4 +302,4 @@ Outcome fit(Trainer& trainer, BatchSource& source, const RunOptions& options, Op
   return Run(trainer, source, options, std::move(run)).go();
 }
 
-}  // namespace fusel::train
+}  // namespace fusel::training

@@ -5,7 +5,7 @@
 #include <fusel/train/data_loader.h>
 #include <fusel/train/trainer.h>
 
-namespace fusel::train {
+namespace fusel::training {
 
 struct RunOptions {
   std::string out{};  ///< the folder of the log, the checkpoint and the model
@@ -56,4 +56,4 @@ struct OpenRun {
 
 Outcome fit(Trainer& trainer, BatchSource& source, const RunOptions& options, OpenRun run);
 
-}  // namespace fusel::train
+}  // namespace fusel::training

@@ -5,7 +5,7 @@
 
 #include <set>
 
-namespace fusel::train {
+namespace fusel::training {
 
 void TermSums::add(const Terms& terms) {
   StateDict all = terms.logged;
@@ -77,15 +77,16 @@ StepStats Trainer::step(std::span<const data::Batch> batches) {
   return {{sums.named(numbers), static_cast<Int>(counted)}, optimizer_.lr(), numbers.back()};
 }
 
-Checkpoint Trainer::checkpoint() const {
+Checkpoint Trainer::checkpoint(Checkpoint to) const {
   const Tensor generators = empty({ranks_.size()}, DType::i64, ranks_.device());
   ranks_.all_gather(generators, get_rng_state().to(ranks_.device()));
   const bool are_equal = sum(generators != select(generators, 0, 0)).item<Int>() == 0;
-  return {.step = steps_taken_,
-          .model = model_.state_dict(),
-          .optimizer = optimizer_.state_dict(),
-          .auxiliary = options_.auxiliary ? options_.auxiliary->state_dict() : StateDict{},
-          .rng = are_equal ? narrow(generators, 0, 0, 1) : generators};
+  to.rng = are_equal ? narrow(generators, 0, 0, 1) : generators;
+  to.step = steps_taken_;
+  to.model = model_.state_dict();
+  to.optimizer = optimizer_.state_dict();
+  if (options_.auxiliary != nullptr) to.auxiliary = options_.auxiliary->state_dict();
+  return to;
 }
 
 void Trainer::restore(const Checkpoint& checkpoint) {
@@ -131,4 +132,4 @@ void freeze(const nn::Module& model, const std::vector<std::string>& patterns) {
     fail("--freeze leaves no parameter to train");
 }
 
-}  // namespace fusel::train
+}  // namespace fusel::training

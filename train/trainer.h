@@ -5,7 +5,8 @@
 #include <fusel/nn/optimizers.h>
 #include <fusel/train/checkpoint.h>
 
-namespace fusel::train {
+// It is not named `train`, which would clash with many a function under `using namespace fusel`.
+namespace fusel::training {
 
 /// A loss, and other numbers that reach the log under their names. Each has one element.
 struct Terms {
@@ -49,8 +50,8 @@ class Trainer {
   StepStats step(std::span<const data::Batch> batches);
   std::int64_t steps_taken() const { return steps_taken_; }
 
-  /// The step, the weights and all state. The first rank gets the optimizer's.
-  Checkpoint checkpoint() const;
+  /// Adds the step, the weights and all state. The first rank gets the optimizer's.
+  Checkpoint checkpoint(Checkpoint to = {}) const;
   void restore(const Checkpoint& checkpoint);
 
   /// As Module::train(), for both modules. They start in training.
@@ -83,4 +84,4 @@ std::unique_ptr<nn::AdamW> make_adamw(const std::vector<const nn::Module*>& modu
 /// parts of a name, as in "embed_tokens" or "layers.[0-3]".
 void freeze(const nn::Module& model, const std::vector<std::string>& patterns);
 
-}  // namespace fusel::train
+}  // namespace fusel::training

@@ -6,7 +6,7 @@
 #include <dlfcn.h>
 #include <omp.h>
 
-namespace fusel::train {
+namespace fusel::training {
 namespace {
 
 /// 22809 is 2.28.9.
@@ -65,4 +65,4 @@ std::string describe_build() {
   return text;
 }
 
-}  // namespace fusel::train
+}  // namespace fusel::training

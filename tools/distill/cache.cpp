@@ -12,13 +12,13 @@ struct Writing : Command {
     size("--shard-rows", to.shard_rows, local, "The least number of tokens in a shard");
   }
 
-  int report(const train::Written& written) const {
+  int report(const training::Written& written) const {
     if (job.ranks.is_first())
       fmt::print("{}: {} sequences, {} tokens\n", to.out, written.sequences, written.tokens);
     return 0;
   }
 
-  train::CacheOptions to;
+  training::CacheOptions to;
 };
 
 struct Cache : Writing {
@@ -32,9 +32,9 @@ struct Cache : Writing {
   int run() override {
     job.ranks.on_all([&] {
       adopt(to.out + ": it holds a cache of another source",
-            Json::parse(train::recipe_of_cache(to.out)));
+            Json::parse(training::recipe_of_cache(to.out)));
     });
-    return report(train::make_cache(job, to));
+    return report(training::make_cache(job, to));
   }
 };
 
@@ -56,10 +56,10 @@ struct Import : Writing {
 
   int run() override {
     from.allow_tokenizer_mismatch = job.allow_tokenizer_mismatch;
-    return report(train::import_cache(from, to));
+    return report(training::import_cache(from, to));
   }
 
-  train::ImportCacheOptions from;
+  training::ImportCacheOptions from;
 };
 
 }  // namespace

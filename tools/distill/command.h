@@ -99,7 +99,7 @@ class Command {
   /// Takes the stored value of each flag that is not given, and refuses a changed recipe.
   void adopt(const std::string& place, const Json& stored);
 
-  train::InferenceOptions job;
+  training::InferenceOptions job;
 
  private:
   enum class State : std::uint8_t { unset, given, chosen };

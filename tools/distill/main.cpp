@@ -9,12 +9,12 @@
 
 int main(int argc, char** argv) try {
   using namespace distill;
-  train::turn_signals_into_errors();
+  training::turn_signals_into_errors();
   CLI::App app("Distils a language model into a smaller one that transformers loads.",
                "fusel-distill");
   app.require_subcommand(1);
   app.set_version_flag(
-      "--version", [] { return "fusel-distill " FUSEL_VERSION "\n" + train::describe_build(); });
+      "--version", [] { return "fusel-distill " FUSEL_VERSION "\n" + training::describe_build(); });
   std::vector<std::unique_ptr<Command>> commands;
   std::vector<std::string> names;
   for (MakeCommand* make : {cache_command, import_command, train_command, export_command,

@@ -21,11 +21,11 @@ struct Export : Command {
   int run() override {
     if (is_given(job.dtype)) to.dtype = job.dtype;
     to.allow_tokenizer_mismatch = job.allow_tokenizer_mismatch;
-    fmt::print("{}: the student after {} steps\n", to.out, train::export_model(to));
+    fmt::print("{}: the student after {} steps\n", to.out, training::export_model(to));
     return 0;
   }
 
-  train::ExportOptions to;
+  training::ExportOptions to;
 };
 
 struct Eval : Command {
@@ -44,7 +44,7 @@ struct Eval : Command {
     job.ranks.on_first([&] {
       if (!json.empty()) file = ResultFile(json, {"nll", "perplexity", "tokens"}, overwrite);
     });
-    train::Scores scores = train::score_model(job, teacher);
+    training::Scores scores = training::score_model(job, teacher);
     job.ranks.on_first([&] {
       nlohmann::ordered_json result{{"nll", 0}, {"perplexity", 0}, {"tokens", scores.tokens}};
       for (const auto& [name, value] : scores.terms) result[name] = value;
@@ -77,15 +77,15 @@ struct Generate : Command {
   }
 
   int run() override {
-    const Json begun = Json::parse(train::recipe_of_completions(to.out));
+    const Json begun = Json::parse(training::recipe_of_completions(to.out));
     if (!to.overwrite) adopt(to.out + ".unfinished", begun);
-    const train::Written written = train::write_completions(job, to);
+    const training::Written written = training::write_completions(job, to);
     fmt::print("{}: {} completions, {} tokens; {} ended with a stop token\n", to.out,
                written.sequences, written.tokens, written.stopped);
     return 0;
   }
 
-  train::CompletionOptions to;
+  training::CompletionOptions to;
 };
 
 }  // namespace

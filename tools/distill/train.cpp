@@ -10,14 +10,14 @@ struct Train : Command {
   void add_steps();
 
   void check_flags() const;
-  void resume(const train::Checkpoint& checkpoint);
-  void plan(const train::Checkpoint* resumed);
+  void resume(const training::Checkpoint& checkpoint);
+  void plan(const training::Checkpoint* resumed);
   int run() override;
 
-  train::InputOptions from;
-  train::DistillationOptions loss;
-  train::DataLoaderOptions steps;
-  train::RunOptions to;
+  training::InputOptions from;
+  training::DistillationOptions loss;
+  training::DataLoaderOptions steps;
+  training::RunOptions to;
   nn::AdamWOptions adamw{.beta2 = 0.95, .weight_decay = 0.1};
   std::vector<std::string> freeze;
   std::string schedule = "cosine";
@@ -25,13 +25,13 @@ struct Train : Command {
   double clip = 1;
   bool recompute = false, deterministic = false;
 
-  std::unique_ptr<train::Inputs> inputs;
-  std::unique_ptr<train::DataLoader> loader;
-  train::MemoryPlan memory{};
+  std::unique_ptr<training::Inputs> inputs;
+  std::unique_ptr<training::DataLoader> loader;
+  training::MemoryPlan memory{};
 };
 
 void Train::add_student() {
-  train::StudentOptions& student = from.student;
+  training::StudentOptions& student = from.student;
   CLI::Option* source = path("--student", student.source, input, "PATH",
                              "A model's folder, or a config.json to start from scratch");
   CLI::Option* layers = size("--layers", student.layers, recipe,
@@ -177,7 +177,7 @@ void Train::check_flags() const {
 }
 
 /// Takes the checkpoint's flags, and the size of its steps.
-void Train::resume(const train::Checkpoint& checkpoint) {
+void Train::resume(const training::Checkpoint& checkpoint) {
   const std::string place = to.out + "/checkpoint.safetensors";
   Json stored = Json::parse(checkpoint.recipe, nullptr, false);
   if (!stored.contains("flags") || !stored["flags"].is_object() ||
@@ -199,14 +199,15 @@ void Train::resume(const train::Checkpoint& checkpoint) {
 }
 
 /// Checks the inputs, and chooses each flag that has no value yet. It loads no model.
-void Train::plan(const train::Checkpoint* resumed) {
+void Train::plan(const training::Checkpoint* resumed) {
   if (resumed != nullptr) resume(*resumed);
   check_flags();
-  train::InputOptions asked = from;
+  training::InputOptions asked = from;
   if (!is_given(from.student.source)) asked.student.source.clear();  // It may be gone.
-  std::tie(asked.token_bits, asked.seq_len, asked.allow_tokenizer_mismatch) =
-      std::tie(job.token_bits, job.seq_len, job.allow_tokenizer_mismatch);
-  inputs = std::make_unique<train::Inputs>(asked, resumed);
+  asked.token_bits = job.token_bits;
+  asked.seq_len = job.seq_len;
+  asked.allow_tokenizer_mismatch = job.allow_tokenizer_mismatch;
+  inputs = std::make_unique<training::Inputs>(asked, resumed);
   if (resumed == nullptr) from.student = inputs->student();
   choose(adamw.lr, inputs->learning_rate());
   if (loss.hidden_weight > 0) choose(loss.teacher_layers, inputs->teacher_layers());
@@ -215,18 +216,19 @@ void Train::plan(const train::Checkpoint* resumed) {
   inputs->require_cache_fits(loss.objective.temperature, to.out);
   loss.objective.vocab_size = steps.vocab_size = inputs->vocab_size();
 
-  std::tie(steps.device, steps.seq_len, steps.batch_size) =
-      std::tie(job.device, job.seq_len, job.batch_size);
+  steps.device = job.device;
+  steps.seq_len = job.seq_len;
+  steps.batch_size = job.batch_size;
   steps.max_seq_len = inputs->max_positions();
   if (inputs->held_out)
     steps.min_seq_len = data::default_seq_len(*inputs->held_out, eval_max_tokens);
-  loader = std::make_unique<train::DataLoader>(inputs->source, steps);
+  loader = std::make_unique<training::DataLoader>(inputs->source, steps);
   inputs->require_positions(loader->max_time(), loader->seq_len());
   choose(job.seq_len, loader->seq_len());
   if (steps.on_policy > 0) choose(steps.max_new_tokens, loader->max_new_tokens());
   choose(steps.steps, loader->steps());
   choose(warmup, loader->steps() / 20);
-  if (inputs->held_out) choose(to.eval_every, train::default_eval_every(loader->steps()));
+  if (inputs->held_out) choose(to.eval_every, training::default_eval_every(loader->steps()));
   memory =
       inputs->plan_memory(*loader, {job.dtype, job.device, loss.objective.method, !freeze.empty(),
                                     loss.hidden_weight > 0, job.batch_size,
@@ -238,7 +240,7 @@ int Train::run() {
   to.command = to_text(values(true));
   to.inputs = {from.teacher, from.student.source, from.student.tokenizer, from.cache,
                from.eval_cache};
-  train::OpenRun open(to, ranks);
+  training::OpenRun open(to, ranks);
   ranks.on_all([&] { plan(open.resumed ? &*open.resumed : nullptr); });
   loader->set_batch_size(ranks.from_first([&] { return memory.batch_size; }));
   to.hashes = inputs->hashes;
@@ -246,7 +248,7 @@ int Train::run() {
 
   std::optional<data::Batches> held_out;
   std::unique_ptr<nn::Decoder> teacher, student;
-  std::unique_ptr<train::Distillation> objective;
+  std::unique_ptr<training::Distillation> objective;
   std::unique_ptr<nn::AdamW> optimizer;
   ranks.on_all([&] {
     if (inputs->held_out) {
@@ -264,13 +266,13 @@ int Train::run() {
     manual_seed(steps.seed);
     student = inputs->make_student(job.dtype, job.device);
     student->set_options({.recompute = memory.recompute});
-    train::freeze(*student, freeze);
-    objective = std::make_unique<train::Distillation>(*student, teacher.get(), loss);
-    optimizer = train::make_adamw({student.get(), objective.get()}, adamw);
+    training::freeze(*student, freeze);
+    objective = std::make_unique<training::Distillation>(*student, teacher.get(), loss);
+    optimizer = training::make_adamw({student.get(), objective.get()}, adamw);
   });
 
   std::string said =
-      inputs->describe() + (held_out ? train::describe_packing(*held_out) : "") +
+      inputs->describe() + (held_out ? training::describe_packing(*held_out) : "") +
       loader->describe() +
       fmt::format("learning rate: {:.3g}, after a warm-up of {} steps\n", adamw.lr, warmup);
   if (memory.recompute) said += "with --recompute, each layer runs again in backward\n";
@@ -283,12 +285,12 @@ int Train::run() {
     std::cerr << said;
   };
   const Int last = loader->steps();
-  train::TrainerOptions options{nn::WarmupCosine{adamw.lr, warmup, last, adamw.lr / 10}, clip,
-                                objective.get(), ranks};
+  training::TrainerOptions options{nn::WarmupCosine{adamw.lr, warmup, last, adamw.lr / 10}, clip,
+                                   objective.get(), ranks};
   if (const Int decay = schedule == "wsd" ? last / 5 : 0; schedule != "cosine")
     options.schedule = nn::WarmupStableDecay{adamw.lr, warmup, last, decay, adamw.lr / 10};
-  train::Trainer trainer(*student, *optimizer, std::ref(*objective), options);
-  const train::Outcome outcome = train::fit(trainer, *loader, to, std::move(open));
+  training::Trainer trainer(*student, *optimizer, std::ref(*objective), options);
+  const training::Outcome outcome = training::fit(trainer, *loader, to, std::move(open));
   if (ranks.is_first() && outcome.finished) {
     fmt::print("{}: the student after {} steps\n", to.out, outcome.step);
   } else if (ranks.is_first()) {

@@ -6,7 +6,7 @@
 #include <fusel/io/detail/hash.h>
 #include <fusel/io/detail/json.h>
 
-namespace fusel::train {
+namespace fusel::training {
 
 namespace fs = std::filesystem;
 
@@ -39,4 +39,4 @@ class TermSums {
   std::vector<std::string> names_;
 };
 
-}  // namespace fusel::train
+}  // namespace fusel::training

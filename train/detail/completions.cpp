@@ -4,7 +4,7 @@
 
 #include <cstring>
 
-namespace fusel::train {
+namespace fusel::training {
 namespace {
 
 constexpr std::string_view header_start = R"({"format":"fusel-completions","version":)";
@@ -174,4 +174,4 @@ void Completions::finish() {
   is_done_ = true;
 }
 
-}  // namespace fusel::train
+}  // namespace fusel::training

@@ -4,7 +4,7 @@
 
 #include <fstream>
 
-namespace fusel::train {
+namespace fusel::training {
 
 /// One line of what `generate` writes.
 struct Completion {
@@ -56,4 +56,4 @@ class Completions {
   Int size_ = 0, tokens_ = 0, stopped_ = 0;
 };
 
-}  // namespace fusel::train
+}  // namespace fusel::training

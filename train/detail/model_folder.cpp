@@ -1,7 +1,7 @@
 #include <fusel/train/detail/model_folder.h>
 #include <fusel/train/detail/progress.h>
 
-namespace fusel::train {
+namespace fusel::training {
 namespace {
 
 using nn::files_in, nn::is_tokenizer_file;
@@ -156,4 +156,4 @@ void ModelFolder::warn_if_it_has_no_tokenizer() const {
     say("warning: the model has no tokenizer; fusel-distill export --tokenizer DIR adds one\n");
 }
 
-}  // namespace fusel::train
+}  // namespace fusel::training

@@ -4,7 +4,7 @@
 
 #include <set>
 
-namespace fusel::train {
+namespace fusel::training {
 
 /// A model that is written aside, so that a full disk leaves an earlier one as it was.
 class StagedModel {
@@ -52,4 +52,4 @@ class ModelFolder {
 /// Refuses a folder in which a file would be taken for a model's weights.
 void refuse_model_in(const fs::path& folder);
 
-}  // namespace fusel::train
+}  // namespace fusel::training

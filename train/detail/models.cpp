@@ -1,6 +1,6 @@
 #include <fusel/train/detail/models.h>
 
-namespace fusel::train {
+namespace fusel::training {
 
 nn::ModelSpec read_config(const fs::path& path) {
   const fs::path file = fs::is_directory(path) ? path / "config.json" : path;
@@ -31,4 +31,4 @@ void require_positions(const nn::ModelSpec& model, const char* whose, Int time, 
     fail("--seq-len is {}, but the {} has {} positions", seq_len, whose, model.max_positions);
 }
 
-}  // namespace fusel::train
+}  // namespace fusel::training

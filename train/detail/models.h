@@ -4,7 +4,7 @@
 #include <fusel/nn/models/spec.h>
 #include <fusel/train/detail/common.h>
 
-namespace fusel::train {
+namespace fusel::training {
 
 /// Reads a config.json, or the one in a model's folder.
 nn::ModelSpec read_config(const fs::path& path);
@@ -41,4 +41,4 @@ data::BatchOptions plan_inference(const std::vector<nn::ModelSpec>& models,
 Int sequences_that_fit(const nn::ModelSpec& model, Int longest_prompt, Int max_new_tokens,
                        const InferenceOptions& options);
 
-}  // namespace fusel::train
+}  // namespace fusel::training

@@ -4,7 +4,7 @@
 
 #include <unistd.h>
 
-namespace fusel::train {
+namespace fusel::training {
 
 /// Writes to stderr, on the first rank alone. Nothing is worth stopping for if that fails.
 template <class... Args>
@@ -48,4 +48,4 @@ class Progress {
   bool terminal_ = isatty(STDERR_FILENO) != 0, open_ = false;
 };
 
-}  // namespace fusel::train
+}  // namespace fusel::training

@@ -5,7 +5,7 @@
 
 #include <cstring>
 
-namespace fusel::train {
+namespace fusel::training {
 namespace {
 
 /// Whether a log is empty, or starts with a line as ours have it.
@@ -149,4 +149,4 @@ const char* RunFolder::what_stands() const {
   return fs::exists(checkpoint_) ? "the last checkpoint stands" : "there is no checkpoint yet";
 }
 
-}  // namespace fusel::train
+}  // namespace fusel::training

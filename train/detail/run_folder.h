@@ -4,7 +4,7 @@
 
 #include <fstream>
 
-namespace fusel::train {
+namespace fusel::training {
 
 inline const std::string checkpoint_name = "checkpoint.safetensors";
 
@@ -61,4 +61,4 @@ class RunFolder {
   std::ofstream log_;
 };
 
-}  // namespace fusel::train
+}  // namespace fusel::training

@@ -5,7 +5,7 @@
 
 #include <fstream>
 
-namespace fusel::train {
+namespace fusel::training {
 namespace {
 
 using namespace std::chrono_literals;
@@ -106,4 +106,4 @@ void StopRequest::hold_launcher(const std::stop_token& stop, Clock::duration pat
   kill(launcher, SIGCONT);
 }
 
-}  // namespace fusel::train
+}  // namespace fusel::training

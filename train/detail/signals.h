@@ -6,7 +6,7 @@
 #include <map>
 #include <thread>
 
-namespace fusel::train {
+namespace fusel::training {
 
 /// While this lives, a signal that would end the process only asks for a stop, so that a run can
 /// save first. A second Ctrl-C still ends it at once.
@@ -35,4 +35,4 @@ class StopRequest {
   std::jthread holder_;
 };
 
-}  // namespace fusel::train
+}  // namespace fusel::training

@@ -1,6 +1,6 @@
 #include <fusel/train/detail/models.h>
 
-namespace fusel::train {
+namespace fusel::training {
 
 nn::ModelSpec new_llama(const StudentOptions& o, Int positions) {
   const Int width = o.width.value_or(512), heads = o.heads.value_or(std::max<Int>(1, width / 64));
@@ -68,4 +68,4 @@ void cut_vocabulary(StateDict& state, const nn::ModelSpec& spec, Int size) {
   }
 }
 
-}  // namespace fusel::train
+}  // namespace fusel::training

@@ -2,7 +2,7 @@
 
 #include <unordered_map>
 
-namespace fusel::train {
+namespace fusel::training {
 namespace {
 
 using Token = Tokenizer::Token;
@@ -155,4 +155,4 @@ Tokenizer tokenizer_for_student(const data::Source& data, const Tokenizer& of_da
   return chosen;
 }
 
-}  // namespace fusel::train
+}  // namespace fusel::training

@@ -3,7 +3,7 @@
 
 #include <fusel/train/detail/models.h>
 
-namespace fusel::train {
+namespace fusel::training {
 
 using nn::Tokenizer;
 
@@ -38,4 +38,4 @@ Int shared_vocabulary(const Vocabulary& student, const Vocabulary& teacher,
 Tokenizer tokenizer_for_student(const data::Source& data, const Tokenizer& of_data,
                                 const Tokenizer& own, const Tokenizer& named);
 
-}  // namespace fusel::train
+}  // namespace fusel::training

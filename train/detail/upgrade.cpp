@@ -1,7 +1,7 @@
 #include <fusel/train/detail/run_folder.h>
 #include <fusel/train/detail/upgrade.h>
 
-namespace fusel::train {
+namespace fusel::training {
 namespace {
 
 /// The old recipe is one flat object, without paths, and without the flags that were not used.
@@ -117,4 +117,4 @@ std::string version_1_hash(const fs::path& path, std::optional<int> token_bits) 
   return fmt::format("{:016x}", hash);
 }
 
-}  // namespace fusel::train
+}  // namespace fusel::training

@@ -3,7 +3,7 @@
 
 #include <fusel/train/detail/model_folder.h>
 
-namespace fusel::train {
+namespace fusel::training {
 
 /// Stands for an input that version 1 had, and hashed only samples of.
 inline const std::string unknown_hash = "unknown";
@@ -18,4 +18,4 @@ void upgrade(ModelFolder& folder, const nn::Tokenizer& tokenizer);
 /// The hash by which caches from before there were checksums name a model or a token file.
 std::string version_1_hash(const fs::path& path, std::optional<int> token_bits = {});
 
-}  // namespace fusel::train
+}  // namespace fusel::training
