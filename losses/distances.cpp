@@ -3,7 +3,6 @@
 #include <fusel/ops/detail/raw.h>
 #include <fusel/ops/reduce.h>
 #include <fusel/ops/unary.h>
-#include <fusel/ops/views.h>
 
 namespace fusel {
 namespace {

@@ -1,8 +1,6 @@
-#include <fusel/autograd/record.h>
 #include <fusel/losses/detail/log_probs.h>
 #include <fusel/losses/detail/reference.h>
 #include <fusel/ops/detail/raw.h>
-#include <fusel/tensor/detail/fail.h>
 
 namespace fusel {
 namespace losses {

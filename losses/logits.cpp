@@ -1,4 +1,4 @@
-#include <fusel/losses/detail/logits.h>
+#include <fusel/losses/detail/reference.h>
 #include <fusel/losses/logits.h>
 #include <fusel/ops/arithmetic.h>
 #include <fusel/ops/linear.h>

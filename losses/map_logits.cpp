@@ -1,13 +1,10 @@
 #include <fusel/autograd/checkpoint.h>
-#include <fusel/autograd/record.h>
-#include <fusel/losses/detail/logits.h>
+#include <fusel/losses/detail/reference.h>
 #include <fusel/losses/map_logits.h>
 #include <fusel/ops/arithmetic.h>
 #include <fusel/ops/copies.h>
 #include <fusel/ops/detail/raw.h>
 #include <fusel/ops/linear.h>
-#include <fusel/ops/views.h>
-#include <fusel/tensor/factories.h>
 
 namespace fusel {
 namespace {

@@ -1,5 +1,4 @@
-#include <fusel/autograd/grad_mode.h>
-#include <fusel/losses/detail/logits.h>
+#include <fusel/losses/detail/reference.h>
 #include <fusel/losses/kernels/groups.h>
 #include <fusel/losses/top_k.h>
 #include <fusel/ops/arithmetic.h>
@@ -7,9 +6,6 @@
 #include <fusel/ops/indexing.h>
 #include <fusel/ops/reduce.h>
 #include <fusel/ops/softmax.h>
-#include <fusel/ops/views.h>
-#include <fusel/tensor/backend/launch.h>
-#include <fusel/tensor/factories.h>
 
 namespace fusel {
 namespace {

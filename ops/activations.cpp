@@ -1,12 +1,8 @@
-#include <fusel/autograd/record.h>
 #include <fusel/ops/activations.h>
-#include <fusel/ops/detail/linear.h>
 #include <fusel/ops/detail/raw.h>
 #include <fusel/ops/kernels/activations.h>
 #include <fusel/ops/linear.h>
 #include <fusel/ops/unary.h>
-#include <fusel/tensor/backend/launch.h>
-#include <fusel/tensor/factories.h>
 
 namespace fusel {
 namespace {

@@ -1,9 +1,7 @@
-#include <fusel/autograd/record.h>
 #include <fusel/ops/arithmetic.h>
 #include <fusel/ops/detail/raw.h>
 #include <fusel/ops/reduce.h>
 #include <fusel/ops/unary.h>
-#include <fusel/tensor/factories.h>
 
 #include <utility>
 

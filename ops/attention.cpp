@@ -1,11 +1,7 @@
-#include <fusel/autograd/record.h>
 #include <fusel/ops/attention.h>
 #include <fusel/ops/detail/attention.h>
 #include <fusel/ops/detail/raw.h>
 #include <fusel/ops/kernels/attention.h>
-#include <fusel/ops/views.h>
-#include <fusel/tensor/backend/launch.h>
-#include <fusel/tensor/factories.h>
 
 #include <mutex>
 

@@ -2,13 +2,9 @@
 //
 //   y = x · Wᵀ + bias + residual,   dx = g · W,   dW = gᵀ · x,   dbias = Σ g over the rows
 
-#include <fusel/autograd/record.h>
 #include <fusel/ops/copies.h>
-#include <fusel/ops/detail/linear.h>
 #include <fusel/ops/detail/raw.h>
 #include <fusel/ops/linear.h>
-#include <fusel/ops/views.h>
-#include <fusel/tensor/factories.h>
 
 namespace fusel {
 namespace {

@@ -1,10 +1,6 @@
-#include <fusel/autograd/record.h>
 #include <fusel/ops/detail/raw.h>
 #include <fusel/ops/kernels/norm.h>
 #include <fusel/ops/norm.h>
-#include <fusel/ops/views.h>
-#include <fusel/tensor/backend/launch.h>
-#include <fusel/tensor/factories.h>
 
 namespace fusel {
 namespace {

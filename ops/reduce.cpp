@@ -1,4 +1,3 @@
-#include <fusel/autograd/record.h>
 #include <fusel/ops/arithmetic.h>
 #include <fusel/ops/detail/raw.h>
 #include <fusel/ops/indexing.h>
@@ -6,9 +5,6 @@
 #include <fusel/ops/kernels/topk.h>
 #include <fusel/ops/reduce.h>
 #include <fusel/ops/unary.h>
-#include <fusel/ops/views.h>
-#include <fusel/tensor/backend/launch.h>
-#include <fusel/tensor/factories.h>
 
 namespace fusel {
 namespace {

@@ -4,8 +4,6 @@
 #include <fusel/ops/reduce.h>
 #include <fusel/ops/sampling.h>
 #include <fusel/ops/unary.h>
-#include <fusel/ops/views.h>
-#include <fusel/tensor/factories.h>
 #include <fusel/tensor/random.h>
 
 #include <bit>

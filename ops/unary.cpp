@@ -1,4 +1,3 @@
-#include <fusel/autograd/record.h>
 #include <fusel/ops/detail/raw.h>
 #include <fusel/ops/unary.h>
 

@@ -1,7 +1,5 @@
-#include <fusel/autograd/record.h>
 #include <fusel/ops/detail/raw.h>
 #include <fusel/ops/views.h>
-#include <fusel/tensor/factories.h>
 
 #include <optional>
 

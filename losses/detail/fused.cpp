@@ -5,7 +5,6 @@
 #include <fusel/losses/detail/head.h>
 #include <fusel/losses/kernels/bookkeeping.h>
 #include <fusel/ops/detail/raw.h>
-#include <fusel/tensor/backend/launch.h>
 
 namespace fusel::losses {
 namespace {

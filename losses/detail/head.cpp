@@ -1,12 +1,9 @@
-#include <fusel/autograd/grad_mode.h>
 #include <fusel/losses/detail/head.h>
 #include <fusel/losses/kernels/bookkeeping.h>
 #include <fusel/losses/kernels/head_gemm.h>
 #include <fusel/ops/arithmetic.h>
 #include <fusel/ops/copies.h>
 #include <fusel/ops/detail/raw.h>
-#include <fusel/ops/views.h>
-#include <fusel/tensor/backend/launch.h>
 
 namespace fusel::losses {
 namespace {

@@ -1,9 +1,6 @@
-#include <fusel/autograd/grad_mode.h>
 #include <fusel/losses/detail/pass.h>
 #include <fusel/losses/kernels/bookkeeping.h>
 #include <fusel/ops/detail/raw.h>
-#include <fusel/ops/views.h>
-#include <fusel/tensor/backend/launch.h>
 #include <fusel/tensor/detail/environment.h>
 
 namespace fusel::losses {

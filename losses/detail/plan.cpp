@@ -1,8 +1,6 @@
 #include <fusel/losses/detail/plan.h>
 #include <fusel/losses/kernels/math/divergences.h>
-#include <fusel/tensor/backend/runtime.h>
-#include <fusel/tensor/detail/fail.h>
-#include <fusel/tensor/detail/impl.h>
+#include <fusel/ops/detail/raw.h>
 
 #include <algorithm>
 #include <array>

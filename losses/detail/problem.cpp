@@ -2,8 +2,6 @@
 #include <fusel/losses/kernels/bookkeeping.h>
 #include <fusel/losses/kernels/math/divergences.h>
 #include <fusel/ops/detail/raw.h>
-#include <fusel/tensor/backend/launch.h>
-#include <fusel/tensor/factories.h>
 
 namespace fusel::losses {
 namespace {

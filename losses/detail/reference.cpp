@@ -2,21 +2,15 @@
 // a top k's ids come from kernels, which the fused method shares. Tensors are [rows, V] unless
 // said.
 
-#include <fusel/autograd/grad_mode.h>
-#include <fusel/losses/detail/logits.h>
 #include <fusel/losses/detail/reference.h>
 #include <fusel/losses/kernels/bookkeeping.h>
 #include <fusel/ops/arithmetic.h>
 #include <fusel/ops/copies.h>
+#include <fusel/ops/detail/raw.h>
 #include <fusel/ops/indexing.h>
 #include <fusel/ops/reduce.h>
 #include <fusel/ops/softmax.h>
 #include <fusel/ops/unary.h>
-#include <fusel/ops/views.h>
-#include <fusel/tensor/backend/launch.h>
-#include <fusel/tensor/detail/fail.h>
-#include <fusel/tensor/detail/map.h>
-#include <fusel/tensor/factories.h>
 
 namespace fusel::losses {
 namespace {

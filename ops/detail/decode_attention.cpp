@@ -3,9 +3,6 @@
 #include <fusel/ops/detail/attention.h>
 #include <fusel/ops/detail/raw.h>
 #include <fusel/ops/kernels/attention.h>
-#include <fusel/ops/views.h>
-#include <fusel/tensor/backend/launch.h>
-#include <fusel/tensor/factories.h>
 
 namespace fusel {
 

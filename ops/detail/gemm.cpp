@@ -2,9 +2,6 @@
 
 #include <fusel/ops/detail/raw.h>
 #include <fusel/ops/kernels/gemm.h>
-#include <fusel/ops/views.h>
-#include <fusel/tensor/backend/runtime.h>
-#include <fusel/tensor/factories.h>
 
 namespace fusel {
 namespace {

@@ -1,10 +1,15 @@
 #pragma once
-// Building blocks that ops, losses and modules share. Autograd does not see them.
+// What ops, losses and modules are written with: recording, views, factories, checks and launches,
+// and the building blocks below, whose arithmetic autograd does not see.
 
+#include <fusel/autograd/record.h>
 #include <fusel/ops/kernels/lanes.h>
+#include <fusel/ops/views.h>
+#include <fusel/tensor/backend/launch.h>
 #include <fusel/tensor/detail/check.h>
 #include <fusel/tensor/detail/impl.h>
 #include <fusel/tensor/detail/map.h>
+#include <fusel/tensor/factories.h>
 
 namespace fusel {
 
@@ -19,6 +24,11 @@ void gemm_into(const Tensor& out, const Tensor& a, const Tensor& b, double alpha
 /// out = a · b + bias + addend, for matrices. Either of the last two may be undefined.
 void affine_into(const Tensor& out, const Tensor& a, const Tensor& b, const Tensor& bias,
                  const Tensor& addend);
+
+/// Gives `y` the history of x · [weights]ᵀ + [biases] + residual, however it was computed.
+Tensor record_linear(const char* op, const Tensor& y, const Tensor& x,
+                     const std::vector<Tensor>& weights, const std::vector<Tensor>& biases = {},
+                     const Tensor& residual = {});
 
 /// x itself if BLAS can read it, and otherwise a copy.
 Tensor blas_readable(const Tensor& x);

@@ -1,12 +1,8 @@
 // The general back end of attention, from batched GEMMs and a masked softmax.
 
-#include <fusel/autograd/record.h>
 #include <fusel/ops/detail/attention.h>
 #include <fusel/ops/detail/raw.h>
 #include <fusel/ops/kernels/attention.h>
-#include <fusel/ops/views.h>
-#include <fusel/tensor/backend/launch.h>
-#include <fusel/tensor/factories.h>
 
 namespace fusel {
 namespace {

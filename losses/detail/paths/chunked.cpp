@@ -9,7 +9,6 @@
 
 #include <fusel/losses/detail/head.h>
 #include <fusel/ops/detail/raw.h>
-#include <fusel/ops/views.h>
 
 namespace fusel::losses {
 namespace {

@@ -20,8 +20,6 @@
 #include <fusel/losses/detail/head.h>
 #include <fusel/losses/kernels/head_gemm.h>
 #include <fusel/ops/detail/raw.h>
-#include <fusel/ops/views.h>
-#include <fusel/tensor/backend/runtime.h>
 
 namespace fusel::losses {
 namespace {
