@@ -27,7 +27,7 @@ LogProbsForward log_probs_forward(const Problem& p, bool with_entropy) try {
   Pass pass(p);
   pass.args.log_probs = {.values = span(result.values),
                          .entropy = span(result.entropy),
-                         .argmax = static_cast<Index*>(result.argmax.data_ptr())};
+                         .argmax = data_of<Index>(result.argmax)};
   pass.run();
   return {result, save(pass, p.wanted, with_entropy)};
 } catch (const OutOfMemory& error) {

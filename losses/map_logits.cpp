@@ -24,7 +24,7 @@ Tensor project(const Tensor& hidden, const Tensor& weight, const Tensor& sink) {
                   const Tensor &hidden = pass.saved(0), &weight = pass.saved(1);
                   const Tensor g = pass.grad().to(weight.dtype());
                   const auto add_to = [&](const Tensor& sum) {
-                    gemm_into(sum, transpose(g, 0, 1), hidden, 1, 1);
+                    gemm_into(sum, flipped(g), hidden, 1, 1);
                     return true;
                   };
                   Grads grads{pass.needs_grad(0) ? matmul(g, weight) : Tensor{}, {}};
@@ -41,15 +41,14 @@ Tensor map_logits(const Head& head, std::function<Tensor(const Tensor&, std::int
   const char* op = "map_logits";
   const losses::Problem p = losses::make_problem(op, head, nullptr, {.chunk_rows = chunk_rows});
   if (!f) fail("{}: the function is empty", op);
-  const Tensor rows = reshape(head.hidden, {p.rows, head.hidden.size(-1)}),
-               sink = gradient_sink(head.weight);
+  const Tensor rows = as_rows(head.hidden), sink = gradient_sink(head.weight);
   const Tensor bias = head.bias.defined() ? head.bias.to(p.compute) : Tensor{};
   const auto shared = std::make_shared<decltype(f)>(std::move(f));  // It may hold much by value.
 
-  std::vector<Tensor> values;
+  Tensors values;
   for (std::int64_t first = 0; first < p.rows || values.empty(); first += chunk_rows) {
     const auto chunk = [=, weight = head.weight, scale = head.scale,
-                        softcap = head.softcap](const std::vector<Tensor>& in) {
+                        softcap = head.softcap](const Tensors& in) {
       Tensor z = project(in[0], weight, sink);
       if (bias.defined()) z = z + bias;
       z = losses::scale_and_cap(z, scale, softcap);

@@ -53,7 +53,7 @@ TopK select_all(const Student& teacher, std::int64_t k, const TopKOptions& optio
                                                   .chunk_rows = options.chunk_rows});
   const std::int64_t most = std::min(p.vocab, max_top_k);
   if (k < 1 || k > most) fail("top_k: k is {}, but must be in [1, {}]", k, most);
-  const Tensor rows = reshape(p.student.values, {p.rows, p.student.values.size(-1)});
+  const Tensor rows = as_rows(p.student.values);
   const Tensor ids = empty({p.rows, k}, DType::i64, p.device);
   const Tensor logprobs = empty({p.rows, k}, p.compute, p.device),
                tail = empty({p.rows, 1}, p.compute, p.device);

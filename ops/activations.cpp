@@ -65,8 +65,8 @@ Tensor activate(const Tensor& x, Activation activation) {
 
 Tensor swiglu(const Tensor& x) { return glu("swiglu", x, Activation::silu); }
 
-Tensor linear_glu(const Tensor& x, const std::vector<Tensor>& weights,
-                  const std::vector<Tensor>& biases, Activation activation) {
+Tensor linear_glu(const Tensor& x, const Tensors& weights, const Tensors& biases,
+                  Activation activation) {
   if (activation == Activation::silu && weights.size() == 2 && biases.empty())
     return linear_swiglu(x, weights[0], weights[1]);
   return glu("linear_glu", packed_linear(x, weights, biases), activation);

@@ -41,7 +41,7 @@ struct SavedOperand {
 /// to that operand's shape. Of a and b, it may use numbers and the tensors in `saved`.
 template <class Grad>
 Tensor record_binary(const char* op, const Tensor& y, const Operand& a, const Operand& b,
-                     std::vector<Tensor> saved, Grad grad) {
+                     Tensors saved, Grad grad) {
   if (!needs_grad(a.tensor()) && !needs_grad(b.tensor())) return y;
   const bool saves = !saved.empty();
   Recording recording{.inputs = {a.tensor(), b.tensor()}};
@@ -60,8 +60,8 @@ Tensor record_binary(const char* op, const Tensor& y, const Operand& a, const Op
       });
 }
 
-std::vector<Tensor> keep(const Tensor& a, const Tensor& b) {
-  return a.defined() || b.defined() ? std::vector{a, b} : std::vector<Tensor>{};
+Tensors keep(const Tensor& a, const Tensor& b) {
+  return a.defined() || b.defined() ? std::vector{a, b} : Tensors{};
 }
 
 Tensor kept_for(const Operand& x, const Operand& other) {

@@ -8,8 +8,6 @@
 namespace fusel {
 namespace {
 
-using Tensors = std::vector<Tensor>;
-
 void require_heads(const char* op, const Tensor& x, const char* name) {
   require_floating(op, x, name);
   if (x.dim() != 4)

@@ -23,7 +23,7 @@ Tensor Tensor::to(Device device) const {
 Tensor Tensor::contiguous() const { return is_contiguous() ? *this : clone(); }
 Tensor Tensor::clone() const { return copy("clone", *this, dtype(), device()); }
 
-Tensor cat(const std::vector<Tensor>& parts, int dim) {
+Tensor cat(const Tensors& parts, int dim) {
   if (parts.empty()) fail("cat: the list of tensors is empty");
   const Tensor& first = parts.front();
   dim = wrap_dim("cat", dim, first);
@@ -49,9 +49,9 @@ Tensor cat(const std::vector<Tensor>& parts, int dim) {
   });
 }
 
-Tensor stack(const std::vector<Tensor>& parts, int dim) {
+Tensor stack(const Tensors& parts, int dim) {
   if (parts.empty()) fail("stack: the list of tensors is empty");
-  std::vector<Tensor> layers;
+  Tensors layers;
   for (const Tensor& part : parts) {
     require_defined("stack", part);
     require_shape("stack", part, "a tensor", parts.front().shape());

@@ -7,35 +7,31 @@
 namespace fusel {
 namespace {
 
-using kernels::Index;
-
-Index* data_of(const Tensor& x) { return static_cast<Index*>(x.data_ptr()); }
-
 void sort(Device device, const kernels::SortIds& args) {
   if constexpr (runtime::built_with_cuda) {
     if (device.is_cuda()) return kernels::sort_on_gpu(current_stream(device), args);
   }
   const std::span order(args.sorted_places, args.count);
-  const auto id_at = [&](Index place) { return args.ids[place]; };
+  const auto id_at = [&](Int place) { return args.ids[place]; };
   std::copy_n(args.places, args.count, order.begin());
   std::ranges::stable_sort(order, {}, id_at);
   std::ranges::transform(order, args.sorted_ids, id_at);
 }
 
 /// Touches only the rows of `sum` that were looked up.
-void add_rows(const Tensor& sum, const Tensor& ids, const Tensor& upstream, Index frozen) {
+void add_rows(const Tensor& sum, const Tensor& ids, const Tensor& upstream, Int frozen) {
   const Device device = sum.device();
   const kernels::Grid grid{ids.numel(), sum.size(1), compute_dtype(sum.dtype())};
   if (grid.rows == 0) return;
   const Tensor wide = ids.to(DType::i64), places = arange(grid.rows, DType::i64, device);
   const Tensor sorted_ids = empty_like(places), sorted_places = empty_like(places);
-  sort(device,
-       {data_of(wide), data_of(places), data_of(sorted_ids), data_of(sorted_places), grid.rows});
+  sort(device, {data_of<Int>(wide), data_of<Int>(places), data_of<Int>(sorted_ids),
+                data_of<Int>(sorted_places), grid.rows});
   const Tensor g = packed(upstream), pieces = empty({grid.rows, grid.cols}, grid.compute, device);
   for (const bool second : {false, true}) {
     launch(device, grid,
-           kernels::SumRuns{.ids = data_of(sorted_ids),
-                            .places = data_of(sorted_places),
+           kernels::SumRuns{.ids = data_of<Int>(sorted_ids),
+                            .places = data_of<Int>(sorted_places),
                             .upstream = span(g),
                             .pieces = span(pieces),
                             .sum = span(sum),
@@ -50,12 +46,12 @@ void add_rows(const Tensor& sum, const Tensor& ids, const Tensor& upstream, Inde
 
 }  // namespace
 
-Tensor embedding(const Tensor& weight, const Tensor& ids, std::optional<Index> padding_idx) {
+Tensor embedding(const Tensor& weight, const Tensor& ids, std::optional<Int> padding_idx) {
   const char* op = "embedding";
   require_integer(op, ids, "ids");
   require_same_device(op, weight, "weight", ids, "ids");
   if (weight.dim() != 2) fail("embedding: weight must be [count, width], not {}", weight.shape());
-  const Index rows = weight.size(0), width = weight.size(1);
+  const Int rows = weight.size(0), width = weight.size(1);
   if (padding_idx && (*padding_idx < -rows || *padding_idx >= rows))
     fail("embedding: padding_idx is {}, but there are {} rows", *padding_idx, rows);
 
@@ -70,7 +66,7 @@ Tensor embedding(const Tensor& weight, const Tensor& ids, std::optional<Index> p
              .table_stride = weight.stride(0),
              .width = width,
              .fault = kernels::error_flag(y.device(), op, "index {:.0f} is outside [0, {})")});
-  const Index frozen = padding_idx ? (*padding_idx + rows) % rows : -1;
+  const Int frozen = padding_idx ? (*padding_idx + rows) % rows : -1;
   return record(op, y, {.inputs = {weight}, .saved = {index}}, [=](const Backward& pass) {
     const auto add = [&](const Tensor& sum) {
       add_rows(sum, pass.saved(0), pass.grad(), frozen);

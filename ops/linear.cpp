@@ -9,14 +9,6 @@
 namespace fusel {
 namespace {
 
-using Tensors = std::vector<Tensor>;
-
-Tensor flipped(const Tensor& x) { return transpose(x, 0, 1); }
-
-Tensor as_rows(const Tensor& x) {
-  return x.defined() ? reshape(x, {extent(x, 0, x.dim() - 1), x.size(-1)}) : x;
-}
-
 /// cat(parts, 0), which is a view if they lie end to end already.
 Tensor stacked(const Tensors& parts) {
   if (parts.size() < 2) return parts.empty() ? Tensor{} : parts[0];
@@ -54,8 +46,7 @@ struct LinearBackward {
 
   Shape x_shape;
   DType dtype;
-  std::vector<Int>
-      starts;  // These say where each weight's rows start, and where the last ones end.
+  std::vector<Int> starts;  // Where each weight's rows start, and where the last ones end.
   bool has_bias, odd;
   bool column_major;  // A weight that came in transposed can adopt a gradient that is laid out so.
 
@@ -85,13 +76,12 @@ struct LinearBackward {
   }
 
   Tensor weight_gradient(const Tensor& g, const Tensor& x) const {
-    const Shape shape{g.size(1), x.size(1)};
     if (column_major) {
-      const Tensor dw = empty({shape[1], shape[0]}, dtype, g.device());
+      const Tensor dw = empty({x.size(1), g.size(1)}, dtype, g.device());
       gemm_into(dw, flipped(x), g);
       return flipped(dw);
     }
-    Tensor dw = empty(shape, dtype, g.device());
+    Tensor dw = empty({g.size(1), x.size(1)}, dtype, g.device());
     weight_gradient_into(dw, g, x, 0);
     return dw;
   }

@@ -10,13 +10,14 @@ Tensor recorded_gemm(const Tensor& a, const Tensor& b) {
   gemm_into(y, a, b);
   const Recording recording{.inputs = {a, b},
                             .saved = {needs_grad(b) ? a : Tensor{}, needs_grad(a) ? b : Tensor{}}};
-  return record("matmul", y, recording, [flipped = b.stride(-2) == 1](const Backward& pass) {
-    const auto t = [](const Tensor& x) { return transpose(x, -1, -2); };
+  return record("matmul", y, recording, [column_major = b.stride(-2) == 1](const Backward& pass) {
     const Tensor g = blas_readable(pass.grad()), &a = pass.saved(0), &b = pass.saved(1);
     Grads grads(2);
-    if (pass.needs_grad(0)) grads[0] = recorded_gemm(g, t(b));
+    if (pass.needs_grad(0)) grads[0] = recorded_gemm(g, flipped(b));
     // It is laid out as b is, so that a weight which came in transposed can adopt its gradient.
-    if (pass.needs_grad(1)) grads[1] = flipped ? t(recorded_gemm(t(g), a)) : recorded_gemm(t(a), g);
+    if (pass.needs_grad(1))
+      grads[1] =
+          column_major ? flipped(recorded_gemm(flipped(g), a)) : recorded_gemm(flipped(a), g);
     return grads;
   });
 }
@@ -30,10 +31,8 @@ Tensor matmul(const Tensor& a, const Tensor& b) {
     fail("matmul: cannot multiply shapes {} and {}", a.shape(), b.shape());
   }
   if (b.dim() == 1) return squeeze(matmul(a, unsqueeze(b, 1)), -1);
-  if (b.dim() == 2) {
-    const Tensor rows = reshape(a, {extent(a, 0, a.dim() - 1), a.size(-1)});
-    return reshape(recorded_gemm(rows, b), a.shape().with(a.dim() - 1, b.size(1)));
-  }
+  if (b.dim() == 2)
+    return reshape(recorded_gemm(as_rows(a), b), a.shape().with(a.dim() - 1, b.size(1)));
   if (a.dim() == 1) return squeeze(matmul(unsqueeze(a, 0), b), -2);
 
   const auto leading = [](const Tensor& x) {

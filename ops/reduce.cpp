@@ -92,8 +92,7 @@ Tensor best_index(const char* op, const Tensor& input, int dim, bool smallest) {
   const std::int64_t parts = lanes(x, dim).inner == 1 ? ceil_div(length, longest_part) : 1;
   Tensor found = empty(x.shape().with(dim, parts), DType::i64, x.device());
   launch(x.device(), {count * parts, parts > 1 ? longest_part : length, compute},
-         kernels::Argmax{lanes(x, dim), static_cast<std::int64_t*>(found.data_ptr()), parts,
-                         smallest});
+         kernels::Argmax{lanes(x, dim), data_of<std::int64_t>(found), parts, smallest});
   if (parts == 1) return found;
   return gather(found, dim, best_index(op, gather(x, dim, found), dim, smallest));
 }

@@ -80,15 +80,15 @@ Tensor rescale(const Saved& saved, const Tensor& unit, DType dtype, const Tensor
                           .out = span(grad),
                           .upstream = span(factors).at(0, by_row ? 1 : 0),
                           .size = size,
-                          .labels = static_cast<const Index*>(span(p.mask.labels).data),
+                          .labels = data_of<Index>(p.mask.labels),
                           .label_gradient = span(saved.label_grad)});
   return grad;
 }
 
 }  // namespace
 
-std::vector<Tensor> Saved::release() {
-  std::vector<Tensor> all;
+Tensors Saved::release() {
+  Tensors all;
   for (Tensor* x : tensors_of(*this)) all.push_back(std::move(*x));
   return all;
 }

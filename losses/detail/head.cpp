@@ -126,7 +126,7 @@ void HeadGradients::add_gemms(const Tensor& grad, bool first_chunk, bool low_hal
     }
     // A sum in 16 bits would lose more by another rounding than the low half holds.
     if (grads_.weight.defined() && (!low_half || grads_.weight.dtype() != g.dtype())) {
-      gemm_into(part(grads_.weight), transpose(g, 0, 1), first_rows(head_.hidden, rows), factor_,
+      gemm_into(part(grads_.weight), flipped(g), first_rows(head_.hidden, rows), factor_,
                 first_chunk ? 0 : 1);
     }
   });

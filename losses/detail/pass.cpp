@@ -27,8 +27,8 @@ RowOrder::RowOrder(const Problem& p) : list(empty({p.rows}, DType::i64, p.device
   launch(p.device, {1, p.rows, p.compute},
          PackRows{.row_weights = span(p.mask.weights),
                   .mean_scale = span(p.mask.scale),
-                  .order = static_cast<Index*>(list.data_ptr()),
-                  .summary = static_cast<double*>(summary.data_ptr()),
+                  .order = data_of<Index>(list),
+                  .summary = data_of<double>(summary),
                   .expected = p.counted_rows.value_or(-1),
                   .fault = kernels::error_flag(p.device, p.op,
                                                "{:.0f} rows count, but counted_rows is {}")});
@@ -46,7 +46,7 @@ RowOrder::RowOrder(const Problem& p) : list(empty({p.rows}, DType::i64, p.device
 
 kernels::Chunk RowOrder::chunk(Index first, Index count) const {
   const bool identity = counted == list.numel();
-  return {identity ? nullptr : static_cast<const Index*>(list.data_ptr()), first, count};
+  return {identity ? nullptr : data_of<Index>(list), first, count};
 }
 
 Pass::Pass(Problem given, const Tensor& upstream)
@@ -63,7 +63,7 @@ Pass::Pass(Problem given, const Tensor& upstream)
   args.vocab = static_cast<int>(p.vocab);
   args.compute = p.compute;
   args.top_k = top_k_view(p);
-  args.labels = static_cast<const Index*>(p.mask.labels.data_ptr());
+  args.labels = data_of<Index>(p.mask.labels);
   args.weights = span(p.mask.weights);
   args.report = span(report);
   args.batch_rows = p.rows;

@@ -278,7 +278,7 @@ Loss mask_rows(Problem& p, const LossOptions& o) {
       .weight_fault = {fault.fault, p.op, "weights has {}, but must be finite and not negative"},
       .divisor_fault = {fault.fault, p.op, "divisor must be positive and finite, but is {}"},
       .zero_divisor_fault = {fault.fault, p.op, "divisor is 0, but {:.0f} rows count"},
-      .row_labels = static_cast<Index*>(p.mask.labels.data_ptr()),
+      .row_labels = data_of<Index>(p.mask.labels),
       .row_weights = span(p.mask.weights),
       .count = span(loss.count),
       .weight_sum = span(loss.weight_sum),

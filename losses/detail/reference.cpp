@@ -48,8 +48,7 @@ Tensor divergence(const kernels::Objective& objective, const Tensor& log_p, cons
 
 class Definition {
  public:
-  explicit Definition(Problem problem)
-      : p_(std::move(problem)), counted_(unsqueeze(p_.mask.weights != 0, 1)) {}
+  explicit Definition(Problem problem) : p_(std::move(problem)), counted_(p_.mask.weights != 0) {}
 
   /// Fills in a loss that has only its count and weight_sum so far.
   Loss complete(Loss loss) {
@@ -76,16 +75,14 @@ class Definition {
     const Tensor log_q = log_softmax(scaled(z, p_.objective.inv_temperature), 1);
     const Tensor asked = where(ids == p_.vocab, 0, gather(log_q, 1, minimum(ids, p_.vocab - 1)));
     LogProbs result{.values = reshape(asked * weights, p_.ids.shape()),
-                    .argmax = reshape(where(squeeze(counted_, 1), argmax(z, 1), -1), p_.batch)};
+                    .argmax = reshape(where(counted_, argmax(z, 1), -1), p_.batch)};
     if (with_entropy) result.entropy = reduce(expectation(log_q, -log_q));
     return result;
   }
 
  private:
   /// Flattens x to [rows, ·], and replaces whatever a skipped row held, which may be NaN.
-  Tensor rows(const Tensor& x) const {
-    return where(counted_, reshape(x, {p_.rows, x.size(-1)}), 1);
-  }
+  Tensor rows(const Tensor& x) const { return where(unsqueeze(counted_, 1), as_rows(x), 1); }
 
   Tensor within_vocab(const Tensor& x) const {
     return x.size(1) == p_.vocab ? x : narrow(x, 1, 0, p_.vocab);
@@ -98,16 +95,16 @@ class Definition {
   }
 
   Tensor reduce(const Tensor& losses) const {
-    const Tensor weighted = where(squeeze(counted_, 1), losses * p_.mask.weights, 0);
+    const Tensor weighted = where(counted_, losses * p_.mask.weights, 0);
     return p_.reduction == Reduction::none ? reshape(weighted, p_.batch)
                                            : sum(weighted) * p_.mask.scale;
   }
 
   void add_metrics(const Tensor& z, Loss& loss) {
-    const Tensor counted = squeeze(counted_, 1), choice = argmax(z, 1);
+    const Tensor choice = argmax(z, 1);
     const auto entropy = [&](double inv_temperature) {
       const Tensor log_q = log_softmax(scaled(z, inv_temperature), 1);
-      return sum(where(counted, expectation(log_q, -log_q), 0));
+      return sum(where(counted_, expectation(log_q, -log_q), 0));
     };
     loss.correct = sum(choice == p_.mask.labels);
     loss.entropy = entropy(1);
@@ -115,7 +112,7 @@ class Definition {
     loss.agreement = zeros_like(loss.correct);
     if (p_.target == Target::none) return;
     const Tensor teacher = p_.target == Target::top_k ? scatter_teacher() : values(p_.teacher);
-    const Tensor teaches = logical_and(counted, sum(teacher != -inf, 1) > 0);
+    const Tensor teaches = logical_and(counted_, sum(teacher != -inf, 1) > 0);
     loss.agreement = sum(logical_and(teaches, choice == argmax(teacher, 1)));
   }
 
@@ -161,8 +158,8 @@ class Definition {
     const Tensor ids = empty({p_.rows, top_k.k}, DType::i64, p_.device),
                  given = empty(ids.shape(), DType::f64, p_.device);
     launch(p_.device, {p_.rows, top_k.k, p_.compute},
-           kernels::CleanSlots{top_k, span(p_.mask.weights), static_cast<Index*>(ids.data_ptr()),
-                               static_cast<double*>(given.data_ptr())});
+           kernels::CleanSlots{top_k, span(p_.mask.weights), data_of<Index>(ids),
+                               data_of<double>(given)});
     if (p_.device.is_cpu()) synchronize(p_.device);
     return {ids, given};
   }
@@ -218,7 +215,7 @@ class Definition {
   }
 
   Problem p_;
-  Tensor counted_;  // [rows, 1]
+  Tensor counted_;  // [rows]
 };
 
 }  // namespace

@@ -33,7 +33,7 @@ Tensor decode_attention(const Tensor& q, const Tensor& keys, const Tensor& value
                k = filled(keys);
   const Tensor s = empty({k.size(0), group, k.size(1)}, compute_dtype(q.dtype()), q.device());
   const Tensor p = empty(s.shape(), q.dtype(), q.device()), y = empty_like(queries);
-  gemm_into(s, queries, transpose(k, 1, 2), scale.value_or(1 / std::sqrt(q.size(3))));
+  gemm_into(s, queries, flipped(k), scale.value_or(1 / std::sqrt(q.size(3))));
   launch(p.device(), lane_grid(p, 2),
          kernels::CausalSoftmax{.in = span(s),
                                 .out = span(p),

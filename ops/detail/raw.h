@@ -13,6 +13,8 @@
 
 namespace fusel {
 
+using Tensors = std::vector<Tensor>;
+
 /// Undoes broadcasting: sums x down to `shape`. If it sums, the result is at least f32.
 Tensor sum_to(const Tensor& x, const Shape& shape);
 
@@ -26,9 +28,8 @@ void affine_into(const Tensor& out, const Tensor& a, const Tensor& b, const Tens
                  const Tensor& addend);
 
 /// Gives `y` the history of x · [weights]ᵀ + [biases] + residual, however it was computed.
-Tensor record_linear(const char* op, const Tensor& y, const Tensor& x,
-                     const std::vector<Tensor>& weights, const std::vector<Tensor>& biases = {},
-                     const Tensor& residual = {});
+Tensor record_linear(const char* op, const Tensor& y, const Tensor& x, const Tensors& weights,
+                     const Tensors& biases = {}, const Tensor& residual = {});
 
 /// x itself if BLAS can read it, and otherwise a copy.
 Tensor blas_readable(const Tensor& x);
@@ -57,6 +58,20 @@ void in_aligned_parts(const Tensor& weight, F f) {
 /// The product of the sizes of dimensions [first, last).
 inline std::int64_t extent(const Tensor& x, int first, int last) {
   return Shape(x.shape().begin() + first, x.shape().begin() + last).numel();
+}
+
+/// x as a matrix with its last dimension for columns. An undefined tensor stays so.
+inline Tensor as_rows(const Tensor& x) {
+  return x.defined() ? reshape(x, {extent(x, 0, x.dim() - 1), x.size(-1)}) : x;
+}
+
+/// The transpose of a matrix, or of each in a batch.
+inline Tensor flipped(const Tensor& x) { return transpose(x, -2, -1); }
+
+/// x's elements, which must be of type T. An undefined tensor gives null.
+template <class T>
+T* data_of(const Tensor& x) {
+  return static_cast<T*>(span(x).data);
 }
 
 /// The runs along `dim` of a contiguous tensor, and the grid with one row for each.

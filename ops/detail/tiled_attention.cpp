@@ -9,8 +9,6 @@ namespace {
 
 constexpr std::int64_t tile_positions = 256;
 
-Tensor transposed_each(const Tensor& x) { return transpose(x, 1, 2); }
-
 /// A tile of positions, in tensors with a batch entry for each key head. The queries that share
 /// that head lie together, position by position, so one GEMM serves them all.
 struct QueryTile {
@@ -28,7 +26,7 @@ struct QueryTile {
   Tensor scores(const Tensor& a, const Tensor& b, double factor) const {
     Tensor s = empty({a.size(0), queries(a).size(1), keys(b).size(1)}, compute_dtype(a.dtype()),
                      a.device());
-    gemm_into(s, queries(a), transposed_each(keys(b)), factor);
+    gemm_into(s, queries(a), flipped(keys(b)), factor);
     return s;
   }
 
@@ -57,13 +55,13 @@ Grads attend_backward(const Backward& pass, QueryTile tile) {
   const Tensor dq = pass.needs_grad(0) ? empty_like(q) : Tensor{}, dk = sums(1), dv = sums(2);
   for (; tile.first < k.size(1); tile.first += tile_positions) {
     const Tensor p = tile.probabilities(q, k);
-    if (dv.defined()) gemm_into(tile.keys(dv), transposed_each(p), tile.queries(g), 1, 1);
+    if (dv.defined()) gemm_into(tile.keys(dv), flipped(p), tile.queries(g), 1, 1);
     const Tensor dp = tile.scores(g, v, 1), &ds = p;  // in place
     launch(
         p.device(), lane_grid(p, 2),
         kernels::SoftmaxBackward{kernels::Form::softmax, lanes(dp, 2), lanes(p, 2), lanes(ds, 2)});
     if (dq.defined()) gemm_into(tile.queries(dq), ds, tile.keys(k), tile.scale);
-    if (dk.defined()) gemm_into(tile.keys(dk), transposed_each(ds), tile.queries(q), tile.scale, 1);
+    if (dk.defined()) gemm_into(tile.keys(dk), flipped(ds), tile.queries(q), tile.scale, 1);
   }
   return {dq, dk, dv};
 }
@@ -94,14 +92,14 @@ Tensor tiled_attention(const Tensor& q, const Tensor& k, const Tensor& v,
   const auto by_kv_head = [&](const Tensor& x) {
     const std::int64_t group = x.size(2) / p.kv_heads;
     return reshape(
-        transposed_each(reshape(x, {p.batch, p.time, p.kv_heads, group * p.head_dim})).contiguous(),
+        transpose(reshape(x, {p.batch, p.time, p.kv_heads, group * p.head_dim}), 1, 2).contiguous(),
         {p.batch * p.kv_heads, p.time * group, p.head_dim});
   };
   const std::int64_t group = p.heads / p.kv_heads;
   const Tensor y = attend(
       by_kv_head(q), by_kv_head(k), by_kv_head(v),
       {0, group, p.scale, p.kv_heads, p.window, document_starts(p.documents, p.time, p.device)});
-  return reshape(transposed_each(reshape(y, {p.batch, p.kv_heads, p.time, group * p.head_dim})),
+  return reshape(transpose(reshape(y, {p.batch, p.kv_heads, p.time, group * p.head_dim}), 1, 2),
                  q.shape());
 }
 

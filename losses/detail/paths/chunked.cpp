@@ -26,7 +26,7 @@ class ChunkLogits {
     const Tensor hidden = head.gather(chunk);
     in_aligned_parts(head.weight, [&](Index first, Index count) {
       gemm_into(narrow(narrow(logits, 0, 0, chunk.count), 1, first, count), hidden,
-                transpose(narrow(head.weight, 0, first, count), 0, 1), head.side.scale);
+                flipped(narrow(head.weight, 0, first, count)), head.side.scale);
     });
     const Tensor& bias = head.side.bias;
     return {.rows = rows_of(logits, true),

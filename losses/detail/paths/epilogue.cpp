@@ -55,11 +55,11 @@ class EpilogueHead {
              .softcap = static_cast<float>(head.side.softcap),
              .inv_temperature = static_cast<float>(p.uses_temperature() ? o.inv_temperature : 1),
              .out = rows_of(out, true),
-             .row_factors = static_cast<float*>(span(row_factors).data)};
+             .row_factors = data_of<float>(row_factors)};
     if (head.side.bias.defined()) {
       const Tensor& bias = memory_.emplace_back(zeros({tiles * tile}, DType::f32, p.device));
       narrow(bias, 0, 0, p.vocab).copy_(narrow(head.side.bias, 0, 0, p.vocab));
-      gemm_.bias = static_cast<const float*>(bias.data_ptr());
+      gemm_.bias = data_of<float>(bias);
     }
     if (!full) {
       const int slots = pass.args.top_k.k + 1;
@@ -98,11 +98,11 @@ class EpilogueHead {
   T* allocate(Index columns) {
     const Tensor& like = head.hidden;
     memory_.push_back(empty({like.size(0), columns}, dtype_of<T>(), like.device()));
-    return static_cast<T*>(memory_.back().data_ptr());
+    return data_of<T>(memory_.back());
   }
 
   kernels::HeadGemm gemm_{};
-  std::vector<Tensor> memory_;
+  Tensors memory_;
 };
 
 }  // namespace
