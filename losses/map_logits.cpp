@@ -36,8 +36,7 @@ Tensor project(const Tensor& hidden, const Tensor& weight, const Tensor& sink) {
 
 }  // namespace
 
-Tensor map_logits(const Head& head, std::function<Tensor(const Tensor&, std::int64_t)> f,
-                  std::int64_t chunk_rows) {
+Tensor map_logits(const Head& head, std::function<Tensor(const Tensor&, Int)> f, Int chunk_rows) {
   const char* op = "map_logits";
   const losses::Problem p = losses::make_problem(op, head, nullptr, {.chunk_rows = chunk_rows});
   if (!f) fail("{}: the function is empty", op);
@@ -46,7 +45,7 @@ Tensor map_logits(const Head& head, std::function<Tensor(const Tensor&, std::int
   const auto shared = std::make_shared<decltype(f)>(std::move(f));  // It may hold much by value.
 
   Tensors values;
-  for (std::int64_t first = 0; first < p.rows || values.empty(); first += chunk_rows) {
+  for (Int first = 0; first < p.rows || values.empty(); first += chunk_rows) {
     const auto chunk = [=, weight = head.weight, scale = head.scale,
                         softcap = head.softcap](const Tensors& in) {
       Tensor z = project(in[0], weight, sink);

@@ -18,7 +18,7 @@ struct Selection {
   Tensor best, columns, rest;
 };
 
-Selection select_directly(const Tensor& z, std::int64_t k) {
+Selection select_directly(const Tensor& z, Int k) {
   const auto [best, columns] = topk(z, k);
   return {best, columns,
           logsumexp(scatter(z, 1, columns, -inf).add_(narrow(best, 1, 0, 1), -1), 1, true)};
@@ -26,9 +26,9 @@ Selection select_directly(const Tensor& z, std::int64_t k) {
 
 /// The k largest logits lie within the k groups whose maxima are largest. So one pass over the
 /// logits sums up each group, and only those k groups are read again.
-Selection select_by_groups(const Tensor& z, std::int64_t k) {
-  constexpr std::int64_t size = kernels::GroupStats::size;
-  const std::int64_t rows = z.size(0), vocab = z.size(1), groups = kernels::ceil_div(vocab, size);
+Selection select_by_groups(const Tensor& z, Int k) {
+  constexpr Int size = kernels::GroupStats::size;
+  const Int rows = z.size(0), vocab = z.size(1), groups = kernels::ceil_div(vocab, size);
   const Tensor maxima = empty({rows, groups}, z.dtype(), z.device()), log_sums = empty_like(maxima);
   launch(z.device(), {rows, groups, z.dtype()},
          kernels::GroupStats{span(z), span(maxima), span(log_sums), vocab, groups});
@@ -45,22 +45,21 @@ Selection select_by_groups(const Tensor& z, std::int64_t k) {
           logaddexp(found.rest, logsumexp(scatter(masses, 1, chosen, -inf), 1, true))};
 }
 
-TopK select_all(const Student& teacher, std::int64_t k, const TopKOptions& options) {
+TopK select_all(const Student& teacher, Int k, const TopKOptions& options) {
   const NoGrad no_grad;
   const losses::Problem p = losses::make_problem("top_k", teacher, nullptr,
                                                  {.temperature = options.temperature,
                                                   .vocab_size = options.vocab_size,
                                                   .chunk_rows = options.chunk_rows});
-  const std::int64_t most = std::min(p.vocab, max_top_k);
+  const Int most = std::min(p.vocab, max_top_k);
   if (k < 1 || k > most) fail("top_k: k is {}, but must be in [1, {}]", k, most);
   const Tensor rows = as_rows(p.student.values);
   const Tensor ids = empty({p.rows, k}, DType::i64, p.device);
   const Tensor logprobs = empty({p.rows, k}, p.compute, p.device),
                tail = empty({p.rows, 1}, p.compute, p.device);
 
-  const std::int64_t step =
-      std::min(p.rows, options.chunk_rows.value_or(p.device.is_cuda() ? 1024 : 128));
-  for (std::int64_t first = 0; first < p.rows; first += step) {
+  const Int step = std::min(p.rows, options.chunk_rows.value_or(p.device.is_cuda() ? 1024 : 128));
+  for (Int first = 0; first < p.rows; first += step) {
     const auto chunk = [&](const Tensor& x) { return slice(x, 0, first, first + step); };
     Tensor z = p.student.is_head()
                    ? losses::head_logits(p.student, chunk(rows), p.vocab, p.compute)
@@ -80,11 +79,11 @@ TopK select_all(const Student& teacher, std::int64_t k, const TopKOptions& optio
 
 }  // namespace
 
-TopK top_k(const Head& teacher, std::int64_t k, const TopKOptions& options) {
+TopK top_k(const Head& teacher, Int k, const TopKOptions& options) {
   return select_all(teacher, k, options);
 }
 
-TopK top_k(const Tensor& teacher, std::int64_t k, const TopKOptions& options) {
+TopK top_k(const Tensor& teacher, Int k, const TopKOptions& options) {
   return select_all(teacher, k, options);
 }
 

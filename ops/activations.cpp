@@ -80,8 +80,8 @@ Tensor linear_swiglu(const Tensor& x, const Tensor& gate_weight, const Tensor& u
   if (!suits_epilogue(x, gate_weight, up_weight))
     return swiglu(packed_linear(x, {gate_weight, up_weight}));
 
-  const std::int64_t size = gate_weight.size(0);
-  const auto rows_of = [&](std::int64_t width) {
+  const Int size = gate_weight.size(0);
+  const auto rows_of = [&](Int width) {
     return empty(x.shape().with(x.dim() - 1, width), x.dtype(), x.device());
   };
   const bool differentiable = needs_grad(x) || needs_grad(gate_weight) || needs_grad(up_weight);

@@ -225,7 +225,7 @@ bool allclose(const Tensor& a, const Tensor& b, double rtol, double atol, bool e
   Tensor close = logical_or(
       x == y, logical_and(gap <= atol + rtol * abs(y), gap < kernels::infinity<double>()));
   if (equal_nan) close = logical_or(close, logical_and(x != x, y != y));
-  return sum(close).item<std::int64_t>() == close.numel();
+  return sum(close).item<Int>() == close.numel();
 }
 
 Tensor operator==(const Operand& a, const Operand& b) { return compare("eq", Fn::equal, a, b); }

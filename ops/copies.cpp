@@ -28,7 +28,7 @@ Tensor cat(const Tensors& parts, int dim) {
   const Tensor& first = parts.front();
   dim = wrap_dim("cat", dim, first);
   DType dtype = first.dtype();
-  std::vector<std::int64_t> starts{0};
+  std::vector<Int> starts{0};
   for (const Tensor& part : parts) {
     require_same_device("cat", first, "the first tensor", part, "another");
     if (part.dim() != first.dim() || part.shape().without(dim) != first.shape().without(dim)) {

@@ -25,8 +25,8 @@ void launch_norm(Device device, kernels::Grid grid, const Kernel& kernel) {
 Grads normalize_backward(const Backward& pass, kernels::Grid grid, bool centred) {
   const Tensor g = packed(pass.grad()), &x = pass.saved(0);
   // This many slabs fill a large GPU, and their sums still fit its L2 cache.
-  constexpr std::int64_t most_slabs = 1024;
-  const std::int64_t depth = std::max<std::int64_t>(1, kernels::ceil_div(grid.rows, most_slabs));
+  constexpr Int most_slabs = 1024;
+  const Int depth = std::max<Int>(1, kernels::ceil_div(grid.rows, most_slabs));
   const kernels::Grid slabs{kernels::ceil_div(grid.rows, depth), grid.cols, grid.compute};
   const Tensor sums =
       pass.needs_grad(1) ? empty({slabs.rows, grid.cols}, grid.compute, x.device()) : Tensor{};

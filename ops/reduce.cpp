@@ -14,7 +14,7 @@ using kernels::SumLanes;
 using kernels::SumSlabs;
 
 /// A longer lane is reduced in parts, so that a few of them can fill the device.
-constexpr std::int64_t longest_part = 1 << 16;
+constexpr Int longest_part = 1 << 16;
 
 struct Sum {
   DType dtype;
@@ -29,13 +29,13 @@ Tensor sum_along(const Tensor& input, int dim, Sum how) {
   const auto [count, length, compute] = lane_grid(x, dim);
 
   if (in.inner >= 16 && length > 1 && !how.squares) {
-    const std::int64_t slabs = ceil_div(length, SumSlabs::depth);
+    const Int slabs = ceil_div(length, SumSlabs::depth);
     const Tensor partial = empty(x.shape().with(dim, slabs), compute, x.device());
     launch(x.device(), {count / in.inner * slabs, in.inner, compute}, SumSlabs{in, span(partial)});
     return sum_along(partial, dim, how);
   }
   if (length > longest_part) {
-    const std::int64_t parts = ceil_div(length, longest_part);
+    const Int parts = ceil_div(length, longest_part);
     const Tensor partial = empty({count, parts}, compute, x.device());
     launch(x.device(), {count * parts, longest_part, compute},
            SumLanes{in, span(partial), parts, how.squares, 1});
@@ -72,7 +72,7 @@ Tensor scan(const Tensor& input, int dim, bool reversed, DType dtype) {
   Tensor y = empty(x.shape(), dtype, x.device()), totals;
   if (x.numel() == 0) return y;
   const kernels::Lanes in = lanes(x, dim);
-  const std::int64_t slabs = ceil_div(in.length, SumSlabs::depth);
+  const Int slabs = ceil_div(in.length, SumSlabs::depth);
   const kernels::Grid grid{extent(x, 0, dim) * slabs, in.inner, compute_dtype(x.dtype())};
   if (slabs > 1) {
     totals = empty(x.shape().with(dim, slabs), grid.compute, x.device());
@@ -89,10 +89,10 @@ Tensor best_index(const char* op, const Tensor& input, int dim, bool smallest) {
   if (input.size(dim) == 0) fail("{}: dimension {} of {} is empty", op, dim, input.shape());
   const Tensor x = packed(input).detach();
   const auto [count, length, compute] = lane_grid(x, dim);
-  const std::int64_t parts = lanes(x, dim).inner == 1 ? ceil_div(length, longest_part) : 1;
+  const Int parts = lanes(x, dim).inner == 1 ? ceil_div(length, longest_part) : 1;
   Tensor found = empty(x.shape().with(dim, parts), DType::i64, x.device());
   launch(x.device(), {count * parts, parts > 1 ? longest_part : length, compute},
-         kernels::Argmax{lanes(x, dim), data_of<std::int64_t>(found), parts, smallest});
+         kernels::Argmax{lanes(x, dim), data_of<Int>(found), parts, smallest});
   if (parts == 1) return found;
   return gather(found, dim, best_index(op, gather(x, dim, found), dim, smallest));
 }
@@ -180,9 +180,9 @@ ValuesIndices min(const Tensor& x, int dim, bool keepdim) {
   return best_along("min", x, dim, keepdim, true);
 }
 
-ValuesIndices topk(const Tensor& input, std::int64_t k, int dim, bool largest) {
+ValuesIndices topk(const Tensor& input, Int k, int dim, bool largest) {
   dim = wrap_dim("topk", dim, input);
-  const std::int64_t size = input.size(dim);
+  const Int size = input.size(dim);
   if (k < 0 || k > size) fail("topk: k is {}, but dimension {} has {} entries", k, dim, size);
   if (size >= 1LL << 32) fail("topk: dimension {} has {} entries; the limit is 2^32", dim, size);
   const Tensor x = packed(input), indices = empty(x.shape().with(dim, k), DType::i64, x.device());

@@ -17,7 +17,7 @@ Tensor dropout(const Tensor& x, double p, bool training) {
   return where(rand(x.shape(), DType::f32, x.device()) < p, 0, p < 1 ? x / (1 - p) : x);
 }
 
-Tensor multinomial(const Tensor& weights, std::int64_t num_samples, bool replacement) {
+Tensor multinomial(const Tensor& weights, Int num_samples, bool replacement) {
   const char* op = "multinomial";
   require_floating(op, weights, "weights");
   if (weights.dim() < 1 || weights.dim() > 2)
@@ -25,9 +25,9 @@ Tensor multinomial(const Tensor& weights, std::int64_t num_samples, bool replace
   if (num_samples < 1) fail("{}: num_samples must be at least 1, but is {}", op, num_samples);
   // The draws are in f64, or each of 100,000 unlikely columns would have a chance of 2⁻²⁴ at least.
   const Tensor w = weights.detach().to(DType::f64);
-  if (sum(logical_and(w >= 0, w < kernels::infinity<double>())).item<std::int64_t>() < w.numel())
+  if (sum(logical_and(w >= 0, w < kernels::infinity<double>())).item<Int>() < w.numel())
     fail("{}: the weights must be finite and not negative", op);
-  const std::int64_t needed = replacement ? 1 : num_samples, columns = w.size(-1);
+  const Int needed = replacement ? 1 : num_samples, columns = w.size(-1);
   if (sum(sum(w > 0, -1) < needed).item<bool>())
     fail("{}: a row has fewer than {} weights above 0", op, needed);
 

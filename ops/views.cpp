@@ -26,7 +26,7 @@ std::optional<Shape> strides_for(const Tensor& x, const Shape& shape) {
   const kernels::Layout runs = make_layout(x.shape(), {&x.strides(), 1});
   Shape strides = shape;
   int run = 0;
-  std::int64_t used = 1;
+  Int used = 1;
   for (int d = shape.size() - 1; d >= 0; --d) {
     if (used == runs.sizes[run] && shape[d] > 1) {
       ++run;
@@ -46,10 +46,9 @@ Tensor record_reshape(const char* op, const Tensor& x, const Tensor& y) {
 }
 
 /// `length` entries of a dimension, `step` apart.
-Tensor part(const char* op, const Tensor& x, int dim, std::int64_t start, std::int64_t length,
-            std::int64_t step) {
+Tensor part(const char* op, const Tensor& x, int dim, Int start, Int length, Int step) {
   const auto of = [=](const Tensor& whole) {
-    const std::int64_t stride = whole.stride(dim);
+    const Int stride = whole.stride(dim);
     return alias(whole, whole.shape().with(dim, length), whole.strides().with(dim, stride * step),
                  length > 0 && whole.numel() > 0 ? start * stride : 0);
   };
@@ -118,28 +117,26 @@ Tensor permute(const Tensor& x, const Shape& dims) {
                 [inverse](const Backward& pass) { return Grads{permute(pass.grad(), inverse)}; });
 }
 
-Tensor narrow(const Tensor& x, int dim, std::int64_t start, std::int64_t length) {
+Tensor narrow(const Tensor& x, int dim, Int start, Int length) {
   dim = wrap_dim("narrow", dim, x);
-  const std::int64_t size = x.size(dim), first = start < 0 ? start + size : start;
+  const Int size = x.size(dim), first = start < 0 ? start + size : start;
   if (first < 0 || length < 0 || length > size - first) {
     fail("narrow: {} entries from {} do not fit dimension {} of {}", length, start, dim, x.shape());
   }
   return part("narrow", x, dim, first, length, 1);
 }
 
-Tensor slice(const Tensor& x, int dim, std::int64_t start, std::int64_t stop, std::int64_t step) {
+Tensor slice(const Tensor& x, int dim, Int start, Int stop, Int step) {
   dim = wrap_dim("slice", dim, x);
   if (step <= 0) fail("slice: step must be positive, but is {}", step);
-  const std::int64_t size = x.size(dim);
-  const auto place = [&](auto i) {
-    return std::clamp<std::int64_t>(i < 0 ? i + size : i, 0, size);
-  };
-  const std::int64_t reach = place(stop) - place(start);
+  const Int size = x.size(dim);
+  const auto place = [&](auto i) { return std::clamp<Int>(i < 0 ? i + size : i, 0, size); };
+  const Int reach = place(stop) - place(start);
   return part("slice", x, dim, place(start), reach > 0 ? (reach - 1) / step + 1 : 0,
               std::min(step, size + 1));
 }
 
-Tensor select(const Tensor& x, int dim, std::int64_t index) {
+Tensor select(const Tensor& x, int dim, Int index) {
   dim = wrap_dim("select", dim, x);
   if (index < -x.size(dim) || index >= x.size(dim)) {
     fail("select: no entry {} in dimension {} of {}", index, dim, x.shape());

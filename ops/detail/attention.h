@@ -1,6 +1,7 @@
 #pragma once
 // The two back ends of attention.
 
+#include <fusel/tensor/detail/fail.h>
 #include <fusel/tensor/tensor.h>
 
 #include <optional>
@@ -11,15 +12,14 @@ namespace fusel {
 struct AttentionProblem {
   Device device;
   DType dtype;
-  std::int64_t batch, time, heads, kv_heads, head_dim;
+  Int batch, time, heads, kv_heads, head_dim;
   double scale;
-  std::int64_t window;  // It is at most `time`, which means none.
-  std::vector<std::int64_t> documents;
+  Int window;  // It is at most `time`, which means none.
+  std::vector<Int> documents;
 };
 
 /// Throws unless documents of these lengths fill the rows exactly, or there are none.
-void require_documents(const char* op, const std::vector<std::int64_t>& lengths, std::int64_t batch,
-                       std::int64_t time);
+void require_documents(const char* op, const std::vector<Int>& lengths, Int batch, Int time);
 
 /// For any dtype, device and size. Autograd sees it.
 Tensor tiled_attention(const Tensor& q, const Tensor& k, const Tensor& v,
@@ -31,7 +31,7 @@ struct Qkv {
 };
 
 /// The parts of a packed projection, [batch, time, heads + 2 · kv_heads, head_dim].
-Qkv split_heads(const Tensor& qkv, std::int64_t kv_heads);
+Qkv split_heads(const Tensor& qkv, Int kv_heads);
 
 // A KV cache has `keys` and `values` of [batch, kv_heads, capacity, head_dim], where the capacity
 // is a multiple of 64. They must be finite in the unused places too. Autograd sees neither op.
@@ -42,8 +42,8 @@ void append_to_cache(const Tensor& keys, const Tensor& values, const Qkv& qkv,
 /// One query for each row, [batch, 1, heads, head_dim], attends to the cache up to that row's
 /// position. All positions are below `max_len`.
 Tensor decode_attention(const Tensor& q, const Tensor& keys, const Tensor& values,
-                        const Tensor& positions, std::int64_t max_len, std::optional<double> scale,
-                        std::optional<std::int64_t> window);
+                        const Tensor& positions, Int max_len, std::optional<double> scale,
+                        std::optional<Int> window);
 
 /// cuDNN's plans for one call. Autograd does not see it.
 class FlashAttention {
@@ -62,8 +62,8 @@ class FlashAttention {
 
 /// Whether a plan's gradients are those of the general path, on random inputs of one row with these
 /// strides between tokens.
-bool has_right_gradients(const FlashAttention& plan, const AttentionProblem& problem,
-                         std::int64_t q_stride, std::int64_t kv_stride);
+bool has_right_gradients(const FlashAttention& plan, const AttentionProblem& problem, Int q_stride,
+                         Int kv_stride);
 
 /// What dlopen() gives for cuDNN, or null. Only a build with FUSEL_CUDNN defines this.
 void* open_cudnn();

@@ -15,8 +15,7 @@ namespace fusel {
 namespace {
 
 /// [1, time, heads, head_dim] with a deviation of 1, in tokens that are `stride` apart.
-Tensor drawn_heads(std::minstd_rand& random, const AttentionProblem& p, std::int64_t heads,
-                   std::int64_t stride) {
+Tensor drawn_heads(std::minstd_rand& random, const AttentionProblem& p, Int heads, Int stride) {
   std::vector<float> values(p.time * stride);
   std::uniform_real_distribution<float> uniform(-std::numbers::sqrt3_v<float>,
                                                 std::numbers::sqrt3_v<float>);
@@ -25,8 +24,8 @@ Tensor drawn_heads(std::minstd_rand& random, const AttentionProblem& p, std::int
                {p.time * stride, stride, p.head_dim, 1});
 }
 
-bool compare_gradients(const FlashAttention& plan, const AttentionProblem& p, std::int64_t q_stride,
-                       std::int64_t kv_stride) {
+bool compare_gradients(const FlashAttention& plan, const AttentionProblem& p, Int q_stride,
+                       Int kv_stride) {
   // A generator of its own leaves the user's draws as they are.
   std::minstd_rand random;
   const auto drawn = [&] {
@@ -58,8 +57,8 @@ bool compare_gradients(const FlashAttention& plan, const AttentionProblem& p, st
 
 }  // namespace
 
-bool has_right_gradients(const FlashAttention& plan, const AttentionProblem& problem,
-                         std::int64_t q_stride, std::int64_t kv_stride) {
+bool has_right_gradients(const FlashAttention& plan, const AttentionProblem& problem, Int q_stride,
+                         Int kv_stride) {
   // A thread of its own is outside any NoGrad, checkpoint() or backward pass of the caller's.
   const auto compare = [&, stream = current_stream(problem.device)] {
     const StreamGuard guard(stream);  // The plan's offsets are on their way in this stream.

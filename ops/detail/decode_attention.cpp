@@ -22,9 +22,9 @@ void append_to_cache(const Tensor& keys, const Tensor& values, const Qkv& qkv,
 }
 
 Tensor decode_attention(const Tensor& q, const Tensor& keys, const Tensor& values,
-                        const Tensor& positions, std::int64_t max_len, std::optional<double> scale,
-                        std::optional<std::int64_t> window) {
-  const std::int64_t kv_heads = keys.size(1), group = q.size(2) / kv_heads;
+                        const Tensor& positions, Int max_len, std::optional<double> scale,
+                        std::optional<Int> window) {
+  const Int kv_heads = keys.size(1), group = q.size(2) / kv_heads;
   // A multiple of 64 positions keeps the GEMMs aligned, and their shapes few.
   const auto filled = [&](const Tensor& x) {
     return slice(flatten(x, 0, 1), 1, 0, kernels::round_up(max_len, 64));

@@ -79,8 +79,7 @@ Tensor sum_of_rows(const Tensor& x) {
   return view(total, {x.size(1)});
 }
 
-Tensor workspace(std::int64_t rows, std::int64_t cols, DType dtype, Device device,
-                 std::int64_t unit) {
+Tensor workspace(Int rows, Int cols, DType dtype, Device device, Int unit) {
   return narrow(empty({rows, kernels::round_up(cols, unit)}, dtype, device), 1, 0, cols);
 }
 

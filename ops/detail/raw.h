@@ -38,25 +38,24 @@ Tensor blas_readable(const Tensor& x);
 Tensor sum_of_rows(const Tensor& x);
 
 /// A [rows, cols] workspace whose rows are padded to `unit` elements, as fast GEMMs need.
-Tensor workspace(std::int64_t rows, std::int64_t cols, DType dtype, Device device,
-                 std::int64_t unit = 64);
+Tensor workspace(Int rows, Int cols, DType dtype, Device device, Int unit = 64);
 
 /// The last few rows of a weight that a GEMM should take apart. A size that is not a multiple of 8,
 /// as GPT-2's vocabulary is, would send cuBLAS to kernels that are several times as slow.
-inline std::int64_t odd_rows(const Tensor& weight) {
+inline Int odd_rows(const Tensor& weight) {
   return weight.device().is_cuda() && weight.size(0) > 1024 ? weight.size(0) % 8 : 0;
 }
 
 /// Calls f(first, count) for the other rows, and then for those.
 template <class F>
 void in_aligned_parts(const Tensor& weight, F f) {
-  const std::int64_t odd = odd_rows(weight), even = weight.size(0) - odd;
+  const Int odd = odd_rows(weight), even = weight.size(0) - odd;
   f(0, even);
   if (odd > 0) f(even, odd);
 }
 
 /// The product of the sizes of dimensions [first, last).
-inline std::int64_t extent(const Tensor& x, int first, int last) {
+inline Int extent(const Tensor& x, int first, int last) {
   return Shape(x.shape().begin() + first, x.shape().begin() + last).numel();
 }
 

@@ -7,14 +7,14 @@
 namespace fusel {
 namespace {
 
-constexpr std::int64_t tile_positions = 256;
+constexpr Int tile_positions = 256;
 
 /// A tile of positions, in tensors with a batch entry for each key head. The queries that share
 /// that head lie together, position by position, so one GEMM serves them all.
 struct QueryTile {
-  std::int64_t first, group;
+  Int first, group;
   double scale;
-  std::int64_t kv_heads, window;
+  Int kv_heads, window;
   Tensor document_starts;  // It is [batch, time], or undefined if each row is one document.
 
   Tensor queries(const Tensor& x) const {
@@ -78,10 +78,9 @@ Tensor attend(const Tensor& q, const Tensor& k, const Tensor& v, const QueryTile
                 [start](const Backward& pass) { return attend_backward(pass, start); });
 }
 
-Tensor document_starts(const std::vector<std::int64_t>& lengths, std::int64_t time, Device device) {
-  std::vector<std::int64_t> starts;
-  for (const std::int64_t length : lengths)
-    starts.insert(starts.end(), length, std::ssize(starts) % time);
+Tensor document_starts(const std::vector<Int>& lengths, Int time, Device device) {
+  std::vector<Int> starts;
+  for (const Int length : lengths) starts.insert(starts.end(), length, std::ssize(starts) % time);
   return starts.empty() ? Tensor{} : from_vector(starts).to(device);
 }
 
@@ -90,12 +89,12 @@ Tensor document_starts(const std::vector<std::int64_t>& lengths, std::int64_t ti
 Tensor tiled_attention(const Tensor& q, const Tensor& k, const Tensor& v,
                        const AttentionProblem& p) {
   const auto by_kv_head = [&](const Tensor& x) {
-    const std::int64_t group = x.size(2) / p.kv_heads;
+    const Int group = x.size(2) / p.kv_heads;
     return reshape(
         transpose(reshape(x, {p.batch, p.time, p.kv_heads, group * p.head_dim}), 1, 2).contiguous(),
         {p.batch * p.kv_heads, p.time * group, p.head_dim});
   };
-  const std::int64_t group = p.heads / p.kv_heads;
+  const Int group = p.heads / p.kv_heads;
   const Tensor y = attend(
       by_kv_head(q), by_kv_head(k), by_kv_head(v),
       {0, group, p.scale, p.kv_heads, p.window, document_starts(p.documents, p.time, p.device)});
