@@ -3,8 +3,6 @@
 #include <fusel/ops/reduce.h>
 #include <fusel/ops/unary.h>
 
-#include <utility>
-
 namespace fusel {
 namespace {
 
@@ -41,13 +39,12 @@ struct SavedOperand {
 /// to that operand's shape. Of a and b, it may use numbers and the tensors in `saved`.
 template <class Grad>
 Tensor record_binary(const char* op, const Tensor& y, const Operand& a, const Operand& b,
-                     Tensors saved, Grad grad) {
+                     const Tensors& saved, Grad grad) {
   if (!needs_grad(a.tensor()) && !needs_grad(b.tensor())) return y;
-  const bool saves = !saved.empty();
-  Recording recording{.inputs = {a.tensor(), b.tensor()}};
-  recording.saved.swap(saved);
+  const bool saves = std::ranges::any_of(saved, &Tensor::defined);
+  const Recording recording{.inputs = {a.tensor(), b.tensor()}, .saved = saves ? saved : Tensors{}};
   return record(
-      op, y, std::move(recording),
+      op, y, recording,
       [grad, saves, operands = std::array{SavedOperand(a), SavedOperand(b)}](const Backward& pass) {
         const Operand a = operands[0].restore(saves ? pass.saved(0) : Tensor{});
         const Operand b = operands[1].restore(saves ? pass.saved(1) : Tensor{});
@@ -58,10 +55,6 @@ Tensor record_binary(const char* op, const Tensor& y, const Operand& a, const Op
         }
         return grads;
       });
-}
-
-Tensors keep(const Tensor& a, const Tensor& b) {
-  return a.defined() || b.defined() ? std::vector{a, b} : Tensors{};
 }
 
 Tensor kept_for(const Operand& x, const Operand& other) {
@@ -77,7 +70,7 @@ Tensor add(const char* op, const Operand& a, const Operand& b, double sign) {
 
 Tensor extremum(const char* op, Fn fn, const Operand& a, const Operand& b) {
   const Tensor y = map(op, result_dtype(op, a, b), fn, {a, b});
-  return record_binary(op, y, a, b, keep(a.tensor(), b.tensor()),
+  return record_binary(op, y, a, b, {a.tensor(), b.tensor()},
                        [fn](int side, const Tensor& g, const Operand& a, const Operand& b) {
                          const Tensor lost = (side == 0) == (fn == Fn::maximum) ? a < b : b < a;
                          return where(lost, 0, where(a == b, g / 2, g));
@@ -102,13 +95,16 @@ Tensor in_place_of(const char* op, const Tensor& x, const Tensor& result) {
   return result.to(x.dtype());
 }
 
-bool has_history(const Tensor& a, const Operand& b) {
-  return needs_grad(a) || needs_grad(b.tensor());
-}
-
 /// A write in place has no history. So a result that needs one can only replace the handle, which
 /// would not reach a parameter's other handles, or the tensor that a view is a part of.
-Tensor& rebind(const char* op, Tensor& a, const Tensor& result) {
+Tensor& alter(const char* op, Tensor& a, const Operand& b,
+              Tensor (*anew)(const Operand&, const Operand&),
+              Tensor (*in_place)(const Tensor&, const Operand&)) {
+  if (!needs_grad(a) && !needs_grad(b.tensor())) {
+    in_place(a, b);
+    return a;
+  }
+  const Tensor result = anew(a, b);
   if (needs_grad(a) && a.is_leaf())
     fail("{}: a leaf that requires a gradient can only change under NoGrad", op);
   if (a.is_leaf() && a.dim() > 0 && !spans_storage(a))
@@ -124,7 +120,7 @@ Tensor operator-(const Tensor& x) { return x * -1; }
 
 Tensor operator*(const Operand& a, const Operand& b) {
   const Tensor y = map("mul", result_dtype("mul", a, b), Fn::mul, {a, b});
-  return record_binary("mul", y, a, b, keep(kept_for(a, b), kept_for(b, a)),
+  return record_binary("mul", y, a, b, {kept_for(a, b), kept_for(b, a)},
                        [](int side, const Tensor& g, const Operand& a, const Operand& b) {
                          return g * (side == 0 ? b : a);
                        });
@@ -132,7 +128,7 @@ Tensor operator*(const Operand& a, const Operand& b) {
 
 Tensor operator/(const Operand& a, const Operand& b) {
   const Tensor y = map("div", floating_dtype("div", a, b), Fn::div, {a, b});
-  return record_binary("div", y, a, b, keep(kept_for(a, b), b.tensor()),
+  return record_binary("div", y, a, b, {kept_for(a, b), b.tensor()},
                        [](int side, const Tensor& g, const Operand& a, const Operand& b) {
                          return side == 0 ? g / b : map("div", g.dtype(), Fn::div_grad, {g, a, b});
                        });
@@ -142,7 +138,7 @@ Tensor pow(const Operand& base, const Operand& exponent) {
   const DType dtype = result_dtype("pow", base, exponent);
   if (!is_floating(dtype)) fail("pow: the base or the exponent must be floating");
   const Tensor y = map("pow", dtype, Fn::pow, {base, exponent});
-  return record_binary("pow", y, base, exponent, keep(base.tensor(), exponent.tensor()),
+  return record_binary("pow", y, base, exponent, {base.tensor(), exponent.tensor()},
                        [](int side, const Tensor& g, const Operand& a, const Operand& b) {
                          return map("pow", g.dtype(),
                                     side == 0 ? Fn::pow_base_grad : Fn::pow_exponent_grad,
@@ -157,29 +153,10 @@ Tensor operator/=(const Tensor& a, const Operand& b) {
   return a.copy_(in_place_of("/=", a, a / b));
 }
 
-Tensor& operator+=(Tensor& a, const Operand& b) {
-  if (has_history(a, b)) return rebind("+=", a, a + b);
-  std::as_const(a) += b;
-  return a;
-}
-
-Tensor& operator-=(Tensor& a, const Operand& b) {
-  if (has_history(a, b)) return rebind("-=", a, a - b);
-  std::as_const(a) -= b;
-  return a;
-}
-
-Tensor& operator*=(Tensor& a, const Operand& b) {
-  if (has_history(a, b)) return rebind("*=", a, a * b);
-  std::as_const(a) *= b;
-  return a;
-}
-
-Tensor& operator/=(Tensor& a, const Operand& b) {
-  if (has_history(a, b)) return rebind("/=", a, a / b);
-  std::as_const(a) /= b;
-  return a;
-}
+Tensor& operator+=(Tensor& a, const Operand& b) { return alter("+=", a, b, operator+, operator+=); }
+Tensor& operator-=(Tensor& a, const Operand& b) { return alter("-=", a, b, operator-, operator-=); }
+Tensor& operator*=(Tensor& a, const Operand& b) { return alter("*=", a, b, operator*, operator*=); }
+Tensor& operator/=(Tensor& a, const Operand& b) { return alter("/=", a, b, operator/, operator/=); }
 
 Tensor maximum(const Operand& a, const Operand& b) {
   return extremum("maximum", Fn::maximum, a, b);
@@ -192,7 +169,7 @@ Tensor minimum(const Operand& a, const Operand& b) {
 Tensor logaddexp(const Operand& a, const Operand& b) {
   const char* op = "logaddexp";
   const Tensor y = map(op, floating_dtype(op, a, b), Fn::logaddexp, {a, b});
-  return record_binary(op, y, a, b, keep(a.tensor(), b.tensor()),
+  return record_binary(op, y, a, b, {a.tensor(), b.tensor()},
                        [op](int side, const Tensor& g, const Operand& a, const Operand& b) {
                          return map(op, g.dtype(), Fn::logaddexp_grad,
                                     {g, side == 0 ? a : b, side == 0 ? b : a});

@@ -59,14 +59,11 @@ Tensor normalize(const char* op, const Tensor& input, const Tensor& weight, cons
   const Tensor w = checked_vector(op, input, weight, "weight");
   const Tensor b = checked_vector(op, input, bias, "bias");
   const Tensor x = packed(input), y = empty_like(x);
-  Recording recording{.inputs = {input, weight, bias}, .saved = {x, w}};
-  const Tensor moments =
-      recording.saved.emplace_back(std::ranges::any_of(recording.inputs, needs_grad)
-                                       ? empty({grid.rows, 2}, grid.compute, x.device())
-                                       : Tensor{});
+  const bool recorded = needs_grad(input) || needs_grad(weight) || needs_grad(bias);
+  const Tensor moments = recorded ? empty({grid.rows, 2}, grid.compute, x.device()) : Tensor{};
   launch_norm(x.device(), grid,
               kernels::Norm{{span(x), span(w), span(moments), centred}, span(b), span(y), eps});
-  return record(op, y, recording,
+  return record(op, y, {.inputs = {input, weight, bias}, .saved = {x, w, moments}},
                 [=](const Backward& pass) { return normalize_backward(pass, grid, centred); });
 }
 
