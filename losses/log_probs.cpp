@@ -19,7 +19,7 @@ Problem log_probs_problem(const Student& student, const Tensor& ids, const LogPr
   return problem;
 }
 
-LogProbsForward log_probs_forward(const Problem& p, bool with_entropy) try {
+std::pair<LogProbs, Saved> log_probs_forward(const Problem& p, bool with_entropy) try {
   // The kernel writes nothing for an empty slot or a skipped row.
   LogProbs result{.values = p.new_result(p.ids.shape(), p.compute).zero_(),
                   .entropy = with_entropy ? p.new_result(p.batch, p.compute).zero_() : Tensor{},
@@ -68,13 +68,12 @@ LogProbs log_probs(const Student& student, const Tensor& ids, const LogProbsOpti
 
   const Recording recording{.inputs = {inputs.values, inputs.weight, inputs.bias},
                             .saved = saved.release()};
-  outputs = record("log_probs", outputs, recording,
-                   [rest = std::move(saved), entropy = options.entropy](const Backward& pass) {
-                     auto [values, weight, bias] = losses::log_probs_backward(
-                         rest.with([&](std::size_t i) { return pass.saved(i); }),
-                         {pass.grad(0), entropy ? pass.grad(1) : Tensor{}}, pass.retained());
-                     return Grads{std::move(values), std::move(weight), std::move(bias)};
-                   });
+  auto backward = [rest = std::move(saved), entropy = options.entropy](const Backward& pass) {
+    const auto tensor = [&](std::size_t i) { return pass.saved(i); };
+    const LogProbs upstream{pass.grad(0), entropy ? pass.grad(1) : Tensor{}};
+    return losses::log_probs_backward(rest.with(tensor), upstream, pass.retained()).list();
+  };
+  outputs = record("log_probs", outputs, recording, std::move(backward));
   result.values = outputs[0];
   if (options.entropy) result.entropy = outputs[1];
   return result;

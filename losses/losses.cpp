@@ -19,9 +19,8 @@ Loss evaluate(const char* op, const Student& student, const Teacher* teacher,
   const Recording recording{.inputs = {inputs.values, inputs.weight, inputs.bias},
                             .saved = saved.release()};
   loss.value = record(op, loss.value, recording, [rest = std::move(saved)](const Backward& pass) {
-    auto [values, weight, bias] = losses::fused_backward(
-        rest.with([&](std::size_t i) { return pass.saved(i); }), pass.grad(), pass.retained());
-    return Grads{std::move(values), std::move(weight), std::move(bias)};
+    const auto tensor = [&](std::size_t i) { return pass.saved(i); };
+    return losses::fused_backward(rest.with(tensor), pass.grad(), pass.retained()).list();
   });
   return loss;
 }

@@ -34,10 +34,6 @@ nb::list run(Device device, Work work) {
   return to_torch(results);
 }
 
-Tensors listed(const losses::PerInput<Tensor>& grads) {
-  return {grads.values, grads.weight, grads.bias};
-}
-
 Tensors listed(const Loss& loss) {
   return {loss.value,   loss.hard,    loss.soft,      loss.count,       loss.weight_sum,
           loss.correct, loss.entropy, loss.agreement, loss.soft_entropy};
@@ -72,8 +68,8 @@ nb::tuple forward(const nb::dict& fields, const nb::object& on_overwrite) {
       losses::Problem problem = call.problem();
       if (problem.method == Method::dense)
         return listed(losses::reference_loss(problem, call.options));
-      losses::Forward done = losses::fused_forward(std::move(problem), call.options);
-      return context.keep(listed(done.loss), std::move(done.saved));
+      auto [loss, saved] = losses::fused_forward(std::move(problem), call.options);
+      return context.keep(listed(loss), std::move(saved));
     });
   } catch (...) {
     report_overwrite();
@@ -96,7 +92,7 @@ nb::list backward(const Context& context, const nb::sequence& saved, nb::handle 
   const losses::Saved filled = restored(context, saved);
   const Tensor grad = upstream_of(upstream);
   return run(filled.problem.device,
-             [&] { return listed(losses::fused_backward(filled, grad, retained)); });
+             [&] { return losses::fused_backward(filled, grad, retained).list(); });
 }
 
 /// The gradients of Method::dense, which fusel's own tape finds while `differentiate` runs.
@@ -130,7 +126,7 @@ nb::list gradients(const nb::dict& fields, nb::handle upstream) {
           problem, [&] { losses::reference_loss(problem, call.options).value.backward(grad); });
     }
     losses::mask_rows(problem, call.options);
-    return listed(losses::fused_backward({.problem = problem, .recompute = true}, grad, true));
+    return losses::fused_backward({.problem = problem, .recompute = true}, grad, true).list();
   });
 }
 
@@ -138,9 +134,9 @@ nb::list forward_with_gradients(const nb::dict& fields) {
   Call call(fields);
   kernels::throw_if_faulted(call.device);
   return run(call.device, [&] {
-    const losses::Forward done = losses::fused_forward(call.problem(), call.options);
-    Tensors all = listed(done.loss);
-    std::ranges::copy(listed(done.saved.unit_grads), std::back_inserter(all));
+    const auto [loss, saved] = losses::fused_forward(call.problem(), call.options);
+    Tensors all = listed(loss);
+    std::ranges::copy(saved.unit_grads.list(), std::back_inserter(all));
     return all;
   });
 }
@@ -153,8 +149,8 @@ nb::tuple log_probs_forward(const nb::dict& fields) {
     const losses::Problem problem = call.log_probs_problem();
     if (problem.method == Method::dense)
       return listed(losses::reference_log_probs(problem, call.options.entropy));
-    losses::LogProbsForward done = losses::log_probs_forward(problem, call.options.entropy);
-    return context.keep(listed(done.result), std::move(done.saved));
+    auto [found, saved] = losses::log_probs_forward(problem, call.options.entropy);
+    return context.keep(listed(found), std::move(saved));
   });
   return nb::make_tuple(results, std::move(context));
 }
@@ -164,7 +160,7 @@ nb::list log_probs_backward(const Context& context, const nb::sequence& saved, n
   const losses::Saved filled = restored(context, saved);
   const LogProbs upstream{upstream_of(values), upstream_of(entropy)};
   return run(filled.problem.device,
-             [&] { return listed(losses::log_probs_backward(filled, upstream, retained)); });
+             [&] { return losses::log_probs_backward(filled, upstream, retained).list(); });
 }
 
 nb::list log_probs_gradients(const nb::dict& fields, nb::handle values, nb::handle entropy) {
@@ -174,8 +170,8 @@ nb::list log_probs_gradients(const nb::dict& fields, nb::handle values, nb::hand
   return run(call.device, [&] {
     const losses::Problem problem = call.log_probs_problem();
     if (problem.method == Method::fused) {
-      return listed(
-          losses::log_probs_backward({.problem = problem, .recompute = true}, upstream, true));
+      const losses::Saved saved{.problem = problem, .recompute = true};
+      return losses::log_probs_backward(saved, upstream, true).list();
     }
     return reference_gradients(problem, [&] {
       const LogProbs found = losses::reference_log_probs(problem, upstream.entropy.defined());

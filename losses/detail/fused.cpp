@@ -117,7 +117,7 @@ Saved save(Pass& pass, PerInput<bool> wanted, bool keeps_inputs) {
   return saved;
 }
 
-Forward fused_forward(Problem problem, const LossOptions& options) try {
+std::pair<Loss, Saved> fused_forward(Problem problem, const LossOptions& options) try {
   Loss loss = mask_rows(problem, options);
   allocate_results(problem, loss);
   Pass pass(problem);

@@ -4,7 +4,7 @@
 
 #include <fusel/losses/detail/pass.h>
 
-#include <array>
+#include <utility>
 
 namespace fusel::losses {
 
@@ -29,15 +29,10 @@ struct Saved {
 /// the problem's tensors in if backward reads them, or if `keeps_inputs`.
 Saved save(Pass& pass, PerInput<bool> wanted, bool keeps_inputs = false);
 
-struct Forward {
-  Loss loss;
-  Saved saved;
-};
-
 /// Forms the loss, and prepares the gradients that problem.wanted asks for. If they take the memory
 /// of the logits, any later use of the logits throws. A call that fails leaves the logits whole,
 /// unless a kernel has written to them already.
-Forward fused_forward(Problem problem, const LossOptions& options);
+std::pair<Loss, Saved> fused_forward(Problem problem, const LossOptions& options);
 
 /// Unless `retained`, it may write the gradients over the saved tensors.
 PerInput<Tensor> fused_backward(Saved saved, const Tensor& upstream, bool retained);

@@ -10,13 +10,8 @@ namespace fusel::losses {
 Problem log_probs_problem(const Student& student, const Tensor& ids,
                           const LogProbsOptions& options);
 
-struct LogProbsForward {
-  LogProbs result;
-  Saved saved;
-};
-
 /// Prepares the gradients that problem.wanted asks for, where the plan allows that.
-LogProbsForward log_probs_forward(const Problem& problem, bool with_entropy);
+std::pair<LogProbs, Saved> log_probs_forward(const Problem& problem, bool with_entropy);
 
 /// If forward gave an entropy, either upstream may be undefined.
 PerInput<Tensor> log_probs_backward(Saved saved, const LogProbs& upstream, bool retained);

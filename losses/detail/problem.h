@@ -26,6 +26,7 @@ struct PerInput {
   T values{}, weight{}, bias{};
 
   bool any() const { return values || weight || bias; }
+  std::vector<T> list() const { return {values, weight, bias}; }
 };
 
 /// Which rows count, and by how much. Once mask_rows() has made it, nothing knows of `shift` or
