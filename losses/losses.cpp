@@ -1,8 +1,7 @@
-#include <fusel/autograd/record.h>
 #include <fusel/losses/detail/fused.h>
 #include <fusel/losses/detail/reference.h>
 #include <fusel/losses/kernels/math/divergences.h>
-#include <fusel/tensor/detail/fail.h>
+#include <fusel/ops/detail/raw.h>
 
 namespace fusel {
 namespace {

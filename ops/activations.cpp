@@ -47,8 +47,7 @@ Tensor glu(const char* op, const Tensor& x, Activation activation) {
 bool suits_epilogue(const Tensor& x, const Tensor& gate, const Tensor& up) {
   const auto suits_tma = [&](const Tensor& t) {
     return t.device() == x.device() && t.dtype() == DType::bf16 && t.dim() > 1 && t.numel() > 0 &&
-           t.is_contiguous() && t.size(-1) == x.size(-1) && t.size(-1) % 8 == 0 &&
-           reinterpret_cast<std::uintptr_t>(t.data_ptr()) % 16 == 0;
+           t.is_contiguous() && t.size(-1) == x.size(-1) && t.size(-1) % 8 == 0 && is_aligned(t);
   };
   // Fewer rows would leave most of the GEMM's tiles idle.
   return runtime::hopper_kernels(x.device()) && suits_tma(x) && suits_tma(gate) && suits_tma(up) &&

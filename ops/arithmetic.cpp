@@ -41,6 +41,7 @@ template <class Grad>
 Tensor record_binary(const char* op, const Tensor& y, const Operand& a, const Operand& b,
                      const Tensors& saved, Grad grad) {
   if (!needs_grad(a.tensor()) && !needs_grad(b.tensor())) return y;
+  // An op that saves nothing can be replayed without retain_graph.
   const bool saves = std::ranges::any_of(saved, &Tensor::defined);
   const Recording recording{.inputs = {a.tensor(), b.tensor()}, .saved = saves ? saved : Tensors{}};
   return record(
@@ -95,8 +96,8 @@ Tensor in_place_of(const char* op, const Tensor& x, const Tensor& result) {
   return result.to(x.dtype());
 }
 
-/// A write in place has no history. So a result that needs one can only replace the handle, which
-/// would not reach a parameter's other handles, or the tensor that a view is a part of.
+/// A compound assignment. A write in place has no history, so a result that needs one can only
+/// replace the handle, which would not reach a parameter's other handles, or a view's whole tensor.
 Tensor& alter(const char* op, Tensor& a, const Operand& b,
               Tensor (*anew)(const Operand&, const Operand&),
               Tensor (*in_place)(const Tensor&, const Operand&)) {

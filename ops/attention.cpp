@@ -42,8 +42,7 @@ Qkv split(const Tensors& inputs, const AttentionProblem& p) {
 
 /// On Hopper, cuDNN silently misreads a pointer that is not aligned to 16 bytes.
 Tensor aligned(const Tensor& x) {
-  const bool suits = x.is_contiguous() && reinterpret_cast<std::uintptr_t>(x.data_ptr()) % 16 == 0;
-  return suits ? x.detach() : copy_of(x);
+  return x.is_contiguous() && is_aligned(x) ? x.detach() : copy_of(x);
 }
 
 /// It is undefined if cuDNN does not serve the call.

@@ -14,10 +14,9 @@ Tensor recorded_gemm(const Tensor& a, const Tensor& b) {
     const Tensor g = blas_readable(pass.grad()), &a = pass.saved(0), &b = pass.saved(1);
     Grads grads(2);
     if (pass.needs_grad(0)) grads[0] = recorded_gemm(g, flipped(b));
+    if (!pass.needs_grad(1)) return grads;
     // It is laid out as b is, so that a weight which came in transposed can adopt its gradient.
-    if (pass.needs_grad(1))
-      grads[1] =
-          column_major ? flipped(recorded_gemm(flipped(g), a)) : recorded_gemm(flipped(a), g);
+    grads[1] = column_major ? flipped(recorded_gemm(flipped(g), a)) : recorded_gemm(flipped(a), g);
     return grads;
   });
 }

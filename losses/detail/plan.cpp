@@ -68,8 +68,7 @@ unsigned features_of(const Problem& p) {
 /// TMA needs contiguous rows that start on 16-byte boundaries, and our GEMM is for bf16.
 bool suits_tma(const Tensor& weight) {
   return weight.dtype() == DType::bf16 && weight.size(1) > 0 && weight.stride(1) == 1 &&
-         weight.stride(0) >= weight.size(1) && weight.stride(0) % 8 == 0 &&
-         reinterpret_cast<std::uintptr_t>(weight.data_ptr()) % 16 == 0;
+         weight.stride(0) >= weight.size(1) && weight.stride(0) % 8 == 0 && is_aligned(weight);
 }
 
 Path choose_path(const Problem& p, Capabilities device, Index counted) {

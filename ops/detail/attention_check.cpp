@@ -1,10 +1,8 @@
 #include <fusel/autograd/tape.h>
 #include <fusel/ops/arithmetic.h>
 #include <fusel/ops/detail/attention.h>
+#include <fusel/ops/detail/raw.h>
 #include <fusel/ops/reduce.h>
-#include <fusel/tensor/detail/impl.h>
-#include <fusel/tensor/factories.h>
-#include <fusel/tensor/stream.h>
 
 #include <algorithm>
 #include <cmath>
@@ -40,11 +38,11 @@ bool compare_gradients(const FlashAttention& plan, const AttentionProblem& p, In
                out = empty_like(upstream);
   plan.backward(inputs, out, plan.forward(inputs, out), upstream, grads);
 
-  std::vector<Tensor> wide;
+  Tensors wide;
   for (const Tensor& x : {inputs.q, inputs.k, inputs.v})
     wide.push_back(x.to(DType::f32).requires_grad_());
-  const std::vector<Tensor> exact = grad(tiled_attention(wide[0], wide[1], wide[2], p), wide,
-                                         {.grad_output = upstream.to(DType::f32)});
+  const Tensors exact = grad(tiled_attention(wide[0], wide[1], wide[2], p), wide,
+                             {.grad_output = upstream.to(DType::f32)});
   // Rounding gives errors of 3e-3, and the faults that we have seen 0.1 or more. In a window of one
   // token the gradients of q and k are 0, so v's sets a floor.
   const double least = 0.03 * norm(exact[2]).item<double>();

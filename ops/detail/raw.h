@@ -73,6 +73,11 @@ T* data_of(const Tensor& x) {
   return static_cast<T*>(span(x).data);
 }
 
+/// Whether x starts on a boundary of 16 bytes, as TMA needs.
+inline bool is_aligned(const Tensor& x) {
+  return reinterpret_cast<std::uintptr_t>(x.data_ptr()) % 16 == 0;
+}
+
 /// The runs along `dim` of a contiguous tensor, and the grid with one row for each.
 inline kernels::Lanes lanes(const Tensor& x, int dim) {
   return {span(x), x.size(dim), extent(x, dim + 1, x.dim())};
