@@ -1,5 +1,5 @@
 #include <fusel/autograd/checkpoint.h>
-#include <fusel/autograd/detail/segment.h>
+#include <fusel/autograd/detail/node.h>
 #include <fusel/tensor/detail/fail.h>
 #include <fusel/tensor/detail/impl.h>
 

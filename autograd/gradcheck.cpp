@@ -24,15 +24,15 @@ std::vector<Tensor> f64_copies(std::vector<Tensor> inputs) {
   return inputs;
 }
 
-Tensor element(const Tensor& contiguous, std::int64_t i) { return alias(contiguous, {}, {}, i); }
+Tensor element(const Tensor& contiguous, Int i) { return alias(contiguous, {}, {}, i); }
 
-Shape position(std::int64_t i, Shape shape) {
+Shape position(Int i, Shape shape) {
   for (int d = shape.size() - 1; d >= 0; --d) i /= std::exchange(shape[d], i % shape[d]);
   return shape;
 }
 
 /// The gradient of output element `o` by `x`. It is undefined if the history does not reach x.
-Tensor gradient_of(const Tensor& output, std::int64_t o, const Tensor& x) {
+Tensor gradient_of(const Tensor& output, Int o, const Tensor& x) {
   if (!output.requires_grad() || !is_checked(x)) return {};
   const Tensor upstream = zeros_like(output);
   element(upstream, o).fill_(1);
@@ -43,7 +43,7 @@ Tensor gradient_of(const Tensor& output, std::int64_t o, const Tensor& x) {
 /// The result is indexed by output element, and then by element of x.
 std::vector<Values> analytic_jacobian(const Tensor& output, const Tensor& x) {
   std::vector<Values> jacobian;
-  for (std::int64_t o = 0; o < output.numel(); ++o) {
+  for (Int o = 0; o < output.numel(); ++o) {
     const Tensor row = gradient_of(output, o, x);
     jacobian.push_back(row.defined() ? row.to_vector<double>() : Values(x.numel()));
   }
@@ -57,7 +57,7 @@ std::vector<Values> analytic_jacobian(const Tensor& output, const Tensor& x) {
       cause);
 }
 
-Values nudged(const Function& fn, const std::vector<Tensor>& inputs, std::size_t i, std::int64_t e,
+Values nudged(const Function& fn, const std::vector<Tensor>& inputs, std::size_t i, Int e,
               double step) {
   const NoGrad no_grad;
   const std::vector<Tensor> copies = f64_copies(inputs);
@@ -90,10 +90,10 @@ bool gradcheck(const Function& fn, const std::vector<Tensor>& inputs,
       refuse_unused(fmt::format("the function uses input {} itself", i));
     depends |= reached;
     const std::vector<Values> jacobian = analytic_jacobian(output, leaves[i]);
-    for (std::int64_t e = 0; e < inputs[i].numel(); ++e) {
+    for (Int e = 0; e < inputs[i].numel(); ++e) {
       const Values above = nudged(fn, inputs, i, e, options.eps);
       const Values below = nudged(fn, inputs, i, e, -options.eps);
-      for (std::int64_t o = 0; o < output.numel(); ++o) {
+      for (Int o = 0; o < output.numel(); ++o) {
         // An output that stays at an infinity has slope 0.
         const double numeric = above[o] == below[o] ? 0 : (above[o] - below[o]) / (2 * options.eps);
         const double analytic = jacobian[o][e];

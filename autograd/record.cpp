@@ -1,4 +1,4 @@
-#include <fusel/autograd/detail/segment.h>
+#include <fusel/autograd/detail/node.h>
 #include <fusel/tensor/detail/check.h>
 #include <fusel/tensor/detail/impl.h>
 

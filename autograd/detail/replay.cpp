@@ -1,6 +1,5 @@
 #include <fusel/autograd/detail/leaf.h>
 #include <fusel/autograd/detail/replay.h>
-#include <fusel/autograd/detail/segment.h>
 #include <fusel/tensor/detail/check.h>
 #include <fusel/tensor/detail/impl.h>
 #include <fusel/tensor/detail/map.h>
