@@ -1,4 +1,3 @@
-#include <fusel/data/detail/collate.h>
 #include <fusel/data/detail/pieces.h>
 #include <fusel/tensor/detail/fail.h>
 #include <fusel/tensor/factories.h>

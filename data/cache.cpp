@@ -13,11 +13,11 @@ namespace {
 namespace fs = std::filesystem;
 
 /// The sequences end to end on the CPU, with empty slots added to make `k` in each row.
-Shard join(const std::vector<CachedSequence>& sequences, std::int64_t k, bool has_tails) {
+Shard join(const std::vector<CachedSequence>& sequences, Int k, bool has_tails) {
   Shard shard{.info = {}, .rows = {}, .offsets = {0}};
   for (const CachedSequence& s : sequences)
     shard.offsets.push_back(shard.offsets.back() + s.tokens.numel());
-  const std::int64_t rows = shard.offsets.back();
+  const Int rows = shard.offsets.back();
   shard.rows = {empty({rows}, DType::i32), full({rows, k}, -1, DType::i32),
                 full({rows, k}, -std::numeric_limits<double>::infinity()),
                 has_tails ? empty({rows}) : Tensor{}};
@@ -33,9 +33,9 @@ Shard join(const std::vector<CachedSequence>& sequences, std::int64_t k, bool ha
 }
 
 /// The number of the shard that has this name, or -1.
-std::int64_t shard_number(const fs::path& path) {
+Int shard_number(const fs::path& path) {
   const std::string name = path.filename();
-  std::int64_t number = -1;
+  Int number = -1;
   if (name.starts_with("shard-")) std::from_chars(&name[6], name.data() + name.size(), number);
   return number >= 0 && shard_path({}, number) == name ? number : -1;
 }
@@ -47,14 +47,13 @@ std::optional<CacheInfo> cache_info(const fs::path& folder) {
   return load_shard(folder, 0, Verify::never).info;
 }
 
-CacheWriter::CacheWriter(fs::path folder, CacheInfo info, std::int64_t shard_rows,
-                         Files teacher_files)
+CacheWriter::CacheWriter(fs::path folder, CacheInfo info, Int shard_rows, Files teacher_files)
     : folder_(std::move(folder)), info_(std::move(info)), shard_rows_(shard_rows) {
   at_place("CacheWriter", [&] { check_info(info_); });
   lock_ = std::make_shared<FolderLock>(folder_);
   // Shards past a gap will be written again, so they too must be this cache's own.
   for (const fs::path& path : fs::directory_iterator(folder_)) {
-    const std::int64_t number = shard_number(path);
+    const Int number = shard_number(path);
     if (number < 0 || load_shard(folder_, number, Verify::never).info == info_) continue;
     fail("{}: it holds a cache of another source, vocabulary or temperature; choose another folder",
          folder_.native());
@@ -68,10 +67,10 @@ CacheWriter::CacheWriter(fs::path folder, CacheInfo info, std::int64_t shard_row
   if (finished_) lock_.reset();
 }
 
-bool CacheWriter::holds(std::int64_t number, const CachedSequence& sequence) const {
+bool CacheWriter::holds(Int number, const CachedSequence& sequence) const {
   check_shapes(sequence);
   const CachedSequence stored = stored_->read(number, 0, stored_->length(number));
-  const std::int64_t k = std::max(stored.ids.size(1), sequence.ids.size(1));
+  const Int k = std::max(stored.ids.size(1), sequence.ids.size(1));
   const auto hash = [&](const CachedSequence& s) {
     const CachedSequence rows = join({s}, k, s.tail_logprob.defined()).rows;
     return hash_of({{"tokens", rows.tokens},
@@ -114,7 +113,7 @@ void CacheWriter::finish() {
 }
 
 void CacheWriter::write_shard(bool last) {
-  std::int64_t k = 0;
+  Int k = 0;
   for (const CachedSequence& s : pending_) k = std::max(k, s.ids.size(1));
   Shard shard = join(pending_, k, has_tails_);
   shard.info = info_;
@@ -142,23 +141,22 @@ const fs::path& TeacherCache::folder() const { return shards_->folder; }
 const CacheInfo& TeacherCache::info() const { return shards_->info; }
 const Files& TeacherCache::teacher_files() const { return shards_->files; }
 std::string TeacherCache::checksum() const { return shards_->checksum(); }
-std::int64_t TeacherCache::size() const { return shards_->sequences(); }
-std::int64_t TeacherCache::length(std::int64_t sequence) const { return shards_->length(sequence); }
+Int TeacherCache::size() const { return shards_->sequences(); }
+Int TeacherCache::length(Int sequence) const { return shards_->length(sequence); }
 
-CachedSequence TeacherCache::read(std::int64_t sequence, std::int64_t first,
-                                  std::int64_t count) const {
+CachedSequence TeacherCache::read(Int sequence, Int first, Int count) const {
   CachedSequence rows = shards_->read(sequence, first, count);
   rows.temperature = info().temperature;
   return rows;
 }
 
-void TeacherCache::require_below(std::int64_t vocab_size) const {
+void TeacherCache::require_below(Int vocab_size) const {
   if (shards_->largest_token < vocab_size) return;
   fail("{}: it has token {}, outside the vocabulary of {}", folder().native(),
        shards_->largest_token, vocab_size);
 }
 
-void TeacherCache::require(std::int64_t vocab_size, double temperature) const {
+void TeacherCache::require(Int vocab_size, double temperature) const {
   if (vocab_size != info().vocab_size) {
     fail("{}: the cache has a vocabulary of {}, but the student has {}", folder().native(),
          info().vocab_size, vocab_size);

@@ -10,7 +10,7 @@ namespace fusel::data {
 namespace {
 
 constexpr std::size_t most_line_bytes = std::size_t{1} << 31;
-constexpr std::int64_t most_slots = std::int64_t{1} << 28;
+constexpr Int most_slots = Int{1} << 28;
 /// Log-probabilities that were rounded to 16 bits or to two decimals may sum to a little over 1.
 constexpr double most_mass = 1.05;
 
@@ -25,16 +25,16 @@ void append(Scored& whole, Scored part) {
 
 /// An entry describes its own token, and a cache's row the next one, so each moves back by one.
 CachedSequence to_rows(Scored whole) {
-  const std::int64_t length = std::ssize(whole.tokens);
-  std::int64_t k = 0;
+  const Int length = std::ssize(whole.tokens);
+  Int k = 0;
   for (const Entry& entry : whole.entries) k = std::max(k, std::ssize(entry));
   if (length * k > most_slots) fail("{} tokens of {} ids are over the limit of 2^28", length, k);
   std::vector<std::int32_t> ids(length * k, -1);
   std::vector<float> logprobs(length * k, -std::numeric_limits<float>::infinity());
-  for (std::int64_t token = 1; token < length; ++token) {
+  for (Int token = 1; token < length; ++token) {
     std::ranges::stable_sort(whole.entries[token], std::greater{}, &Slot::logprob);
     double mass = 0;
-    for (std::int64_t at = (token - 1) * k; const Slot& slot : whole.entries[token]) {
+    for (Int at = (token - 1) * k; const Slot& slot : whole.entries[token]) {
       ids[at] = slot.id;
       logprobs[at++] = slot.logprob;
       mass += std::exp(slot.logprob);
@@ -100,7 +100,7 @@ ImportSummary read_logprob_lines(const std::filesystem::path& path,
   const MappedFile file(path);
   bool any = false;
   std::string_view rest = file.text();
-  for (std::int64_t number = 1; !rest.empty(); ++number) {
+  for (Int number = 1; !rest.empty(); ++number) {
     file.stamp.require_unchanged();
     const std::string_view line =
         rest.substr(0, rest.substr(0, most_line_bytes + 1).find_first_of("\r\n"));

@@ -1,4 +1,4 @@
-#include <fusel/data/detail/collate.h>
+#include <fusel/data/detail/pieces.h>
 #include <fusel/data/prompts.h>
 #include <fusel/tensor/detail/fail.h>
 

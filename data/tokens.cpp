@@ -204,11 +204,6 @@ void TokenFile::require_below(Int vocab_size) const {
     read(first, std::min(block, size() - first), vocab_size);
 }
 
-Int TokenFile::documents_for(Int tokens) const {
-  const auto starts = content_->offsets.begin();
-  return std::lower_bound(starts, starts + documents(), tokens) - starts;
-}
-
 Int TokenFile::length(Int number) const {
   if (number < 0 || number >= documents())
     fail("{}: no document {} among {}", name(), number, documents());

@@ -54,8 +54,6 @@ class TokenFile {
 
   /// The number of documents, which is 0 for a stream.
   std::int64_t documents() const;
-  /// How many of the first documents it takes to reach this many tokens, or else all.
-  std::int64_t documents_for(std::int64_t tokens) const;
   std::int64_t length(std::int64_t number) const;
   /// A document, or up to `count` of its tokens from `first` on. They are checked as by read().
   Document document(std::int64_t number, std::int64_t vocab_size, std::int64_t first = 0,

@@ -1,5 +1,4 @@
 #include <fusel/data/detail/logprob_line.h>
-#include <fusel/io/detail/file.h>
 
 #include <algorithm>
 #include <charconv>
@@ -201,7 +200,7 @@ std::vector<Entry> entries_in(const Json& object, const char* key) {
   });
 }
 
-std::int64_t Scored::taught() const {
+Int Scored::taught() const {
   return std::ranges::count_if(entries, [](const Entry& entry) { return !entry.empty(); });
 }
 

@@ -32,7 +32,7 @@ struct Scored {
   std::vector<std::int32_t> tokens{};
   std::vector<Entry> entries{};
 
-  std::int64_t taught() const;
+  Int taught() const;
 };
 
 struct Sample {

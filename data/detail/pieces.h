@@ -1,5 +1,5 @@
 #pragma once
-// Reads a window from a token file or a cache.
+// Reads windows from a token file or a cache, and makes a batch of them.
 
 #include <fusel/data/batches.h>
 
@@ -16,5 +16,13 @@ Piece piece_of(const Document& document);
 
 /// For each token, whether the teacher says anything of it in the row before.
 std::vector<bool> counted_tokens(const CachedSequence& sequence);
+
+/// Lays each row's pieces end to end, pads the rows, and moves them to the device.
+Batch collate(const std::vector<std::vector<Piece>>& rows, bool packed, Device device);
+
+Tensor moved(const Tensor& x, Device device);
+
+/// Throws at options that make no batch.
+BatchOptions checked(const BatchOptions& options);
 
 }  // namespace fusel::data

@@ -21,9 +21,8 @@ const Json* holder_of(const char* key, const Json& choice, const Json& body) {
 }
 
 std::vector<std::int32_t> prompt_ids(const Json& choice, const Json& body) {
-  const char* key = has(choice, "prompt_token_ids") || has(body, "prompt_token_ids")
-                        ? "prompt_token_ids"
-                        : "input_ids";
+  const char* key = "prompt_token_ids";
+  if (!has(choice, key) && !has(body, key)) key = "input_ids";
   return ids_in(*holder_of(key, choice, body), key);
 }
 

@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <charconv>
 #include <cmath>
-#include <limits>
+#include <numeric>
 
 namespace fusel::data {
 namespace {
@@ -18,12 +18,7 @@ constexpr const char* format_name = "fusel-teacher-cache";
 constexpr int format_version = 1;
 constexpr const char* alignment = "next_token";
 
-Tensor rows(const Tensor& x, std::int64_t first, std::int64_t count) {
-  if (!x.defined()) return x;
-  return alias(x, x.shape().with(0, count), x.strides(), x.numel() > 0 ? first * x.stride(0) : 0);
-}
-
-Shard parse_shard(Archive file, std::int64_t index) {
+Shard parse_shard(Archive file, Int index) {
   const auto number = [&]<class T>(const char* key, T value) {
     const std::string& text = file.metadata[key];
     const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
@@ -41,10 +36,10 @@ Shard parse_shard(Archive file, std::int64_t index) {
 
   StateDict& all = file.tensors;
   require_integer("teacher cache", all["offsets"], "offsets");
-  Shard shard{{number("vocab_size", std::int64_t{}), number("temperature", 0.0),
-               file.metadata["source"], file.metadata["documents"] == "true"},
+  Shard shard{{number("vocab_size", Int{}), number("temperature", 0.0), file.metadata["source"],
+               file.metadata["documents"] == "true"},
               {all["tokens"], all["ids"], all["logprobs"], all["tail_logprob"]},
-              all["offsets"].to_vector<std::int64_t>(),
+              all["offsets"].to_vector<Int>(),
               file.metadata["last"] == "true",
               std::move(file.files),
               file.checksum,
@@ -61,17 +56,17 @@ Shard parse_shard(Archive file, std::int64_t index) {
 
 }  // namespace
 
-fs::path shard_path(const fs::path& folder, std::int64_t number) {
+fs::path shard_path(const fs::path& folder, Int number) {
   return folder / fmt::format("shard-{:05}.safetensors", number);
 }
 
-Shard load_shard(const fs::path& folder, std::int64_t number, Verify verify) {
+Shard load_shard(const fs::path& folder, Int number, Verify verify) {
   const fs::path path = shard_path(folder, number);
   Archive file = load_archive(path, verify);
   return at_place(path, [&] { return parse_shard(std::move(file), number); });
 }
 
-void save_shard(const fs::path& folder, std::int64_t number, const Shard& shard) {
+void save_shard(const fs::path& folder, Int number, const Shard& shard) {
   Archive content{{{{"tokens", shard.rows.tokens},
                     {"ids", shard.rows.ids},
                     {"logprobs", shard.rows.logprobs},
@@ -113,10 +108,10 @@ void check_shapes(const CachedSequence& s) {
   require_shape(op, s.tail_logprob, "tail_logprob", s.tokens.shape());
 }
 
-void check_values(const CachedSequence& s, std::int64_t vocab_size, std::int64_t first) {
+void check_values(const CachedSequence& s, Int vocab_size, Int first) {
   const auto check = [&](const Tensor& x, const char* name, double least, double most) {
     if (!x.defined()) return;
-    for (std::int64_t i = 0; const double value : x.to_vector<double>()) {
+    for (Int i = 0; const double value : x.to_vector<double>()) {
       if (!(value >= least && value <= most)) {
         fail("row {}: {} {} is outside [{}, {}]", first + i / (x.numel() / x.size(0)), name, value,
              least, most);
@@ -128,9 +123,8 @@ void check_values(const CachedSequence& s, std::int64_t vocab_size, std::int64_t
   check(s.tokens, "token", 0, last);
   check(s.ids, "id", -1, last);
   // The log-probability of a token that is certain may round to just above 0.
-  check(s.logprobs, "log-probability", -std::numeric_limits<double>::infinity(), 0.01);
-  check(s.tail_logprob, "the tail's log-probability", -std::numeric_limits<double>::infinity(),
-        0.01);
+  check(s.logprobs, "log-probability", -HUGE_VAL, 0.01);
+  check(s.tail_logprob, "the tail's log-probability", -HUGE_VAL, 0.01);
 }
 
 Shards::Shards(fs::path path) : folder(std::move(path)) {
@@ -143,7 +137,7 @@ Shards::Shards(fs::path path) : folder(std::move(path)) {
            shard_path(folder, size()).native());
     for (std::size_t i = 1; i < shard.offsets.size(); ++i)
       places_.push_back({size(), shard.offsets[i - 1], shard.offsets[i] - shard.offsets[i - 1]});
-    for (const std::int64_t token : shard.rows.tokens.to_vector<std::int64_t>())
+    for (const Int token : shard.rows.tokens.to_vector<Int>())
       largest_token = std::max(largest_token, token);
     files.merge(shard.files);
     finished = shard.last;
@@ -154,12 +148,10 @@ Shards::Shards(fs::path path) : folder(std::move(path)) {
 }
 
 std::string Shards::checksum() const {
-  std::string all;
-  for (const std::string& own : checksums_) all += own;
-  return hash_of(all);
+  return hash_of(std::accumulate(checksums_.begin(), checksums_.end(), std::string()));
 }
 
-CachedSequence Shards::rows_of(std::int64_t shard) const {
+CachedSequence Shards::rows_of(Int shard) const {
   const std::scoped_lock lock(mutex_);
   Mapped& slot = mapped_[shard % mapped_.size()];
   if (slot.shard == shard) return slot.rows;
@@ -173,19 +165,21 @@ CachedSequence Shards::rows_of(std::int64_t shard) const {
   return slot.rows;
 }
 
-std::int64_t Shards::length(std::int64_t sequence) const {
+Int Shards::length(Int sequence) const {
   if (sequence < 0 || sequence >= sequences())
     fail("{}: no sequence {} among {}", folder.native(), sequence, sequences());
   return places_[sequence].length;
 }
 
-CachedSequence Shards::read(std::int64_t sequence, std::int64_t first, std::int64_t count) const {
+CachedSequence Shards::read(Int sequence, Int first, Int count) const {
   if (first < 0 || count < 0 || count > length(sequence) - first) {
     fail("{}: cannot read {} rows from {} of {}", folder.native(), count, first, length(sequence));
   }
   const Place& place = places_[sequence];
   const auto part = [&](const Tensor& x) {
-    return x.defined() ? copy_of(rows(x, place.first + first, count)) : x;
+    if (!x.defined()) return x;
+    const Int offset = x.numel() > 0 ? (place.first + first) * x.stride(0) : 0;
+    return copy_of(alias(x, x.shape().with(0, count), x.strides(), offset));
   };
   CachedSequence found = stamps_[place.shard].guard([&]() -> CachedSequence {
     const CachedSequence all = rows_of(place.shard);

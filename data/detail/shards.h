@@ -10,8 +10,8 @@ namespace fusel::data {
 
 struct Shard {
   CacheInfo info;
-  CachedSequence rows;                // These are all its sequences, end to end.
-  std::vector<std::int64_t> offsets;  // These say where each starts, and where the last ends.
+  CachedSequence rows;       // These are all its sequences, end to end.
+  std::vector<Int> offsets;  // These say where each starts, and where the last ends.
   bool last = false;
   Files files{};
   std::string checksum{};
@@ -19,24 +19,24 @@ struct Shard {
   FileStamp stamp{};
 };
 
-std::filesystem::path shard_path(const std::filesystem::path& folder, std::int64_t number);
-Shard load_shard(const std::filesystem::path& folder, std::int64_t number, Verify verify);
-void save_shard(const std::filesystem::path& folder, std::int64_t number, const Shard& shard);
+std::filesystem::path shard_path(const std::filesystem::path& folder, Int number);
+Shard load_shard(const std::filesystem::path& folder, Int number, Verify verify);
+void save_shard(const std::filesystem::path& folder, Int number, const Shard& shard);
 
 void check_info(const CacheInfo& info);
 void check_shapes(const CachedSequence& sequence);
 /// `first` is the number that the first row has in a message.
-void check_values(const CachedSequence& sequence, std::int64_t vocab_size, std::int64_t first);
+void check_values(const CachedSequence& sequence, Int vocab_size, Int first);
 
 /// The shards that a folder has, up to the last one or the first gap. Each is verified once here.
 class Shards {
  public:
   explicit Shards(std::filesystem::path path);
 
-  std::int64_t size() const { return std::ssize(checksums_); }
-  std::int64_t sequences() const { return std::ssize(places_); }
-  std::int64_t length(std::int64_t sequence) const;
-  CachedSequence read(std::int64_t sequence, std::int64_t first, std::int64_t count) const;
+  Int size() const { return std::ssize(checksums_); }
+  Int sequences() const { return std::ssize(places_); }
+  Int length(Int sequence) const;
+  CachedSequence read(Int sequence, Int first, Int count) const;
   std::string checksum() const;
   std::string last_checksum() const { return checksums_.empty() ? "" : checksums_.back(); }
 
@@ -44,18 +44,18 @@ class Shards {
   CacheInfo info;
   Files files;
   bool finished = false, has_tails = false;
-  std::int64_t largest_token = 0;
+  Int largest_token = 0;
 
  private:
   struct Place {
-    std::int64_t shard, first, length;
+    Int shard, first, length;
   };
   struct Mapped {
-    std::int64_t shard = -1;
+    Int shard = -1;
     CachedSequence rows;
   };
 
-  CachedSequence rows_of(std::int64_t shard) const;
+  CachedSequence rows_of(Int shard) const;
 
   std::vector<Place> places_;
   std::vector<std::string> checksums_;
