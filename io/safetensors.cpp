@@ -22,23 +22,23 @@ constexpr std::uint64_t most_header_bytes = 100'000'000;
 const std::string checksum_key = "fusel_checksum", file_prefix = "fusel_file/";
 
 struct Extent {
-  std::int64_t begin, end;
+  Int begin, end;
   std::string name;
 
   auto operator<=>(const Extent&) const = default;
 };
 
-Extent extent_of(const std::string& name, const Json& entry, std::int64_t available) {
+Extent extent_of(const std::string& name, const Json& entry, Int available) {
   const Json& offsets = member(entry, "data_offsets");
   if (!offsets.is_array() || offsets.size() != 2)
     fail("data_offsets is {}, not a pair", brief(offsets));
-  const std::int64_t begin = integer_in(offsets[0], "its offset", 0, INT64_MAX);
-  const std::int64_t end = integer_in(offsets[1], "its end", begin, INT64_MAX);
+  const Int begin = integer_in(offsets[0], "its offset", 0, INT64_MAX);
+  const Int end = integer_in(offsets[1], "its end", begin, INT64_MAX);
   if (end > available) fail("it ends at byte {} of {}: the file is truncated", end, available);
   return {begin, end, name};
 }
 
-Tensor tensor_of(const Json& entry, char* bytes, std::int64_t size, const MappedFile& file) {
+Tensor tensor_of(const Json& entry, char* bytes, Int size, const MappedFile& file) {
   const Json &type = member(entry, "dtype"), &sizes = member(entry, "shape");
   if (!type.is_string() || !sizes.is_array()) fail("it needs a dtype and a shape");
   const auto* known =
@@ -84,19 +84,15 @@ Archive parse(const MappedFile& file, Verify verify) {
   Json summary{{"__metadata__", content.metadata}};
 
   std::vector<Extent> extents;
-  const auto each_tensor = [&](const std::string& name, const auto& work) {
-    at_place("tensor " + brief(name), work);
-  };
+  const auto available = static_cast<Int>(file.size - 8 - length);
   for (const auto& item : header.items()) {
     if (item.key() == "__metadata__") continue;
-    each_tensor(item.key(), [&] {
-      extents.push_back(
-          extent_of(item.key(), item.value(), static_cast<std::int64_t>(file.size - 8 - length)));
-    });
+    at_place("tensor " + brief(item.key()),
+             [&] { extents.push_back(extent_of(item.key(), item.value(), available)); });
   }
   std::ranges::sort(extents);
   for (const Extent* last = nullptr; const Extent& at : extents) {
-    each_tensor(at.name, [&] {
+    at_place("tensor " + brief(at.name), [&] {
       if (at.begin < at.end && last != nullptr && at.begin < last->end)
         fail("it overlaps {} at byte {}", brief(last->name), at.begin);
       const Tensor tensor = tensor_of(header[at.name], bytes + at.begin, at.end - at.begin, file);
@@ -115,10 +111,7 @@ Archive parse(const MappedFile& file, Verify verify) {
   return content;
 }
 
-Safetensors load_file(const fs::path& path) {
-  Archive archive = load_archive(path, Verify::if_stored);
-  return {std::move(archive.tensors), std::move(archive.metadata)};
-}
+Safetensors load_file(const fs::path& path) { return load_archive(path, Verify::if_stored); }
 
 Safetensors load_shards(const fs::path& index) {
   const Json listing = read_object(index);
@@ -151,11 +144,13 @@ Json entry_of(const Tensor& x) {
 
 std::size_t size_in_bytes(const Tensor& x) { return x.numel() * size_of(x.dtype()); }
 
-/// Calls f with x's bytes on the host. Only one tensor at a time is copied there.
-template <class F>
-void with_bytes(const Tensor& x, F f) {
-  const Tensor host = x.device().is_cpu() ? packed(x) : copy_of(x, x.dtype(), Device::cpu());
-  f(std::string_view(static_cast<const char*>(host.data_ptr()), size_in_bytes(x)));
+/// Contiguous and on the CPU. Callers hold only one such copy at a time.
+Tensor on_host(const Tensor& x) {
+  return x.device().is_cpu() ? packed(x) : copy_of(x, x.dtype(), Device::cpu());
+}
+
+std::string_view bytes_of(const Tensor& host) {
+  return {static_cast<const char*>(host.data_ptr()), size_in_bytes(host)};
 }
 
 void write(OutputFile& file, const Safetensors& content, const Files& files, bool with_checksum) {
@@ -197,8 +192,7 @@ void write(OutputFile& file, const Safetensors& content, const Files& files, boo
   };
   // The checksum is known only at the end, so the header first gets another of the same length.
   file.append(header_bytes(hash_of(std::string_view())));
-  for (const auto& entry : order)
-    with_bytes(entry.second, [&](std::string_view bytes) { append(entry.first, bytes); });
+  for (const auto& [name, x] : order) append(name, bytes_of(on_host(x)));
   for (const auto& [name, bytes] : files) append(file_prefix + name, bytes);
   if (with_checksum) file.overwrite(0, header_bytes(hash_of(summary.dump())));
 }
@@ -216,11 +210,8 @@ void write_archive(OutputFile& file, const Archive& content) {
 
 std::string hash_of(const StateDict& tensors) {
   Json summary;
-  for (const auto& entry : tensors) {
-    if (!entry.second.defined()) continue;
-    with_bytes(entry.second, [&](std::string_view bytes) {
-      summary[entry.first] = summary_of(entry_of(entry.second), bytes);
-    });
+  for (const auto& [name, x] : tensors) {
+    if (x.defined()) summary[name] = summary_of(entry_of(x), bytes_of(on_host(x)));
   }
   return hash_of(summary.dump());
 }

@@ -39,13 +39,6 @@ void remove_abandoned_partials(const fs::path& path) {
   }
 }
 
-bool make_if_missing(const fs::path& folder) {
-  std::error_code error;
-  const bool made = fs::create_directories(folder, error);
-  if (error) fail("{}: {}", folder.native(), error.message());
-  return made;
-}
-
 }  // namespace
 
 Descriptor::Descriptor(const fs::path& path, int flags, fs::path shown)
@@ -137,11 +130,16 @@ void write_atomically(const fs::path& path, std::string_view bytes) {
   file.commit();
 }
 
-void make_folder(const fs::path& path) { make_if_missing(path); }
+bool make_folder(const fs::path& path) {
+  std::error_code error;
+  const bool made = fs::create_directories(path, error);
+  if (error) fail("{}: {}", path.native(), error.message());
+  return made;
+}
 
 FolderLock::FolderLock(const fs::path& folder)
     : folder_(folder),
-      made_(make_if_missing(folder)),
+      made_(make_folder(folder)),
       descriptor_(folder, O_RDONLY | O_DIRECTORY, folder) {
   descriptor_.lock("folder");
   std::error_code read_only;

@@ -91,7 +91,8 @@ class OutputFile {
 
 void write_atomically(const std::filesystem::path& path, std::string_view bytes);
 
-void make_folder(const std::filesystem::path& path);
+/// Returns whether it was missing.
+bool make_folder(const std::filesystem::path& path);
 
 /// Makes a folder if it is missing, and keeps other writers out of it. It also deletes the partial
 /// files of a writer that was killed.

@@ -84,16 +84,15 @@ std::string brief(const Json& value) {
   return text.size() <= 100 ? text : text.substr(0, 97) + "...";
 }
 
-std::int64_t integer_in(const Json& value, std::string_view name, std::int64_t least,
-                        std::int64_t most) {
+Int integer_in(const Json& value, std::string_view name, Int least, Int most) {
   // Data frames write whole numbers with a point.
   const double number = value.is_number() ? value.get<double>() : NAN;
   const bool fits = std::abs(number) < 0x1p62 && number == std::trunc(number);
-  if (!fits || value.get<std::int64_t>() < least || value.get<std::int64_t>() > most) {
+  if (!fits || value.get<Int>() < least || value.get<Int>() > most) {
     fail("{} is {}, but must be an integer in [{}, {}]", name,
          value.is_null() ? "missing" : brief(value), least, most);
   }
-  return value.get<std::int64_t>();
+  return value.get<Int>();
 }
 
 const Json& member(const Json& object, const char* key) {

@@ -21,8 +21,7 @@ Json read_object(const std::filesystem::path& path);
 std::string brief(const Json& value);
 
 /// `value`, which is known as `name`, as an integer in [least, most].
-std::int64_t integer_in(const Json& value, std::string_view name, std::int64_t least,
-                        std::int64_t most);
+Int integer_in(const Json& value, std::string_view name, Int least, Int most);
 
 /// The member of an object; null if it has none, or is no object.
 const Json& member(const Json& object, const char* key);
