@@ -77,7 +77,7 @@ bool stays_on_loopback(const Job& job) {
 std::string rendezvous(const Job& job) {
   if (std::string given = variable("NCCL_COMM_ID"); !given.empty()) return given;
   if (job.launcher == Launcher::mpirun) return "";
-  const auto at = [&](const std::string& host, std::int64_t port) {
+  const auto at = [&](const std::string& host, Int port) {
     return fmt::format("{}:{}", stays_on_loopback(job) ? "127.0.0.1" : host, port);
   };
   std::string host = variable("MASTER_ADDR");
@@ -92,8 +92,7 @@ std::string rendezvous(const Job& job) {
   if (job.launcher != Launcher::srun || host.empty())
     fail("the ranks have no address at which to meet; set MASTER_ADDR and MASTER_PORT");
   // Jobs and steps that share a node should not share a port.
-  const std::int64_t step =
-      std::int64_t{number_in("SLURM_JOB_ID", 0)} * 16 + number_in("SLURM_STEP_ID", 0);
+  const Int step = Int{number_in("SLURM_JOB_ID", 0)} * 16 + number_in("SLURM_STEP_ID", 0);
   return at(host, 20000 + step % 10000);
 }
 

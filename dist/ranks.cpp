@@ -47,9 +47,9 @@ void Ranks::on_all(const std::function<void()>& work) const {
   std::promise<void> done;
   auto heartbeat = std::async(std::launch::async, [this, is_done = done.get_future()] {
     const auto period = std::min(timeout() / 4, std::chrono::duration<double>(1));
-    for (std::int64_t busy = 1; busy > 0;) {
+    for (Int busy = 1; busy > 0;) {
       busy = is_done.wait_for(period) == std::future_status::ready ? 0 : 1;
-      busy = all_reduce(from_vector(std::vector{busy}).to(device())).item<std::int64_t>();
+      busy = all_reduce(from_vector(std::vector{busy}).to(device())).item<Int>();
     }
   });
   attempt(work);
@@ -64,18 +64,18 @@ void Ranks::on_first(const std::function<void()>& work) const {
   });
 }
 
-std::int64_t Ranks::from_first(const std::function<std::int64_t()>& work) const {
+Int Ranks::from_first(const std::function<Int()>& work) const {
   double found = 0;
   on_first([&] { found = static_cast<double>(work()); });
-  return static_cast<std::int64_t>(sum({found})[0]);
+  return static_cast<Int>(sum({found})[0]);
 }
 
 void Ranks::require_same(const std::function<std::string()>& describe,
                          const char* complaint) const {
   if (size() == 1) return;
-  std::int64_t own = 0;  // It travels as a double, which holds 32 bits exactly.
+  Int own = 0;  // It travels as a double, which holds 32 bits exactly.
   on_all([&] { own = static_cast<std::uint32_t>(std::hash<std::string>{}(describe())); });
-  const std::int64_t first = from_first([&] { return own; });
+  const Int first = from_first([&] { return own; });
   on_all([&] {
     if (own != first) fail("{}", complaint);
   });

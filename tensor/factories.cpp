@@ -26,7 +26,7 @@ Tensor ones(const Shape& shape, DType dtype, Device device) {
   return full(shape, 1, dtype, device);
 }
 
-Tensor arange(std::int64_t count, DType dtype, Device device) {
+Tensor arange(Int count, DType dtype, Device device) {
   Tensor result = empty({count}, dtype, device);
   launch(device, {1, count, DType::i64}, kernels::Arange{.out = {result.data_ptr(), dtype}});
   return result;
@@ -48,7 +48,7 @@ Tensor from_blob(void* data, const Shape& shape, DType dtype, const BlobOptions&
       std::ranges::any_of(strides, [](auto s) { return s < 0; })) {
     fail("from_blob: shape {} cannot have strides {}", shape, strides);
   }
-  std::int64_t extent = any ? 1 : 0;
+  Int extent = any ? 1 : 0;
   for (int d = 0; any && d < shape.size(); ++d) extent += (shape[d] - 1) * strides[d];
   auto storage =
       std::make_shared<Storage>(data, extent * size_of(dtype), options.device, options.owner);

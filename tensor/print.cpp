@@ -6,11 +6,11 @@
 namespace fusel {
 namespace {
 
-constexpr std::int64_t edge = 3;  // entries shown at each end of a long dimension
+constexpr Int edge = 3;  // entries shown at each end of a long dimension
 
 std::string element(const Tensor& x) {
   if (x.dtype() == DType::boolean) return x.item<bool>() ? "true" : "false";
-  if (is_integer(x.dtype())) return std::to_string(x.item<std::int64_t>());
+  if (is_integer(x.dtype())) return std::to_string(x.item<Int>());
   return fmt::format("{:.6g}", x.item<double>());
 }
 
@@ -18,7 +18,7 @@ std::string nested(const Tensor& x, int indent, bool shorten) {
   if (x.dim() == 0) return element(x);
   const std::string separator = x.dim() == 1 ? ", " : ",\n" + std::string(indent + 1, ' ');
   std::string text = "[";
-  for (std::int64_t i = 0; i < x.size(0); ++i) {
+  for (Int i = 0; i < x.size(0); ++i) {
     if (i > 0) text += separator;
     if (shorten && i == edge && x.size(0) > 2 * edge) {
       text += "..." + separator;
@@ -40,7 +40,7 @@ std::string to_string(Device device) {
 
 std::string to_string(const Shape& shape) {
   std::string text;
-  for (const std::int64_t size : shape) text += (text.empty() ? "" : ", ") + std::to_string(size);
+  for (const Int size : shape) text += (text.empty() ? "" : ", ") + std::to_string(size);
   return "[" + text + "]";
 }
 

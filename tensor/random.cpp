@@ -1,6 +1,6 @@
 #include <fusel/tensor/backend/launch.h>
-#include <fusel/tensor/detail/check.h>
 #include <fusel/tensor/detail/draws.h>
+#include <fusel/tensor/detail/fail.h>
 #include <fusel/tensor/factories.h>
 #include <fusel/tensor/kernels/generate.h>
 #include <fusel/tensor/random.h>
@@ -48,12 +48,12 @@ std::uint64_t Draws::take(std::uint64_t count) {
 
 void manual_seed(std::uint64_t seed) { position = kernels::scramble(seed); }
 
-Tensor get_rng_state() { return from_vector(std::vector{static_cast<std::int64_t>(position)}, {}); }
+Tensor get_rng_state() { return from_vector(std::vector{static_cast<Int>(position)}, {}); }
 
 void set_rng_state(const Tensor& state) {
   if (!state.defined() || state.dtype() != DType::i64 || state.numel() != 1)
     fail("set_rng_state: the state must be one i64, from get_rng_state()");
-  position = state.item<std::int64_t>();
+  position = state.item<Int>();
 }
 
 Tensor rand(const Shape& shape, DType dtype, Device device) {
@@ -67,8 +67,7 @@ Tensor randn(const Shape& shape, DType dtype, Device device) {
   return draw(shape, dtype, device, {.law = Random::Law::normal});
 }
 
-Tensor randint(std::int64_t low, std::int64_t high, const Shape& shape, DType dtype,
-               Device device) {
+Tensor randint(Int low, Int high, const Shape& shape, DType dtype, Device device) {
   if (low >= high) fail("randint: the range [{}, {}) is empty", low, high);
   const auto range = static_cast<std::uint64_t>(high) - static_cast<std::uint64_t>(low);
   return draw(shape, dtype, device, {.law = Random::Law::integer, .low = low, .range = range});

@@ -4,7 +4,7 @@
 namespace fusel {
 namespace {
 
-void require_rank(std::int64_t rank) {
+void require_rank(Int rank) {
   if (rank > max_dims) fail("shape: {} dimensions, but at most {} are supported", rank, max_dims);
 }
 
@@ -15,29 +15,28 @@ Shape::Shape(const_iterator first, const_iterator last) : size_(static_cast<int>
   std::copy(first, last, values_.begin());
 }
 
-std::int64_t Shape::numel() const {
+Int Shape::numel() const {
   // Counting a 0 as 1, and leaving room for 8 bytes an element, keeps strides and offsets safe too.
-  constexpr std::int64_t limit = std::int64_t{1} << 59;
-  std::int64_t product = 1;
+  constexpr Int limit = Int{1} << 59;
+  Int product = 1;
   bool none = false;
-  for (const std::int64_t size : *this) {
+  for (const Int size : *this) {
     if (size < 0) fail("shape: {} has a negative size", *this);
     none |= size == 0;
-    if (__builtin_mul_overflow(product, std::max<std::int64_t>(size, 1), &product) ||
-        product > limit) {
+    if (__builtin_mul_overflow(product, std::max<Int>(size, 1), &product) || product > limit) {
       fail("shape: the product of the sizes {} overflows", *this);
     }
   }
   return none ? 0 : product;
 }
 
-Shape Shape::with(int i, std::int64_t value) const {
+Shape Shape::with(int i, Int value) const {
   Shape result = *this;
   result[i] = value;
   return result;
 }
 
-Shape Shape::inserting(int i, std::int64_t value) const {
+Shape Shape::inserting(int i, Int value) const {
   require_rank(size_ + 1);
   Shape result = *this;
   for (int d = result.size_++; d > i; --d) result[d] = values_[d - 1];
@@ -54,10 +53,10 @@ Shape Shape::without(int i) const {
 
 Shape contiguous_strides(const Shape& shape) {
   Shape strides = shape;
-  std::int64_t step = 1;
+  Int step = 1;
   for (int d = shape.size() - 1; d >= 0; --d) {
     strides[d] = step;
-    step *= std::max<std::int64_t>(shape[d], 1);
+    step *= std::max<Int>(shape[d], 1);
   }
   return strides;
 }

@@ -48,16 +48,16 @@ Tensor& Tensor::operator=(Tensor other) noexcept {
 
 const Shape& Tensor::shape() const { return impl(*this).shape; }
 const Shape& Tensor::strides() const { return impl(*this).strides; }
-std::int64_t Tensor::size(int dim) const { return shape()[wrap_dim("size", dim, *this)]; }
-std::int64_t Tensor::stride(int dim) const { return strides()[wrap_dim("stride", dim, *this)]; }
-std::int64_t Tensor::numel() const { return shape().numel(); }
+Int Tensor::size(int dim) const { return shape()[wrap_dim("size", dim, *this)]; }
+Int Tensor::stride(int dim) const { return strides()[wrap_dim("stride", dim, *this)]; }
+Int Tensor::numel() const { return shape().numel(); }
 DType Tensor::dtype() const { return impl(*this).dtype; }
 Device Tensor::device() const { return impl(*this).storage->device; }
 Tensor Tensor::detach() const { return alias(*this, shape(), strides()); }
 
 bool Tensor::is_contiguous() const {
   const TensorImpl& self = impl(*this);
-  std::int64_t step = 1;
+  Int step = 1;
   for (int d = dim() - 1; d >= 0; --d) {
     if (self.shape[d] != 1 && self.strides[d] != step) return numel() == 0;
     step *= self.shape[d];
@@ -92,7 +92,7 @@ void Tensor::record_stream(Stream stream) const {
   if (!storage.borrowed) allocator(device()).record_stream(storage.data, stream.handle());
 }
 
-Tensor alias(const Tensor& x, const Shape& shape, const Shape& strides, std::int64_t offset) {
+Tensor alias(const Tensor& x, const Shape& shape, const Shape& strides, Int offset) {
   const TensorImpl& base = impl(x);
   return TensorImpl::make({base.storage, shape, strides, base.offset + offset, base.dtype});
 }

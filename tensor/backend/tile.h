@@ -8,7 +8,6 @@
 #include <fusel/tensor/backend/run.h>
 
 #include <array>
-#include <type_traits>
 
 namespace fusel::kernels {
 
@@ -35,7 +34,6 @@ template <class T, int Width>
 struct Tile {
   using Value = T;
   using Pack = std::array<T, Width>;
-  static constexpr int width = Width;
 
   Index row, first;
   int count;

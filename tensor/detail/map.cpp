@@ -9,7 +9,7 @@ namespace fusel {
 Shape broadcast_shapes(const char* op, const Shape& a, const Shape& b) {
   Shape result = a.size() >= b.size() ? a : b;
   for (int i = 1; i <= std::min(a.size(), b.size()); ++i) {
-    const std::int64_t x = a[a.size() - i], y = b[b.size() - i];
+    const Int x = a[a.size() - i], y = b[b.size() - i];
     if (x != y && x != 1 && y != 1) fail("{}: shapes {} and {} do not broadcast", op, a, b);
     result[result.size() - i] = x == 1 ? y : x;
   }

@@ -3,7 +3,6 @@
 
 #include <fusel/tensor/backend/cuda/api.h>
 #include <fusel/tensor/backend/runtime.h>
-#include <fusel/tensor/detail/fail.h>
 
 #include <cuda.h>
 
