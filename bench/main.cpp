@@ -30,10 +30,9 @@ class Table : public benchmark::BenchmarkReporter {
       }
       const auto cell = [&](const char* key, const char* format, const std::string& part) {
         if (found.contains(key)) return fmt::format(fmt::runtime(format), found.at(key).value);
-        return std::string(found.contains(part + "_out_of_memory") ||
-                                   found.contains("inputs_out_of_memory")
-                               ? "OOM"
-                               : "-");
+        const bool no_room =
+            found.contains(part + "_out_of_memory") || found.contains("inputs_out_of_memory");
+        return std::string(no_room ? "OOM" : "-");
       };
       fmt::print("{:<76}{:>9}{:>9}{:>7}{:>9}{:>9}{:>9}{:>9}{:>9}\n", name,
                  cell("floor_ms", "{:.3f}", "floor"), cell("fused_ms", "{:.3f}", "fused"),

@@ -252,9 +252,8 @@ void run(benchmark::State& state, const Workload& w, const Settings& settings) {
 
 }  // namespace
 
-void measure(benchmark::State& state, const Workload& workload, const Settings& settings) {
+void measure(benchmark::State& state, const Workload& w, const Settings& settings) {
   // With the name, these let peers.py draw the same workload.
-  const Workload& w = workload;
   state.SetLabel(w.group);
   for (const auto& [name, size] : {std::pair{"rows", w.rows},
                                    {"vocab", w.vocab},
@@ -265,7 +264,7 @@ void measure(benchmark::State& state, const Workload& workload, const Settings& 
     state.counters[name] = static_cast<double>(size);
   }
   state.counters["skipped"] = w.skipped;
-  while (state.KeepRunning()) run(state, workload, settings);
+  while (state.KeepRunning()) run(state, w, settings);
   empty_cache(settings.device);
 }
 

@@ -13,7 +13,7 @@ struct Settings {
 };
 
 /// Times a workload beside its floor and the dense method, and reports through the counters.
-void measure(benchmark::State& state, const Workload& workload, const Settings& settings);
+void measure(benchmark::State& state, const Workload& w, const Settings& settings);
 
 /// The allocator beside CUDA's own, and the tape.
 void register_overheads(fusel::Device device);

@@ -10,29 +10,25 @@ namespace {
 using namespace fusel;
 using Workloads = std::vector<Workload>;
 
+/// A copy in which these flags are set.
+template <class... Flags>
+Workload with(Workload w, Flags... flags) {
+  ((w.*flags = true), ...);
+  return w;
+}
+
+Workload top_k_without_tail(Int rows, Int vocab, Int k) {
+  return {Kind::topk_logits, DType::f32, rows, vocab, 0, 0, k, Divergence::forward_kl, Tail::drop};
+}
+
 Workloads targets() {
   constexpr DType f32 = DType::f32, bf16 = DType::bf16;
-  Workloads all{{.kind = Kind::topk_logits,
-                 .dtype = f32,
-                 .rows = 2048,
-                 .vocab = 32000,
-                 .k = 8,
-                 .tail = Tail::drop,
-                 .forward_only = true},
-                {.kind = Kind::topk_logits,
-                 .dtype = f32,
-                 .rows = 8192,
-                 .vocab = 128256,
-                 .k = 64,
-                 .tail = Tail::drop},
+  Workloads all{with(top_k_without_tail(2048, 32000, 8), &Workload::forward_only),
+                top_k_without_tail(8192, 128256, 64),
                 {Kind::jsd_heads, bf16, 4096, 128256, 2048, 4096, 0, Divergence::jsd},
                 {Kind::jsd_heads, bf16, 8192, 128256, 2048, 4096, 0, Divergence::jsd},
                 {Kind::probs_logits, f32, 4096, 32000},
-                {.kind = Kind::probs_logits,
-                 .dtype = f32,
-                 .rows = 4096,
-                 .vocab = 32000,
-                 .factor_outside = true},
+                with({Kind::probs_logits, f32, 4096, 32000}, &Workload::factor_outside),
                 {Kind::ce_logits, bf16, 512, 128256},
                 {Kind::ce_logits, bf16, 8192, 128256},
                 {Kind::ce_head, bf16, 8192, 151936, 1024},
@@ -45,29 +41,26 @@ Workloads targets() {
 
 /// The variants of a cross-entropy and a forward KL on heads that trainers ask for, and the
 /// top k that they store of that teacher.
-Workloads trainers_calls(const Workload& hard, const Workload& soft) {
-  Workloads all;
-  const auto add = [&](Workload w, std::initializer_list<bool Workload::*> flags) {
-    for (const auto flag : flags) w.*flag = true;
-    w.group = "trainer";
-    all.push_back(w);
-  };
-  add(hard, {});
-  for (const auto flag : {&Workload::metrics, &Workload::softcap, &Workload::per_row})
-    add(hard, {flag});
-  add(hard, {&Workload::per_row, &Workload::frozen});
-  Workload w = hard;
-  w.chunk_rows = w.rows;
-  add(w, {&Workload::per_row});
-  w = soft;
+Workloads trainers_calls(const Workload& hard, Workload soft) {
+  Workload one_chunk = hard;
+  one_chunk.chunk_rows = hard.rows;
+  Workloads all{hard,
+                with(hard, &Workload::metrics),
+                with(hard, &Workload::softcap),
+                with(hard, &Workload::per_row),
+                with(hard, &Workload::per_row, &Workload::frozen),
+                with(one_chunk, &Workload::per_row)};
+  soft.soft_only = true;
   for (const Divergence divergence : all_divergences()) {
-    w.divergence = divergence;
-    if (divergence != Divergence::cross_entropy) add(w, {&Workload::soft_only});
+    soft.divergence = divergence;
+    if (divergence != Divergence::cross_entropy) all.push_back(soft);
   }
-  w.divergence = Divergence::reverse_kl;
-  add(w, {&Workload::soft_only, &Workload::metrics});
-  add({Kind::select_head, soft.dtype, soft.rows, soft.vocab, soft.teacher_hidden, 0, 32},
-      {&Workload::forward_only});
+  soft.divergence = Divergence::reverse_kl;
+  all.push_back(with(soft, &Workload::metrics));
+  all.push_back(
+      with({Kind::select_head, soft.dtype, soft.rows, soft.vocab, soft.teacher_hidden, 0, 32},
+           &Workload::forward_only));
+  for (Workload& w : all) w.group = "trainer";
   return all;
 }
 
@@ -124,12 +117,7 @@ Workloads on_gpu() {
 
 Workloads on_cpu() {
   constexpr DType f32 = DType::f32;
-  Workloads all{{.kind = Kind::topk_logits,
-                 .dtype = f32,
-                 .rows = 512,
-                 .vocab = 32000,
-                 .k = 8,
-                 .tail = Tail::drop},
+  Workloads all{top_k_without_tail(512, 32000, 8),
                 {Kind::jsd_heads, f32, 512, 16000, 256, 512, 0, Divergence::jsd},
                 {Kind::probs_logits, f32, 128, 32000},
                 {Kind::ce_logits, f32, 512, 32000},
@@ -137,15 +125,9 @@ Workloads on_cpu() {
                 {Kind::topk_head, f32, 1024, 16000, 256, 0, 64}};
   for (Workload& w : all) w.group = "target";
   std::ranges::copy(trainers_calls(all[4], all[1]), std::back_inserter(all));
-  for (Int chunk = 16; chunk <= 1024; chunk *= 4) {
-    all.push_back({.kind = Kind::ce_head,
-                   .dtype = f32,
-                   .rows = 1024,
-                   .vocab = 16000,
-                   .hidden = 256,
-                   .chunk_rows = chunk,
-                   .group = "sweep"});
-  }
+  Workload swept = all[4];
+  swept.group = "sweep";
+  for (swept.chunk_rows = 16; swept.chunk_rows <= 1024; swept.chunk_rows *= 4) all.push_back(swept);
   return all;
 }
 
