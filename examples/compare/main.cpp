@@ -99,7 +99,7 @@ bool run(Arguments args) {
              s.steps, s.batch, s.objective.soft_weight, to_string(s.objective.divergence),
              s.objective.hard_weight);
   std::fflush(stdout);
-  const compare::Report report(source, corpus, s, compare::train_all(corpus, s));
+  const compare::Report report{source, corpus.vocab, s, compare::train_all(corpus, s)};
   fmt::print("\n{}", report.table());
   if (json) json->write(report.json());
   flush_output();

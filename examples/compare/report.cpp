@@ -8,33 +8,28 @@
 namespace compare {
 namespace {
 
-bool is_reference(const Run& run) { return run.name == "teacher" || run.name == "labels_only"; }
-
 double difference(double a, double b) {
   return a == b ? 0 : std::abs(a - b) / std::max(std::abs(a), std::abs(b));
 }
 
 }  // namespace
 
-Report::Report(std::string source, const Corpus& corpus, Settings settings, std::vector<Run> runs)
-    : source(std::move(source)),
-      vocab(corpus.vocab),
-      settings(std::move(settings)),
-      runs(std::move(runs)) {
-  const bool narrow = size_of(this->settings.dtype) == 2;
+std::vector<Agreement> Report::agreements() const {
+  const bool narrow = size_of(settings.dtype) == 2;
   const auto losses = [&](const char* name) {
-    return std::ranges::find(this->runs, name, &Run::name)->losses;
+    return std::ranges::find(runs, name, &Run::name)->losses;
   };
+  std::vector<Agreement> all;
   for (const auto& [name, reference] :
        {std::pair{"fused", "dense"}, {"chunked", "dense"}, {"topk_chunked", "topk_dense"}}) {
     const std::vector<double> a = losses(name), b = losses(reference);
-    agreements.push_back({name, reference, difference(a.front(), b.front()),
-                          difference(a.back(), b.back()), narrow ? 1e-4 : 1e-5,
-                          narrow ? 0.03 : 0.01});
+    all.push_back({name, reference, difference(a.front(), b.front()),
+                   difference(a.back(), b.back()), narrow ? 1e-4 : 1e-5, narrow ? 0.03 : 0.01});
   }
+  return all;
 }
 
-bool Report::agreed() const { return std::ranges::all_of(agreements, &Agreement::holds); }
+bool Report::agreed() const { return std::ranges::all_of(agreements(), &Agreement::holds); }
 
 std::string Report::table() const {
   std::string text =
@@ -48,7 +43,7 @@ std::string Report::table() const {
                     static_cast<double>(run.peak_bytes) / (1 << 20), run.warm_allocations);
   }
   text += '\n';
-  for (const Agreement& a : agreements) {
+  for (const Agreement& a : agreements()) {
     text += fmt::format(
         "{} {} {}: {:.1e} at the first step (limit {:.0e}), {:.1e} at the last (limit {:.0e})\n",
         a.name, a.holds() ? "agrees with" : "DISAGREES with", a.reference, a.first, a.first_limit,
@@ -78,7 +73,7 @@ std::string Report::json() const {
            {"top_k", settings.top_k},
            {"tail", to_string(settings.tail)},
            {"agreed", agreed()}};
-  for (const Agreement& a : agreements) {
+  for (const Agreement& a : agreements()) {
     all["agreements"].push_back({{"name", a.name},
                                  {"reference", a.reference},
                                  {"first_difference", a.first},
@@ -86,7 +81,8 @@ std::string Report::json() const {
                                  {"holds", a.holds()}});
   }
   for (const Run& run : runs) {
-    all[is_reference(run) ? "references" : "methods"].push_back(
+    const bool is_reference = run.name == "teacher" || run.name == "labels_only";
+    all[is_reference ? "references" : "methods"].push_back(
         {{"name", run.name},
          {"first_loss", run.losses.front()},
          {"final_loss", run.losses.back()},

@@ -14,8 +14,7 @@ struct Agreement {
 };
 
 struct Report {
-  Report(std::string source, const Corpus& corpus, Settings settings, std::vector<Run> runs);
-
+  std::vector<Agreement> agreements() const;
   bool agreed() const;
   std::string table() const;
   std::string json() const;
@@ -24,7 +23,6 @@ struct Report {
   std::int64_t vocab;
   Settings settings;
   std::vector<Run> runs;
-  std::vector<Agreement> agreements;
 };
 
 }  // namespace compare
