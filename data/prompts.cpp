@@ -31,7 +31,6 @@ Prompts::Prompts(TokenFile documents, Int max_new_tokens, const BatchOptions& op
 }
 
 std::vector<std::vector<Int>> Prompts::shuffled(Int first, Int count) {
-  if (first < 0) fail("Prompts: there is no row {}", first);
   std::vector<std::vector<Int>> prompts;
   for (Int row = first; row < first + count; ++row) {
     for (const Window& window : rows_.shuffled(row, options_.seed))

@@ -41,6 +41,7 @@ std::span<const Window> Rows::operator[](Int row) const {
 }
 
 std::span<const Window> Rows::shuffled(Int number, std::uint64_t seed) {
+  if (number < 0 || size() == 0) fail("there is no row {} among {}", number, size());
   if (const Int pass = number / size(); pass_and_seed_ != std::pair{pass, seed}) {
     pass_and_seed_ = {pass, seed};
     order_.resize(size());

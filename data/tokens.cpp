@@ -1,7 +1,6 @@
 #include <fusel/data/detail/token_layout.h>
 #include <fusel/data/tokens.h>
 #include <fusel/io/detail/archive.h>
-#include <fusel/io/detail/hash.h>
 
 #include <algorithm>
 #include <cstring>
@@ -239,6 +238,8 @@ std::vector<Int> TokenFile::prompt(Int number, Int vocab_size) const {
   std::vector<Int> ids = read(c.offsets[number], shared, vocab_size);
   ids.insert(ids.end(), c.prompt_tokens.begin() + c.prompt_offsets[number],
              c.prompt_tokens.begin() + c.prompt_offsets[number + 1]);
+  if (std::ranges::any_of(ids, [=](Int id) { return id < 0 || id >= vocab_size; }))
+    fail("{}: prompt {} has a token outside the vocabulary of {}", c.name, number, vocab_size);
   return ids.empty() ? read(c.offsets[number], 1, vocab_size) : ids;
 }
 

@@ -1,7 +1,6 @@
 // The format: the header's length in 8 bytes, the header in JSON, and then the tensors' bytes.
 
 #include <fusel/io/detail/archive.h>
-#include <fusel/io/detail/hash.h>
 #include <fusel/io/detail/json.h>
 #include <fusel/io/safetensors.h>
 #include <fusel/tensor/detail/check.h>

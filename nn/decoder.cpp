@@ -116,8 +116,6 @@ Int Decoder::hidden_size() const { return network_->spec.hidden_size; }
 Int Decoder::num_layers() const { return std::ssize(network_->layers); }
 Int Decoder::max_positions() const { return network_->spec.max_positions; }
 
-Head Decoder::head(const Tensor& tokens) const { return head(tokens, {}); }
-
 Head Decoder::head(const Tensor& tokens, const std::vector<Int>& documents) const {
   return forward(tokens, {documents}).head;
 }
@@ -138,8 +136,6 @@ DecoderOutput Decoder::forward(const Tensor& tokens, const ForwardOptions& optio
   }
   return (*network_)(std::move(batch), {}, layers);
 }
-
-Tensor Decoder::logits(const Tensor& tokens) const { return fusel::logits(head(tokens)); }
 
 Tensor Decoder::logits(const Tensor& tokens, const std::vector<Int>& documents) const {
   return fusel::logits(head(tokens, documents));

@@ -76,14 +76,11 @@ class Decoder : public Module {
   std::int64_t max_positions() const;
 
   /// For [batch, time] tokens: the last hidden states and the output layer, ready for a loss.
-  Head head(const Tensor& tokens) const;
+  /// In packed rows, `documents` are the lengths of the sequences that fill them, row by row. Each
+  /// has its own positions and sees no other, so it scores as it does alone.
+  Head head(const Tensor& tokens, const std::vector<std::int64_t>& documents = {}) const;
   /// [batch, time, vocab], in at least f32.
-  Tensor logits(const Tensor& tokens) const;
-
-  /// The same for packed rows. `documents` are the lengths of the sequences that fill them, row by
-  /// row. Each has its own positions and sees no other, so it scores as it does alone.
-  Head head(const Tensor& tokens, const std::vector<std::int64_t>& documents) const;
-  Tensor logits(const Tensor& tokens, const std::vector<std::int64_t>& documents) const;
+  Tensor logits(const Tensor& tokens, const std::vector<std::int64_t>& documents = {}) const;
 
   /// head(), and the hidden states of chosen layers.
   DecoderOutput forward(const Tensor& tokens, const ForwardOptions& options = {}) const;

@@ -5,9 +5,6 @@
 #include <fusel/ops/arithmetic.h>
 #include <fusel/ops/detail/raw.h>
 #include <fusel/ops/indexing.h>
-#include <fusel/ops/views.h>
-#include <fusel/tensor/backend/launch.h>
-#include <fusel/tensor/factories.h>
 
 #include <algorithm>
 #include <cmath>

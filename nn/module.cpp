@@ -22,7 +22,7 @@ void convert_all(const std::vector<Tensor>& tensors, Target target) {
       converted.push_back(x.detach().to(target).detach());
       continue;
     }
-    const auto size = static_cast<std::int64_t>(own.storage->bytes / size_of(x.dtype()));
+    const auto size = static_cast<Int>(own.storage->bytes / size_of(x.dtype()));
     Tensor& whole = wholes[own.storage.get()];
     if (!whole.defined()) whole = alias(x, {size}, {1}, -own.offset).to(target);
     converted.push_back(alias(whole, own.shape, own.strides, own.offset));
@@ -33,9 +33,15 @@ void convert_all(const std::vector<Tensor>& tensors, Target target) {
   }
 }
 
-void drop_repeats(NamedTensors& all) {
+/// A tensor that is tied comes once.
+NamedTensors with_children(NamedTensors all, const auto& children, auto list) {
+  for (const auto& [prefix, child] : children) {
+    for (const auto& [name, x] : (child->*list)())
+      all.emplace_back(fmt::format("{}.{}", prefix, name), x);
+  }
   std::unordered_set<const TensorImpl*> seen;
   std::erase_if(all, [&](const auto& entry) { return !seen.insert(&impl(entry.second)).second; });
+  return all;
 }
 
 void link(const Tensor& parameter, const std::string& name, const Tensor* member) {
@@ -87,23 +93,11 @@ NamedTensors Module::named_parameters() const {
     if (const Tensor& value = current(parameter); value.defined())
       all.emplace_back(parameter.name, value);
   }
-  for (const auto& [prefix, child] : children_) {
-    for (const auto& [name, parameter] : child->named_parameters()) {
-      all.emplace_back(fmt::format("{}.{}", prefix, name), parameter);
-    }
-  }
-  drop_repeats(all);
-  return all;
+  return with_children(std::move(all), children_, &Module::named_parameters);
 }
 
 NamedTensors Module::named_buffers() const {
-  NamedTensors all = buffers_;
-  for (const auto& [prefix, child] : children_) {
-    for (const auto& [name, buffer] : child->named_buffers())
-      all.emplace_back(fmt::format("{}.{}", prefix, name), buffer);
-  }
-  drop_repeats(all);
-  return all;
+  return with_children(buffers_, children_, &Module::named_buffers);
 }
 
 void Module::train(bool training) {
@@ -127,8 +121,6 @@ StateDict Module::state_dict() const {
   for (const auto& [name, buffer] : named_buffers()) state[name] = buffer.detach();
   return state;
 }
-
-void Module::load_state_dict(const StateDict& state) const { copy_state(state_dict(), state); }
 
 IncompatibleKeys Module::load_state_dict(const StateDict& state, bool strict) const {
   StateDict own = state_dict(), given = state;

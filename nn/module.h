@@ -41,10 +41,8 @@ class Module {
   /// module.
   StateDict state_dict() const;
   /// Copies values in, from any dtype and device. Unless names and shapes all match, it throws and
-  /// changes nothing.
-  void load_state_dict(const StateDict& state) const;
-  /// Unless `strict`, the names that only one side has are skipped and returned.
-  IncompatibleKeys load_state_dict(const StateDict& state, bool strict) const;
+  /// changes nothing. Without `strict`, the names that only one side has are skipped and returned.
+  IncompatibleKeys load_state_dict(const StateDict& state, bool strict = true) const;
 
   /// Converts the parameters and the buffers in place, so that every handle to one sees the change,
   /// and drops their gradients. A buffer that is not floating keeps its dtype.

@@ -1,5 +1,4 @@
 #include <fusel/ops/detail/raw.h>
-#include <fusel/ops/views.h>
 
 #include <optional>
 

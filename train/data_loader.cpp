@@ -51,11 +51,8 @@ void DataLoader::choose_lengths() {
 
 void DataLoader::choose_steps() {
   const DataLoaderOptions& o = options_;
-  const auto rows_and_positions = [](const auto& all) {
-    return std::pair(all.rows(), all.positions());
-  };
-  const auto [rows, positions] =
-      batches_ ? rows_and_positions(*batches_) : rows_and_positions(*prompts_);
+  const Int rows = batches_ ? batches_->rows() : prompts_->rows(),
+            positions = batches_ ? batches_->positions() : prompts_->positions();
   tokens_in_a_row_ = static_cast<double>(positions) / static_cast<double>(rows);
   const auto rows_for = [&](Int tokens) {
     return std::max<Int>(1, std::llround(static_cast<double>(tokens) / tokens_in_a_row_));

@@ -38,8 +38,7 @@ struct Questions {
 }  // namespace
 
 std::string recipe_of_completions(const std::string& out) {
-  const Json begun = Completions::begun_recipe(out);
-  return begun.is_object() ? begun.dump() : "{}";
+  return Completions::begun_recipe(out).dump();
 }
 
 Written write_completions(const InferenceOptions& o, const CompletionOptions& to) {
@@ -70,41 +69,40 @@ Written write_completions(const InferenceOptions& o, const CompletionOptions& to
                     {"--seed", options.seed},
                     {"list of stop tokens", options.stop_ids}};
   Completions out(to.out, recipe, options.stop_ids, total, asked, to.overwrite);
+  const Written& written = out.written();
+  if (out.is_done()) return written;
 
-  if (!out.is_done()) {
-    const auto model = nn::Decoder::load(o.model, o.dtype, o.device);
-    const Int batch = std::clamp<Int>(o.batch_size.value_or(sequences_that_fit(
-                                          spec, questions.longest, options.max_new_tokens, o)),
-                                      1, total);
-    if (o.on_start) o.on_start();
-    say("answers: up to {} tokens each, {} at a time\n", options.max_new_tokens, batch);
-    if (questions.left_out > 0)
-      say("{} prompts are left out, as they are too long\n", questions.left_out);
-    if (questions.without_prompt > 0)
-      say("{} texts have no prompt, and are continued from their first token\n",
-          questions.without_prompt);
-    if (out.size() > 0)
-      say("{} has {} of the {} completions already\n", out.unfinished().native(), out.size(),
-          total);
+  const Int& done = written.sequences;
+  const auto model = nn::Decoder::load(o.model, o.dtype, o.device);
+  const Int batch = std::clamp<Int>(
+      o.batch_size.value_or(sequences_that_fit(spec, questions.longest, options.max_new_tokens, o)),
+      1, total);
+  if (o.on_start) o.on_start();
+  say("answers: up to {} tokens each, {} at a time\n", options.max_new_tokens, batch);
+  if (questions.left_out > 0)
+    say("{} prompts are left out, as they are too long\n", questions.left_out);
+  if (questions.without_prompt > 0)
+    say("{} texts have no prompt, and are continued from their first token\n",
+        questions.without_prompt);
+  if (done > 0)
+    say("{} has {} of the {} completions already\n", out.unfinished().native(), done, total);
 
-    Progress progress(out.size(), total);
-    const Int earlier_tokens = out.tokens();
-    while (out.size() < total) {
-      std::vector<Completion> lines;
-      std::vector<std::vector<Int>> prompts, answers;
-      for (Int i = out.size(); i < std::min(total, out.size() + batch); ++i)
-        prompts.push_back(lines.emplace_back(asked(i)).prompt);
-      options.first_prompt = out.size();
-      with_memory_advice([&] { answers = model->generate(prompts, options); },
-                         "a smaller --batch or --max-new-tokens takes less");
-      for (std::size_t i = 0; i < lines.size(); ++i) out.add({lines[i].id, prompts[i], answers[i]});
-      const double rate = static_cast<double>(out.tokens() - earlier_tokens) / progress.seconds();
-      progress.show(out.size(), fmt::format("{}/{} documents, {:.0f} tokens a second", out.size(),
-                                            total, rate));
-    }
-    out.finish();
+  Progress progress(done, total);
+  const Int earlier_tokens = written.tokens;
+  while (done < total) {
+    std::vector<Completion> lines;
+    std::vector<std::vector<Int>> prompts, answers;
+    for (Int i = done; i < std::min(total, done + batch); ++i)
+      prompts.push_back(lines.emplace_back(asked(i)).prompt);
+    options.first_prompt = done;
+    with_memory_advice([&] { answers = model->generate(prompts, options); },
+                       "a smaller --batch or --max-new-tokens takes less");
+    for (std::size_t i = 0; i < lines.size(); ++i) out.add({lines[i].id, prompts[i], answers[i]});
+    const double rate = static_cast<double>(written.tokens - earlier_tokens) / progress.seconds();
+    progress.show(done, fmt::format("{}/{} documents, {:.0f} tokens a second", done, total, rate));
   }
-  return {total, out.tokens(), out.stopped()};
+  out.finish();
+  return written;
 }
 
 }  // namespace fusel::training

@@ -55,7 +55,7 @@ struct CompletionOptions {
 };
 /// `generate`
 Written write_completions(const InferenceOptions& model, const CompletionOptions& options);
-/// The flags with which unfinished completions were begun, as a JSON object.
+/// The flags with which unfinished completions were begun, as JSON. It is null if there are none.
 std::string recipe_of_completions(const std::string& out);
 
 /// `eval`. The terms are `nll` and `perplexity`, and with a teacher `kl` and `top1_agreement`.

@@ -39,8 +39,9 @@ std::string cudnn() {
 std::string nccl() {
   if (dlopen(dist::nccl_file, RTLD_NOW | RTLD_GLOBAL) == nullptr) return "is not found";
   int version = 0;
-  dist::call("ncclGetVersion", &version);
-  return fmt::format("{} from {}", dotted(version), file_of(dist::symbol("ncclGetVersion")));
+  void* get_version = dist::symbol("ncclGetVersion");
+  reinterpret_cast<int (*)(int*)>(get_version)(&version);
+  return fmt::format("{} from {}", dotted(version), file_of(get_version));
 }
 
 }  // namespace

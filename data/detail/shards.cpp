@@ -1,5 +1,4 @@
 #include <fusel/data/detail/shards.h>
-#include <fusel/io/detail/hash.h>
 #include <fusel/tensor/detail/check.h>
 #include <fusel/tensor/detail/impl.h>
 #include <fusel/tensor/factories.h>

@@ -23,11 +23,4 @@ inline void* symbol(const char* name) {
 /// A function of a loaded library, with the type that its header gives it.
 #define FUSEL_LOADED(function) reinterpret_cast<decltype(&(function))>(symbol(#function))
 
-/// Calls a C function that has no header here. The arguments must have the very types of its
-/// parameters.
-template <class Result = int, class... Args>
-Result call(const char* name, Args... args) {
-  return reinterpret_cast<Result (*)(Args...)>(symbol(name))(args...);
-}
-
 }  // namespace fusel::dist

@@ -30,6 +30,8 @@ Archive load_archive(const std::filesystem::path& path, Verify verify = Verify::
 /// The caller commits the file.
 void write_archive(OutputFile& file, const Archive& content);
 
+/// XXH3 with 64 bits, as 16 hexadecimal digits.
+std::string hash_of(std::string_view bytes);
 /// A hash of the tensors' names, types, shapes and elements.
 std::string hash_of(const StateDict& tensors);
 

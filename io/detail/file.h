@@ -118,6 +118,8 @@ auto at_place(const std::string& place, F work) {
     return work();
   } catch (const OutOfMemory&) {
     throw;
+  } catch (const FileChanged&) {
+    throw;
   } catch (const Error& error) {
     fail("{}: {}", place, error.what());
   }

@@ -1,6 +1,4 @@
-#include <fusel/io/detail/hash.h>
-
-#include <fmt/core.h>
+#include <fusel/io/detail/archive.h>
 
 #define XXH_INLINE_ALL  // Users of the static library then have one library less to link.
 #include <xxhash.h>

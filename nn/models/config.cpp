@@ -15,8 +15,8 @@ void Config::fill_if_missing(const char* key, Json usual) {
   if (!contains(key)) set(key, std::move(usual));
 }
 
-std::int64_t Config::size(const char* key, std::int64_t usual, std::int64_t most) {
-  const std::int64_t value = integer_in(or_default(key, usual), key, 1, most);
+Int Config::size(const char* key, Int usual, Int most) {
+  const Int value = integer_in(or_default(key, usual), key, 1, most);
   set(key, value);  // `transformers` would refuse 64.0.
   return value;
 }
@@ -43,7 +43,7 @@ Activation Config::activation(const char* key, const char* usual) {
   refuse(key, "only gelu, gelu_new, relu and silu are supported");
 }
 
-void Config::default_token(const char* key, std::int64_t usual, std::int64_t vocab_size) {
+void Config::default_token(const char* key, Int usual, Int vocab_size) {
   fill_if_missing(key, usual < vocab_size ? Json(usual) : Json());
 }
 

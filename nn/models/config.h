@@ -25,12 +25,12 @@ class Config {
   /// The same for a field in which null has a meaning of its own.
   void fill_if_missing(const char* key, Json usual);
 
-  std::int64_t size(const char* key, std::int64_t usual, std::int64_t most = 1 << 24);
+  Int size(const char* key, Int usual, Int most = 1 << 24);
   double positive(const char* key, std::optional<double> usual = {});
   bool flag(const char* key, bool usual);
   Activation activation(const char* key, const char* usual);
   /// For a special token that is missing altogether: its default, or null if that is no id here.
-  void default_token(const char* key, std::int64_t usual, std::int64_t vocab_size);
+  void default_token(const char* key, Int usual, Int vocab_size);
 
   /// For a feature that is not implemented: the field must be missing or have this value.
   void require(const char* key, const Json& allowed) const;
@@ -42,6 +42,6 @@ class Config {
   Json object_;
 };
 
-inline constexpr std::int64_t most_layers = 1024;
+inline constexpr Int most_layers = 1024;
 
 }  // namespace fusel::nn

@@ -25,7 +25,7 @@ inline const std::map<std::string, Family*> families{
 ModelSpec llama_like_spec(Config& config, const char* activation_key = "hidden_act");
 
 /// Gives every layer the config's RoPE, on the whole of each head or on `dims` of it.
-void add_rope(ModelSpec& spec, Config& config, std::optional<std::int64_t> dims = {});
+void add_rope(ModelSpec& spec, Config& config, std::optional<Int> dims = {});
 
 /// Reads `attention_bias`, and `mlp_bias` if the family has it.
 void add_biases(ModelSpec& spec, Config& config, bool reads_mlp_bias);
@@ -35,7 +35,7 @@ void add_uniform_window(ModelSpec& spec, Config& config, bool slides);
 
 /// Gives `sliding_window` to the layers that `layer_types` names, or without that field to those
 /// for which `slides` holds.
-void add_windows(ModelSpec& spec, Config& config, const std::function<bool(std::int64_t)>& slides);
+void add_windows(ModelSpec& spec, Config& config, const std::function<bool(Int)>& slides);
 
 /// Some readers of a config go by a rule, such as an interval, and not by its lists of layers. This
 /// makes each such field true of the layers, or takes it away if no value is.

@@ -1,7 +1,6 @@
 // Keeping some of a model's layers, and the fields of its config that describe them.
 
 #include <fusel/nn/models/families.h>
-#include <fusel/tensor/detail/fail.h>
 
 #include <algorithm>
 

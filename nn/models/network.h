@@ -15,7 +15,7 @@ struct Decoder::Network {
 
   /// There is a state for each layer, or none at all. `wanted` are the layers whose outputs are.
   DecoderOutput operator()(TokenBatch batch, std::span<const LayerState> states = {},
-                           const std::vector<std::int64_t>& wanted = {}) const;
+                           const std::vector<Int>& wanted = {}) const;
 
   ModelSpec spec;
   DecoderOptions options;

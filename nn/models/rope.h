@@ -13,19 +13,19 @@ struct RopeFrequencies {
   std::vector<float> inv_freq{};
   double magnitude = 1;
   /// LongRoPE has other frequencies for every token of a sequence that is longer than this.
-  std::int64_t longest_short = INT64_MAX;
+  Int longest_short = INT64_MAX;
   std::vector<float> long_inv_freq{};
   /// Dynamic scaling has others for each length past that, which this gives as [..., pairs].
   std::function<Tensor(const Tensor& seq_lens)> inv_freq_at{};
   /// The longest sequence that the scaling is meant for, or 0 if it does not say.
-  std::int64_t max_positions = 0;
+  Int max_positions = 0;
 };
 
 /// Reads one object of `rope_parameters`, for `dims` of each head.
-RopeFrequencies read_frequencies(Config& rope, std::int64_t dims, std::int64_t max_positions);
+RopeFrequencies read_frequencies(Config& rope, Int dims, Int max_positions);
 
 /// Reads the fields of `transformers` 4 or 5 that give all layers one RoPE, and writes back both.
-RopeFrequencies read_rope(Config& config, std::int64_t dims, std::int64_t max_positions);
+RopeFrequencies read_rope(Config& config, Int dims, Int max_positions);
 
 /// The field in which `transformers` looks for those parameters.
 const char* rope_key(const Config& config);
@@ -43,18 +43,18 @@ class Rope {
   explicit Rope(RopeFrequencies frequencies) : frequencies_(std::move(frequencies)) {}
 
   /// The arguments are a TokenBatch's.
-  Tables tables(const Tensor& positions, const Tensor& seq_lens, std::int64_t max_len) const;
+  Tables tables(const Tensor& positions, const Tensor& seq_lens, Int max_len) const;
 
   /// Whether a sequence that has just grown to this length turns its earlier tokens otherwise.
   /// Under dynamic scaling, cached keys stay as they are, as in `transformers`.
-  bool changes_at(std::int64_t length) const {
+  bool changes_at(Int length) const {
     return !frequencies_.inv_freq_at && length - 1 == frequencies_.longest_short;
   }
 
-  std::int64_t max_positions() const { return frequencies_.max_positions; }
+  Int max_positions() const { return frequencies_.max_positions; }
 
  private:
-  Tensor table_for(std::int64_t length, Device device) const;
+  Tensor table_for(Int length, Device device) const;
 
   RopeFrequencies frequencies_;
   mutable std::mutex mutex_;

@@ -20,16 +20,16 @@ struct NormSpec {
 enum class QkNorm : std::uint8_t { none, each_head, all_heads };
 
 struct AttentionSpec {
-  std::int64_t num_heads = 0, num_kv_heads = 0, head_dim = 0;
+  Int num_heads = 0, num_kv_heads = 0, head_dim = 0;
   std::optional<double> scale{};       // Unset, it is 1 / √head_dim.
   std::shared_ptr<const Rope> rope{};  // Layers share its tables. It is null without RoPE.
   bool qkv_bias = false, output_bias = false;
   QkNorm qk_norm = QkNorm::none;
-  std::optional<std::int64_t> window{};
+  std::optional<Int> window{};
 };
 
 struct MlpSpec {
-  std::int64_t intermediate_size = 0;
+  Int intermediate_size = 0;
   Activation activation = Activation::silu;
   bool gated = true;  // Whether it is down(act(gate(x)) · up(x)), and not down(act(up(x))).
   bool bias = false;
@@ -61,11 +61,11 @@ struct ModelSpec {
   const char* architecture = nullptr;  // These are the classes in `transformers`.
   const char* tokenizer_class = nullptr;
   bool forces_tokenizer_class = false;  // Whether AutoTokenizer ignores the class that is saved.
-  std::int64_t vocab_size = 0, hidden_size = 0;
-  std::int64_t max_positions = 0;  // A scaled RoPE may reach past max_position_embeddings.
-  std::optional<std::int64_t> padding_idx{};
+  Int vocab_size = 0, hidden_size = 0;
+  Int max_positions = 0;  // A scaled RoPE may reach past max_position_embeddings.
+  std::optional<Int> padding_idx{};
   std::vector<LayerSpec> layers{};
-  std::int64_t layer_period = 1;  // Every so many layers, one is of another kind than the rest.
+  Int layer_period = 1;  // Every so many layers, one is of another kind than the rest.
   NormSpec final_norm{};
   bool tied = false;
   double embedding_scale = 1, residual_scale = 1, logit_scale = 1, softcap = 0;
@@ -90,9 +90,9 @@ StateDict load_weights(const std::filesystem::path& folder);
 
 /// `count` layers in rising order, as evenly spread from the first to the last as they can be while
 /// they keep the model's period. llama.cpp reads no period, but assumes the published one.
-std::vector<std::int64_t> spread_layers(const ModelSpec& spec, std::int64_t count);
+std::vector<Int> spread_layers(const ModelSpec& spec, Int count);
 
 /// The config of a model that has only these layers of `spec`, in this order.
-Json config_with_layers(const ModelSpec& spec, const std::vector<std::int64_t>& layers);
+Json config_with_layers(const ModelSpec& spec, const std::vector<Int>& layers);
 
 }  // namespace fusel::nn

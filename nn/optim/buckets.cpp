@@ -12,10 +12,10 @@ namespace fusel::nn {
 namespace {
 
 /// Pieces and shares start at multiples of this, so that kernels can load them in vectors.
-constexpr std::int64_t piece_alignment = 64;
+constexpr Int piece_alignment = 64;
 
 /// A piece's place in a buffer that holds its bucket from `origin` on.
-Tensor placed(const Tensor& buffer, const Buckets::Piece& piece, std::int64_t origin = 0) {
+Tensor placed(const Tensor& buffer, const Buckets::Piece& piece, Int origin = 0) {
   return alias(buffer, {piece.count}, {1}, piece.offset - origin);
 }
 
@@ -28,7 +28,7 @@ std::pair<const void*, std::uint64_t> stamp_of(const Tensor& grad) {
 
 Tensor Buckets::Piece::of(const Tensor& whole) const { return alias(whole, {count}, {1}, first); }
 
-Buckets::Buckets(dist::Communicator world, std::vector<Tensor> parameters, std::int64_t bucket_size)
+Buckets::Buckets(dist::Communicator world, std::vector<Tensor> parameters, Int bucket_size)
     : world_(std::move(world)),
       parameters_(std::move(parameters)),
       stream_(world_.device()),
@@ -57,17 +57,17 @@ Buckets::~Buckets() {
   for (const auto& remove : remove_hooks_) remove();
 }
 
-void Buckets::lay_out(std::int64_t bucket_size) {
+void Buckets::lay_out(Int bucket_size) {
   // Backward meets the parameters in reverse. Norms and biases are often listed in a group of their
   // own, and a bucket that had those of the first layer would hold up all that follow it.
   std::vector<std::size_t> order(parameters_.size());
   std::iota(order.rbegin(), order.rend(), 0);
   std::ranges::stable_partition(order, [&](std::size_t i) { return parameters_[i].dim() > 1; });
 
-  std::int64_t filled = bucket_size;
+  Int filled = bucket_size;
   for (const std::size_t i : order) {
     const Tensor& p = parameters_[i];
-    for (std::int64_t first = 0, count = 0; first < p.numel(); first += count) {
+    for (Int first = 0, count = 0; first < p.numel(); first += count) {
       if (filled == bucket_size || buckets_.back().dtype != p.dtype()) {
         buckets_.push_back({p.dtype()});
         filled = 0;
@@ -81,11 +81,11 @@ void Buckets::lay_out(std::int64_t bucket_size) {
   }
 
   for (Bucket& bucket : buckets_) {
-    const std::int64_t origin = world_.rank() * bucket.share;
+    const Int origin = world_.rank() * bucket.share;
     bucket.first_shard = shards_.size();
     for (const Piece& piece : bucket.pieces) {
-      const std::int64_t begin = std::max(piece.offset, origin),
-                         end = std::min(piece.offset + piece.count, origin + bucket.share);
+      const Int begin = std::max(piece.offset, origin),
+                end = std::min(piece.offset + piece.count, origin + bucket.share);
       if (begin < end)
         shards_.push_back(
             {piece.parameter, piece.first + begin - piece.offset, end - begin, begin});
@@ -98,10 +98,10 @@ void Buckets::lay_out(std::int64_t bucket_size) {
 void Buckets::require_same_layout() const {
   std::string layout = std::to_string(buckets_.empty() ? 0 : buckets_[0].share);
   for (const Tensor& p : parameters_) layout += to_string(p.shape()) + to_string(p.dtype());
-  const auto own = static_cast<std::int64_t>(std::hash<std::string>{}(layout));
+  const auto own = static_cast<Int>(std::hash<std::string>{}(layout));
   const Tensor all = empty({world_.size()}, DType::i64, world_.device());
   world_.all_gather(all, from_vector(std::vector{own}).to(world_.device()));
-  if (std::ranges::count(all.to_vector<std::int64_t>(), own) != world_.size())
+  if (std::ranges::count(all.to_vector<Int>(), own) != world_.size())
     fail("distribute: the ranks' parameters differ in number, shape or dtype");
 }
 

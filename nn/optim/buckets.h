@@ -20,14 +20,14 @@ class Buckets {
   /// Elements [first, first + count) of a parameter, which are at `offset` in their bucket.
   struct Piece {
     std::size_t parameter;
-    std::int64_t first, count, offset;
+    Int first, count, offset;
 
     /// The same elements of any contiguous tensor that has the parameter's shape.
     Tensor of(const Tensor& whole) const;
   };
 
   /// Gives all ranks the parameters of rank 0, and reduces their gradients from then on.
-  Buckets(dist::Communicator world, std::vector<Tensor> parameters, std::int64_t bucket_size);
+  Buckets(dist::Communicator world, std::vector<Tensor> parameters, Int bucket_size);
   ~Buckets();
   Buckets(const Buckets&) = delete;
   Buckets& operator=(const Buckets&) = delete;
@@ -61,14 +61,14 @@ class Buckets {
   struct Bucket {
     DType dtype;
     std::vector<Piece> pieces{};
-    std::int64_t share = 0;  // Each rank owns this many elements, padding included.
+    Int share = 0;  // Each rank owns this many elements, padding included.
     std::size_t first_shard = 0, end_shard = 0;
     Tensor grad{};  // This rank's share of the mean.
   };
   /// A gradient's storage and its count of writes.
   using Stamp = std::pair<const void*, std::uint64_t>;
 
-  void lay_out(std::int64_t bucket_size);
+  void lay_out(Int bucket_size);
   void require_same_layout() const;
   void completed(std::size_t parameter);
   /// Takes a gradient as it is now, and starts the buckets that this completes.

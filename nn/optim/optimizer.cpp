@@ -146,7 +146,7 @@ void Optimizer::load_state_dict(const StateDict& state) {
   }
   for (Slot& slot : buckets_ ? shards_ : slots_) make_state(slot);
   buckets_ ? load_shards(state) : copy_state(state_dict(), state);
-  for (Slot& slot : slots_) slot.steps = state.at(slot.name + ".steps").item<std::int64_t>();
+  for (Slot& slot : slots_) slot.steps = state.at(slot.name + ".steps").item<Int>();
 }
 
 void Optimizer::zero_grad() {

@@ -20,7 +20,7 @@ bool has_master(const Tensor& parameter) { return size_of(parameter.dtype()) == 
 
 }  // namespace
 
-void Optimizer::distribute(const dist::Communicator& world, std::int64_t bucket_size) {
+void Optimizer::distribute(const dist::Communicator& world, Int bucket_size) {
   if (world.size() == 1) return;
   if (!is_elementwise())
     fail("{}: distribute() would cut the parameters, but this rule is not elementwise", name_);

@@ -5,8 +5,6 @@
 #include <fusel/nn/kernels/update.h>
 #include <fusel/nn/optimizers.h>
 #include <fusel/ops/detail/raw.h>
-#include <fusel/tensor/backend/launch.h>
-#include <fusel/tensor/factories.h>
 
 namespace fusel::nn {
 

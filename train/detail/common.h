@@ -3,7 +3,6 @@
 
 #include <fusel/fusel.h>
 #include <fusel/io/detail/archive.h>
-#include <fusel/io/detail/hash.h>
 #include <fusel/io/detail/json.h>
 
 namespace fusel::training {

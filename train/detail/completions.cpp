@@ -10,12 +10,12 @@ namespace {
 constexpr std::string_view header_start = R"({"format":"fusel-completions","version":)";
 constexpr int completions_version = 2;
 
-std::string text_of(const Completion& line, const std::string& recipe_hash) {
+std::string text_of(const Completion& line, bool finished, const std::string& recipe_hash) {
   nlohmann::ordered_json record;
   if (!line.id.is_null()) record["id"] = line.id;
   record.update({{"prompt", line.prompt},
                  {"completion", line.completion},
-                 {"finished", line.finished},
+                 {"finished", finished},
                  {"recipe", recipe_hash}});
   return record.dump() + '\n';
 }
@@ -33,15 +33,12 @@ std::optional<StoredLine> take_line(std::string_view& rest) {
     if (!ids.is_array() || ids.empty() || !std::ranges::all_of(ids, &Json::is_number_integer))
       return {};
   }
-  StoredLine line{{member(record, "id"), record["prompt"], record["completion"],
-                   member(record, "finished") == true},
+  StoredLine line{{member(record, "id"), record["prompt"], record["completion"]},
                   member(record, "recipe")};
-  const std::string ours =
-      line.recipe_hash.is_string()
-          ? text_of(line, line.recipe_hash)
-          : nlohmann::ordered_json{{"prompt", line.prompt}, {"completion", line.completion}}
-                    .dump() +
-                '\n';
+  const nlohmann::ordered_json version_1{{"prompt", line.prompt}, {"completion", line.completion}};
+  const std::string ours = line.recipe_hash.is_string()
+                               ? text_of(line, member(record, "finished") == true, line.recipe_hash)
+                               : version_1.dump() + '\n';
   if (ours != text) return {};
   rest.remove_prefix(text.size());
   return line;
@@ -110,21 +107,22 @@ Completions::Completions(const fs::path& path, const Json& recipe, std::vector<I
                                             : "";
   // A crash may have left half a line, or a hole.
   std::size_t whole = 0;
-  while (size_ < total) {
+  while (written_.sequences < total) {
     const std::optional<StoredLine> line = take_line(rest);
-    if (!line || line->prompt != asked(size_).prompt) break;
+    if (!line || line->prompt != asked(written_.sequences).prompt) break;
     count(*line);
     whole = earlier.size - rest.size();
   }
   if (is_done_) return;
   fs::resize_file(unfinished_, whole);
   file_.open(unfinished_, std::ios::app);
-  if (size_ == 0)
+  if (written_.sequences == 0)
     file_ << header_start << completions_version << R"(,"recipe":)" << recipe << "}\n";
 }
 
 Completions::~Completions() {
-  if (std::error_code ignored; size_ == 0 || is_done_) fs::remove(unfinished_, ignored);
+  if (std::error_code ignored; written_.sequences == 0 || is_done_)
+    fs::remove(unfinished_, ignored);
 }
 
 bool Completions::check_output() const {
@@ -143,19 +141,18 @@ bool Completions::check_output() const {
   return false;
 }
 
-Completion Completions::marked(Completion line) const {
-  line.finished = std::ranges::count(stop_ids_, line.completion.back()) > 0;
-  return line;
+bool Completions::stops(const Completion& line) const {
+  return std::ranges::count(stop_ids_, line.completion.back()) > 0;
 }
 
 void Completions::count(const Completion& line) {
-  ++size_;
-  tokens_ += std::ssize(line.completion);
-  stopped_ += marked(line).finished ? 1 : 0;
+  ++written_.sequences;
+  written_.tokens += std::ssize(line.completion);
+  written_.stopped += stops(line) ? 1 : 0;
 }
 
 void Completions::add(const Completion& line) {
-  if (!(file_ << text_of(marked(line), recipe_hash_) << std::flush))
+  if (!(file_ << text_of(line, stops(line), recipe_hash_) << std::flush))
     fail("{}: {}", unfinished_.native(), +std::strerror(errno));
   count(line);
 }
@@ -168,7 +165,7 @@ void Completions::finish() {
   for (Int i = 0; i < total_; ++i) {
     const std::optional<StoredLine> line = take_line(rest);
     if (!line) fail("{}: this file has changed since it was opened", unfinished_.native());
-    out.append(text_of(marked(*line), recipe_hash_));
+    out.append(text_of(*line, stops(*line), recipe_hash_));
   }
   out.commit();
   is_done_ = true;

@@ -10,7 +10,6 @@ namespace fusel::training {
 struct Completion {
   Json id;  // the record's, or null
   std::vector<Int> prompt, completion{};
-  bool finished = false;  // whether it ends with a stop token
 };
 
 /// The owner of the file that `generate` writes. Until all are there, the lines gather in
@@ -31,10 +30,7 @@ class Completions {
   const fs::path& unfinished() const { return unfinished_; }
   /// Whether this very command has finished before.
   bool is_done() const { return is_done_; }
-  Int size() const { return size_; }
-  Int tokens() const { return tokens_; }
-  /// How many completions end with a stop token.
-  Int stopped() const { return stopped_; }
+  const Written& written() const { return written_; }
 
   void add(const Completion& line);
   void finish();
@@ -42,8 +38,7 @@ class Completions {
  private:
   /// Refuses what it may not replace, and says whether the file is this command's result.
   bool check_output() const;
-  /// With `finished` set.
-  Completion marked(Completion line) const;
+  bool stops(const Completion& line) const;
   void count(const Completion& line);
 
   fs::path path_, unfinished_;
@@ -53,7 +48,7 @@ class Completions {
   std::vector<Int> stop_ids_;
   Int total_;
   bool overwrite_, is_done_ = false;
-  Int size_ = 0, tokens_ = 0, stopped_ = 0;
+  Written written_;
 };
 
 }  // namespace fusel::training

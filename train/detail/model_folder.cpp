@@ -96,20 +96,20 @@ void ModelFolder::remove_model() {
 
 StagedModel::StagedModel(const nn::Module& model, const fs::path& parent)
     : files(tokenizer_of(model).files),
-      path_(new fs::path(parent / fmt::format(".model{}", partial_suffix)), [](fs::path* path) {
+      path(parent / fmt::format(".model{}", partial_suffix)),
+      remover(nullptr, [folder = path](void*) {
         std::error_code ignored;
-        fs::remove_all(*path, ignored);
-        delete path;
+        fs::remove_all(folder, ignored);
       }) {
-  make_folder(path());
+  make_folder(path);
   const auto* decoder = dynamic_cast<const nn::Decoder*>(&model);
-  decoder != nullptr ? decoder->save(path())
-                     : save_safetensors(path() / "model.safetensors", {model.state_dict()});
+  decoder != nullptr ? decoder->save(path)
+                     : save_safetensors(path / "model.safetensors", {model.state_dict()});
 }
 
 void ModelFolder::save_model(const StagedModel& model, bool may_replace) {
   const Files& files = model.files;
-  const fs::path& staging = model.path();
+  const fs::path& staging = model.path;
   require_room_for(files, true);  // The user may have added a file during the run.
   for (const auto& [name, bytes] : files) {
     if (is_tokenizer_file(name) && has(name) && !is_ours(name)) fs::remove(staging / name);

@@ -7,15 +7,12 @@
 namespace fusel::training {
 
 /// A model that is written aside, so that a full disk leaves an earlier one as it was.
-class StagedModel {
- public:
+struct StagedModel {
   StagedModel(const nn::Module& model, const fs::path& parent);
 
-  const fs::path& path() const { return *path_; }
   Files files;  // of its tokenizer
-
- private:
-  std::shared_ptr<const fs::path> path_;  // The last owner deletes the folder.
+  fs::path path;
+  std::shared_ptr<void> remover;
 };
 
 /// The owner of a folder that a model is saved to. It replaces or deletes a file only if it can

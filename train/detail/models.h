@@ -1,5 +1,5 @@
 #pragma once
-// What is learnt of the inputs before a model is loaded.
+// What is done with a model's config before its weights are loaded.
 
 #include <fusel/nn/models/spec.h>
 #include <fusel/train/detail/common.h>
@@ -15,8 +15,6 @@ std::string checksum_of(const data::Source& source);
 
 /// Refuses rows of `time` tokens if the model has fewer positions. `whose` names it.
 void require_positions(const nn::ModelSpec& model, const char* whose, Int time, Int seq_len);
-
-// These are in student.cpp.
 
 /// A model of the Llama family, with more ids than whatever teaches it. The rest are cut later.
 nn::ModelSpec new_llama(const StudentOptions& options, Int positions);

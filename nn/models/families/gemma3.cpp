@@ -71,8 +71,8 @@ ModelSpec gemma3_spec(Config& config) {
     attention.qk_norm = QkNorm::each_head;
     attention.scale = 1 / std::sqrt(config.size("query_pre_attn_scalar", 256));
   }
-  const std::int64_t pattern = config.size("sliding_window_pattern", 6);
-  add_windows(spec, config, [=](std::int64_t layer) { return (layer + 1) % pattern != 0; });
+  const Int pattern = config.size("sliding_window_pattern", 6);
+  add_windows(spec, config, [=](Int layer) { return (layer + 1) % pattern != 0; });
   add_both_ropes(spec, config);
   add_biases(spec, config, false);
   if (spec.hidden_size % spec.layers[0].attention.num_heads != 0)

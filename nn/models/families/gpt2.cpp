@@ -12,7 +12,7 @@ ModelSpec gpt2_spec(Config& config) {
                                    {"n_head", "num_attention_heads"}}) {
     if (!config[other].is_null()) config.set(own, config.size(other, 1));
   }
-  const std::int64_t hidden_size = config.size("n_embd", 768), heads = config.size("n_head", 12);
+  const Int hidden_size = config.size("n_embd", 768), heads = config.size("n_head", 12);
   if (hidden_size % heads != 0) config.refuse("n_head", "must divide n_embd");
   const LayerSpec layer{
       .norm{NormSpec::Kind::layer, config.positive("layer_norm_epsilon", 1e-5)},

@@ -24,7 +24,7 @@ ModelSpec llama_like_spec(Config& config, const char* activation_key) {
     spec.unportable = "layer_types must have an entry for each of num_hidden_layers";
   if (const Json& pad = config["pad_token_id"]; !pad.is_null()) {
     if (pad.is_number_integer() && pad >= -spec.vocab_size && pad < spec.vocab_size) {
-      spec.padding_idx = pad.get<std::int64_t>();
+      spec.padding_idx = pad.get<Int>();
     } else {
       spec.unportable = fmt::format("pad_token_id is {}, but must be below vocab_size", brief(pad));
     }
@@ -32,7 +32,7 @@ ModelSpec llama_like_spec(Config& config, const char* activation_key) {
   return spec;
 }
 
-void add_rope(ModelSpec& spec, Config& config, std::optional<std::int64_t> dims) {
+void add_rope(ModelSpec& spec, Config& config, std::optional<Int> dims) {
   if (!dims) {
     config.require("partial_rotary_factor", 1);
     Config(config[rope_key(config)]).require("partial_rotary_factor", 1);
@@ -60,9 +60,9 @@ void add_uniform_window(ModelSpec& spec, Config& config, bool slides) {
   }
 }
 
-void add_windows(ModelSpec& spec, Config& config, const std::function<bool(std::int64_t)>& slides) {
+void add_windows(ModelSpec& spec, Config& config, const std::function<bool(Int)>& slides) {
   Json usual;
-  for (std::int64_t i = 0; i < std::ssize(spec.layers); ++i)
+  for (Int i = 0; i < std::ssize(spec.layers); ++i)
     usual.push_back(slides(i) ? "sliding_attention" : "full_attention");
   config.fill({{"layer_types", usual}});
   for (std::size_t i = 0; const Json& type : Json(config["layer_types"])) {

@@ -12,7 +12,7 @@ ModelSpec ministral_spec(Config& config) {
     fail("layer_types must have an entry for each of num_hidden_layers");
   config.set("layer_types", layer_types);
   for (LayerSpec& layer : spec.layers) layer.attention.window.reset();
-  add_windows(spec, config, [&](std::int64_t) { return !config["sliding_window"].is_null(); });
+  add_windows(spec, config, [&](Int) { return !config["sliding_window"].is_null(); });
   return spec;
 }
 

@@ -25,8 +25,8 @@ ModelSpec phi3_spec(Config& config) {
   const Json type = rope[rope["rope_type"].is_null() ? "type" : "rope_type"];
   if (type == "su" || type == "yarn") rope.set("rope_type", "longrope");
   const double share = rope.positive(share_key, config.positive(share_key, 1));
-  const auto dims = static_cast<std::int64_t>(
-      std::min(share, 1.0) * static_cast<double>(spec.layers[0].attention.head_dim));
+  const auto dims = static_cast<Int>(std::min(share, 1.0) *
+                                     static_cast<double>(spec.layers[0].attention.head_dim));
   if (share > 1 || dims == 0 || dims % 2 != 0)
     rope.refuse(share_key, "must leave an even part of each head");
   config.set(key, rope.completed());

@@ -9,14 +9,14 @@ ModelSpec qwen_like_spec(Config& config) {
   ModelSpec spec = llama_like_spec(config);
   spec.tokenizer_class = "Qwen2Tokenizer";
   add_rope(spec, config);
-  std::int64_t first_sliding = most_layers;
+  Int first_sliding = most_layers;
   if (config.flag("use_sliding_window", false)) {
     config.fill_if_missing("sliding_window", 4096);
     config.fill({{"max_window_layers", 28}});
     if (!config["sliding_window"].is_null())
       first_sliding = integer_in(config["max_window_layers"], "max_window_layers", 0, INT32_MAX);
   }
-  add_windows(spec, config, [=](std::int64_t layer) { return layer >= first_sliding; });
+  add_windows(spec, config, [=](Int layer) { return layer >= first_sliding; });
   return spec;
 }
 

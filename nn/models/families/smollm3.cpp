@@ -22,10 +22,9 @@ ModelSpec smollm3_spec(Config& config) {
 
   // Despite its name, this field has a 1 for each layer that does have RoPE.
   const char* key = "no_rope_layers";
-  const std::int64_t interval = config.size("no_rope_layer_interval", 4);
+  const Int interval = config.size("no_rope_layer_interval", 4);
   Json usual;
-  for (std::int64_t i = 1; i <= std::ssize(spec.layers); ++i)
-    usual.push_back(i % interval != 0 ? 1 : 0);
+  for (Int i = 1; i <= std::ssize(spec.layers); ++i) usual.push_back(i % interval != 0 ? 1 : 0);
   config.fill({{key, usual}});
   for (std::size_t i = 0; i < spec.layers.size(); ++i) {
     const Json entry = config[key].is_array() && i < config[key].size() ? config[key][i] : Json();
@@ -34,8 +33,7 @@ ModelSpec smollm3_spec(Config& config) {
   }
   const bool slides =
       config.flag("use_sliding_window", false) && !config["sliding_window"].is_null();
-  add_windows(spec, config,
-              [&](std::int64_t i) { return slides && !spec.layers[i].attention.rope; });
+  add_windows(spec, config, [&](Int i) { return slides && !spec.layers[i].attention.rope; });
   return spec;
 }
 

@@ -2,8 +2,6 @@
 #include <fusel/ops/attention.h>
 #include <fusel/ops/detail/attention.h>
 #include <fusel/ops/detail/raw.h>
-#include <fusel/ops/views.h>
-#include <fusel/tensor/factories.h>
 
 namespace fusel::nn {
 namespace {
@@ -24,7 +22,7 @@ class Attention : public Mixer {
         k_norm_(l, a.qk_norm != QkNorm::none ? l.model.names.k_norm : "", norm,
                 norm_width(a.num_kv_heads)) {}
 
-  LayerState make_state(std::int64_t sequences, std::int64_t capacity) const override {
+  LayerState make_state(Int sequences, Int capacity) const override {
     const Tensor like = output_.weights()[0];
     const Shape shape{sequences, spec_.num_kv_heads, capacity, spec_.head_dim};
     return {zeros(shape, like.dtype(), like.device()), zeros(shape, like.dtype(), like.device())};
@@ -36,18 +34,16 @@ class Attention : public Mixer {
   }
 
  private:
-  std::int64_t width(std::int64_t heads) const { return heads * spec_.head_dim; }
-  std::int64_t norm_width(std::int64_t heads) const {
-    return width(spec_.qk_norm == QkNorm::all_heads ? heads : 1);
-  }
+  Int width(Int heads) const { return heads * spec_.head_dim; }
+  Int norm_width(Int heads) const { return width(spec_.qk_norm == QkNorm::all_heads ? heads : 1); }
 
   Tensor attend(const Tensor& x, const TokenBatch& batch, const LayerState* state) const {
     const AttentionSpec& a = spec_;
     const AttentionMask mask{a.window, batch.documents};
-    const auto split = [&](const Tensor& y, std::int64_t last) {
+    const auto split = [&](const Tensor& y, Int last) {
       return view(y, {x.size(0), x.size(1), extent(y, 2, y.dim()) / last, last});
     };
-    const auto rotated = [&](const Tensor& y, std::int64_t heads) {
+    const auto rotated = [&](const Tensor& y, Int heads) {
       Tensor by_head = split(y, a.head_dim);
       if (!a.rope) return by_head;
       const auto& [cos, sin] = batch.rope.at(a.rope.get());

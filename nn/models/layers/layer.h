@@ -23,7 +23,7 @@ struct Residual {
 struct Mixer {
   virtual ~Mixer() = default;
   /// An empty state for this many sequences of up to `capacity` tokens.
-  virtual LayerState make_state(std::int64_t sequences, std::int64_t capacity) const = 0;
+  virtual LayerState make_state(Int sequences, Int capacity) const = 0;
   /// `state` is null unless the model is generating. Otherwise the batch's tokens are added to it.
   virtual Tensor forward(const Tensor& x, const Residual& residual, const TokenBatch& batch,
                          const LayerState* state) const = 0;

@@ -15,7 +15,7 @@ namespace {
 void pack(std::vector<Tensor>& parts) {
   if (parts.size() < 2 || !parts[0].defined()) return;
   const Tensor whole = cat(parts, 0);
-  for (std::int64_t first = 0; Tensor & part : parts) {
+  for (Int first = 0; Tensor & part : parts) {
     part = narrow(whole, 0, first, part.size(0));
     first += part.size(0);
   }
@@ -23,8 +23,7 @@ void pack(std::vector<Tensor>& parts) {
 
 }  // namespace
 
-Norm::Norm(const Loader& loader, const std::string& name, NormSpec spec, std::int64_t width)
-    : spec_(spec) {
+Norm::Norm(const Loader& loader, const std::string& name, NormSpec spec, Int width) : spec_(spec) {
   if (name.empty()) return;
   const double start = spec.kind == NormSpec::Kind::rms_plus_one ? 0 : 1;
   weight_ = loader.make(loader.prefix + name + ".weight", {width}, {.mean = start});
@@ -52,8 +51,7 @@ Projection::Projection(const Loader& loader, const std::vector<std::string>& nam
   std::vector<Tensor> weights, biases;
   for (std::size_t i = 0; i < names.size(); ++i) {
     const std::string name = loader.prefix + names[i];
-    const std::int64_t out =
-        names.size() > 1 ? o.outs[i] : std::reduce(o.outs.begin(), o.outs.end());
+    const Int out = names.size() > 1 ? o.outs[i] : std::reduce(o.outs.begin(), o.outs.end());
     weights.push_back(loader.make(name + ".weight",
                                   transposed ? Shape{o.in, out} : Shape{out, o.in},
                                   {.deviation = model.initializer_range / shrink}));

@@ -26,7 +26,7 @@ struct Loader {
 /// A norm without a name is one that the family lacks, and does nothing.
 class Norm : public Module {
  public:
-  Norm(const Loader& loader, const std::string& name, NormSpec spec, std::int64_t width);
+  Norm(const Loader& loader, const std::string& name, NormSpec spec, Int width);
 
   bool exists() const { return weight_.defined(); }
   Tensor operator()(const Tensor& x) const;
@@ -40,8 +40,8 @@ class Norm : public Module {
 class Projection {
  public:
   struct Options {
-    std::int64_t in;
-    std::vector<std::int64_t> outs;
+    Int in;
+    std::vector<Int> outs;
     bool bias;
     bool adds_to_residual = false;
   };
