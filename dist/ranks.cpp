@@ -81,8 +81,4 @@ void Ranks::require_same(const std::function<std::string()>& describe,
   });
 }
 
-void Ranks::require_same_files(const std::function<std::string()>& describe) const {
-  require_same(describe, "its models, tokens or checkpoint differ from those that rank 0 finds");
-}
-
 }  // namespace fusel::dist

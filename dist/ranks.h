@@ -36,10 +36,12 @@ class Ranks : public Communicator {
   /// What `work` gives on the first rank.
   std::int64_t from_first(const std::function<std::int64_t()>& work) const;
 
-  /// Fails with `complaint` on a rank whose description is not that of the first.
-  void require_same(const std::function<std::string()>& describe, const char* complaint) const;
-  /// Machines with disks of their own may have different files at one path.
-  void require_same_files(const std::function<std::string()>& describe) const;
+  /// Fails with `complaint` on a rank whose description is not that of the first. Machines with
+  /// disks of their own may have different files at one path.
+  void require_same(
+      const std::function<std::string()>& describe,
+      const char* complaint =
+          "its models, tokens or checkpoint differ from those that rank 0 finds") const;
 
  private:
   std::shared_ptr<std::exception_ptr> error_ = std::make_shared<std::exception_ptr>();

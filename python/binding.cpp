@@ -11,7 +11,6 @@
 #include <fusel/tensor/backend/fault.h>
 #include <fusel/tensor/detail/impl.h>
 
-#include "cache.h"
 #include "call.h"
 
 #include <nanobind/stl/string.h>

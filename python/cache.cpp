@@ -1,5 +1,3 @@
-#include "cache.h"
-
 #include <fusel/data/cache.h>
 
 #include "tensors.h"

@@ -29,4 +29,7 @@ Tensor exported(const Tensor& x);
 /// The torch.Tensor behind each result of exported(), or None.
 nb::list to_torch(const std::vector<Tensor>& tensors);
 
+/// Adds data::CacheWriter and data::TeacherCache, which fusel.hf wraps.
+void bind_cache(nb::module_& module);
+
 }  // namespace fusel::python

@@ -217,7 +217,7 @@ Written make_cache(const InferenceOptions& o, const CacheOptions& to) {
       writer = open_cache(o, to, *tokens, batching,
                           packed ? packed->packing().value() : data::Packing{});
   });
-  ranks.require_same_files([&] {
+  ranks.require_same([&] {
     return Json{model_hash(o.model), tokens->checksum(), o.dtype,
                 batching.seq_len,    to.top_k,           to.temperature}
         .dump();

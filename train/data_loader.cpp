@@ -118,10 +118,6 @@ Int DataLoader::rollouts_before(Int step) const {
   return static_cast<Int>(static_cast<double>(step) * options_.on_policy + 1e-6);
 }
 
-bool DataLoader::is_on_policy(Int step) const {
-  return rollouts_before(step + 1) > rollouts_before(step);
-}
-
 std::vector<data::Span> DataLoader::own_rows(Int first) const {
   const auto part = [](data::Span whole, Int number, Int parts) -> data::Span {
     const Int begin = whole.count * number / parts, end = whole.count * (number + 1) / parts;

@@ -73,7 +73,7 @@ class DataLoader : public BatchSource {
   void choose_steps();
   /// On-policy steps are spread evenly.
   std::int64_t rollouts_before(std::int64_t step) const;
-  bool is_on_policy(std::int64_t step) const;
+  bool is_on_policy(std::int64_t n) const { return rollouts_before(n + 1) > rollouts_before(n); }
   /// This rank's rows of the step that starts at row `first`, a batch at a time.
   std::vector<data::Span> own_rows(std::int64_t first) const;
   void prefetch(std::int64_t step);

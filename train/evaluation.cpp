@@ -55,11 +55,11 @@ Scores evaluate(const LossFn& loss, std::span<const data::Batch> batches,
 }
 
 Scores score_model(const InferenceOptions& o, const std::string& teacher_folder) {
-  std::optional<data::TokenFile> tokens;
+  std::unique_ptr<data::TokenFile> tokens;
   std::vector<nn::ModelSpec> specs;
   data::BatchOptions batching;
   o.ranks.on_all([&] {
-    tokens.emplace(o.tokens, o.token_bits);
+    tokens = std::make_unique<data::TokenFile>(o.tokens, o.token_bits);
     specs.push_back(read_config(o.model));
     if (!teacher_folder.empty()) specs.push_back(read_config(teacher_folder));
     batching = plan_inference(specs, *tokens, o);
@@ -78,14 +78,14 @@ Scores score_model(const InferenceOptions& o, const std::string& teacher_folder)
   std::unique_ptr<data::Batches> batches;
   std::unique_ptr<nn::Decoder> model, teacher;
   o.ranks.on_all([&] {
-    batches = std::make_unique<data::Batches>(tokens.value(), batching);
+    batches = std::make_unique<data::Batches>(*tokens, batching);
     require_positions(specs[0], "model", batches->max_time(), batching.seq_len);
     require_positions(specs.back(), "teacher", batches->max_time(), batching.seq_len);
     model = nn::Decoder::load(o.model, o.dtype, o.device);
     if (!teacher_folder.empty()) teacher = nn::Decoder::load(teacher_folder, o.dtype, o.device);
   });
-  o.ranks.require_same_files(
-      [&] { return model_hash(o.model) + model_hash(teacher_folder) + tokens.value().checksum(); });
+  o.ranks.require_same(
+      [&] { return model_hash(o.model) + model_hash(teacher_folder) + tokens->checksum(); });
   if (o.on_start && o.ranks.is_first()) o.on_start();
   say("{}", describe_packing(*batches));
 

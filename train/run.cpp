@@ -252,7 +252,7 @@ void Run::finish() const {
 
 Outcome Run::go() {
   ranks_.on_all([&] { check(); });
-  ranks_.require_same_files(
+  ranks_.require_same(
       [&] { return Json{notes_.hashes, notes_.scored_on, saved_step_, steps_}.dump(); });
   if (const std::optional<Checkpoint> resumed = std::exchange(open_.resumed, {})) {
     ranks_.on_all([&] {

@@ -43,8 +43,9 @@ Activation Config::activation(const char* key, const char* usual) {
   refuse(key, "only gelu, gelu_new, relu and silu are supported");
 }
 
-void Config::default_token(const char* key, Int usual, Int vocab_size) {
-  fill_if_missing(key, usual < vocab_size ? Json(usual) : Json());
+void Config::default_tokens(const Json& usual) {
+  for (const auto& [key, id] : usual.items())
+    fill_if_missing((key + "_token_id").c_str(), id < size("vocab_size", 1) ? id : Json());
 }
 
 void Config::require(const char* key, const Json& allowed) const {

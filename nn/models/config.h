@@ -29,8 +29,8 @@ class Config {
   double positive(const char* key, std::optional<double> usual = {});
   bool flag(const char* key, bool usual);
   Activation activation(const char* key, const char* usual);
-  /// For a special token that is missing altogether: its default, or null if that is no id here.
-  void default_token(const char* key, Int usual, Int vocab_size);
+  /// Each special token that is missing altogether gets its default, or null if that is no id here.
+  void default_tokens(const Json& usual);
 
   /// For a feature that is not implemented: the field must be missing or have this value.
   void require(const char* key, const Json& allowed) const;

@@ -64,9 +64,9 @@ struct Import : Writing {
 
 }  // namespace
 
-std::unique_ptr<Command> cache_command(CLI::App& parent) { return std::make_unique<Cache>(parent); }
-std::unique_ptr<Command> import_command(CLI::App& parent) {
-  return std::make_unique<Import>(parent);
+void add_cache_commands(CLI::App& app, Commands& all) {
+  all.push_back(std::make_unique<Cache>(app));
+  all.push_back(std::make_unique<Import>(app));
 }
 
 }  // namespace distill

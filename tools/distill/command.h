@@ -130,8 +130,9 @@ class Command {
   bool runs_model_ = false, has_ranks_ = false;
 };
 
-using MakeCommand = std::unique_ptr<Command>(CLI::App& parent);
-MakeCommand cache_command, import_command, train_command, export_command, eval_command,
-    generate_command;
+using Commands = std::vector<std::unique_ptr<Command>>;
+void add_cache_commands(CLI::App& app, Commands& all);
+void add_train_command(CLI::App& app, Commands& all);
+void add_model_commands(CLI::App& app, Commands& all);
 
 }  // namespace distill

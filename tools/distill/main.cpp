@@ -15,11 +15,11 @@ int main(int argc, char** argv) try {
   app.require_subcommand(1);
   app.set_version_flag(
       "--version", [] { return "fusel-distill " FUSEL_VERSION "\n" + training::describe_build(); });
-  std::vector<std::unique_ptr<Command>> commands;
+  Commands commands;
+  for (const auto add : {add_cache_commands, add_train_command, add_model_commands})
+    add(app, commands);
   std::vector<std::string> names;
-  for (MakeCommand* make : {cache_command, import_command, train_command, export_command,
-                            eval_command, generate_command})
-    names.push_back(commands.emplace_back(make(app))->app.get_name());
+  for (const auto& command : commands) names.push_back(command->app.get_name());
   flags::parse_strictly(app);
 
   // Ranks that have not agreed on an error often all have it. So all but the first pause, in which

@@ -294,6 +294,8 @@ struct Train : Command {
 
 }  // namespace
 
-std::unique_ptr<Command> train_command(CLI::App& parent) { return std::make_unique<Train>(parent); }
+void add_train_command(CLI::App& app, Commands& all) {
+  all.push_back(std::make_unique<Train>(app));
+}
 
 }  // namespace distill

@@ -6,7 +6,7 @@ namespace {
 
 using nn::files_in, nn::is_tokenizer_file;
 
-const std::string manifest_name = ".fusel-files.json", manifest_format = "fusel-model-files";
+const std::string manifest_format = "fusel-model-files";
 
 std::string file_hash(const fs::path& path) {
   return fs::is_regular_file(path) ? hash_of(MappedFile(path).text()) : "";
@@ -23,18 +23,19 @@ fs::path checked_output(const fs::path& path, const std::vector<std::string>& in
   return path;
 }
 
-[[noreturn]] void refuse_foreign(const fs::path& file) {
+}  // namespace
+
+void refuse_foreign(const fs::path& file) {
   fail(
-      "{}: fusel did not write this file, or it has changed since; move it, or choose another "
+      "{}: fusel did not write this file, or it has changed or is damaged; move it, or choose "
+      "another "
       "--out",
       file.native());
 }
 
-}  // namespace
-
 void refuse_model_in(const fs::path& folder) {
   for (const std::string& name : files_in(folder)) {
-    if (is_model_file(name) || name == "checkpoint.safetensors")
+    if (is_model_file(name) || name == checkpoint_name)
       fail("{}: this folder holds a model ({}); choose another --out", folder.native(), name);
   }
 }
@@ -52,12 +53,6 @@ ModelFolder::ModelFolder(const fs::path& path, const std::vector<std::string>& i
     }
   }
 }
-
-bool ModelFolder::has(const std::string& name) const {
-  return fs::exists(fs::symlink_status(path_ / name));
-}
-
-bool ModelFolder::has_manifest() const { return has(manifest_name); }
 
 bool ModelFolder::is_ours(const std::string& name) const {
   return hashes_.contains(name) && hashes_.at(name).contains(file_hash(path_ / name));

@@ -6,6 +6,9 @@
 
 namespace fusel::training {
 
+inline const std::string manifest_name = ".fusel-files.json",
+                         checkpoint_name = "checkpoint.safetensors";
+
 /// A model that is written aside, so that a full disk leaves an earlier one as it was.
 struct StagedModel {
   StagedModel(const nn::Module& model, const fs::path& parent);
@@ -23,8 +26,8 @@ class ModelFolder {
   ModelFolder(const fs::path& path, const std::vector<std::string>& inputs);
 
   const fs::path& path() const { return path_; }
-  bool has(const std::string& name) const;
-  bool has_manifest() const;
+  bool has(const std::string& name) const { return fs::exists(fs::symlink_status(path_ / name)); }
+  bool has_manifest() const { return has(manifest_name); }
 
   /// Takes a file, as it is now, for one that fusel wrote.
   void claim(const std::string& name);
@@ -46,6 +49,7 @@ class ModelFolder {
   std::map<std::string, std::set<std::string>> hashes_;  // Each file may have either of two.
 };
 
+[[noreturn]] void refuse_foreign(const fs::path& file);
 /// Refuses a folder in which a file would be taken for a model's weights.
 void refuse_model_in(const fs::path& folder);
 

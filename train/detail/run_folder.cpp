@@ -64,20 +64,11 @@ RunFolder::RunFolder(const RunOptions& o)
     fail("{}: the folder is not empty{}", o.out,
          o.resume ? ", and has no run to resume" : "; pass --resume or --overwrite");
   }
-  for (const auto& [path, foreign] :
-       {std::pair{checkpoint_, has_checkpoint && !is_checkpoint(checkpoint_)},
-        std::pair{log_path_, has_log && !is_our_log(log_path_)}}) {
-    if (foreign)
-      fail(
-          "{}: fusel-distill did not write this file, or it is damaged; move it, or choose another "
-          "--out",
-          path.native());
-  }
+  if (has_checkpoint && !is_checkpoint(checkpoint_)) refuse_foreign(checkpoint_);
+  if (has_log && !is_our_log(log_path_)) refuse_foreign(log_path_);
   if (has_model && !has_run_)
     fail("{}: this folder holds another model, and no run; choose another --out", o.out);
 }
-
-bool RunFolder::has_best() const { return resumes_ && best_ && best_->has("model.safetensors"); }
 
 void RunFolder::require_room_for(const nn::Module& model, bool evaluates) {
   const Tokenizer tokenizer = tokenizer_of(model);

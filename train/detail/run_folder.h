@@ -6,8 +6,6 @@
 
 namespace fusel::training {
 
-inline const std::string checkpoint_name = "checkpoint.safetensors";
-
 /// Whether a file claims to be a checkpoint, however damaged it is further on.
 bool is_checkpoint(const fs::path& path);
 /// The caller commits the file.
@@ -29,7 +27,7 @@ class RunFolder {
   bool resumes() const { return resumes_; }
   bool has_own_checkpoint() const { return has_own_checkpoint_; }
   /// Whether the run that goes on has a model in `best`.
-  bool has_best() const;
+  bool has_best() const { return resumes_ && best_ && best_->has("model.safetensors"); }
 
   /// Refuses now what finish() or save_best() could not do.
   void require_room_for(const nn::Module& model, bool evaluates);

@@ -51,9 +51,7 @@ ModelSpec gemma3_spec(Config& config) {
                {"sliding_window", 4096},
                {"hidden_activation", "gelu_pytorch_tanh"},
                {"tie_word_embeddings", true}});
-  for (const auto& [key, id] :
-       {std::pair{"pad_token_id", 0}, {"eos_token_id", 1}, {"bos_token_id", 2}})
-    config.default_token(key, id, config.size("vocab_size", 1));
+  config.default_tokens({{"pad", 0}, {"eos", 1}, {"bos", 2}});
   config.require("use_bidirectional_attention", false);
   config.require("attn_logit_softcapping", nullptr);
   ModelSpec spec = llama_like_spec(config, "hidden_activation");

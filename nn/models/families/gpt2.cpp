@@ -48,8 +48,7 @@ ModelSpec gpt2_spec(Config& config) {
                         .down = "mlp.c_proj",
                         .transposed = true}};
   config.set("n_ctx", spec.max_positions);  // llama.cpp and mlx-lm read this older name.
-  for (const char* key : {"bos_token_id", "eos_token_id"})
-    config.default_token(key, 50256, spec.vocab_size);
+  config.default_tokens({{"bos", 50256}, {"eos", 50256}});
   return spec;
 }
 

@@ -14,8 +14,7 @@ ModelSpec granite_spec(Config& config) {
   add_biases(spec, config, true);
   for (LayerSpec& layer : spec.layers)
     layer.attention.scale = config.positive("attention_multiplier", 1);
-  config.default_token("bos_token_id", 1, spec.vocab_size);
-  config.default_token("eos_token_id", 2, spec.vocab_size);
+  config.default_tokens({{"bos", 1}, {"eos", 2}});
   return spec;
 }
 

@@ -11,8 +11,7 @@ ModelSpec llama_spec(Config& config) {
   add_biases(spec, config, true);
   if (spec.hidden_size % spec.layers[0].attention.num_heads != 0)
     spec.unportable = "num_attention_heads must divide hidden_size";
-  config.default_token("bos_token_id", 1, spec.vocab_size);
-  config.default_token("eos_token_id", 2, spec.vocab_size);
+  config.default_tokens({{"bos", 1}, {"eos", 2}});
   return spec;
 }
 

@@ -11,8 +11,7 @@ ModelSpec mistral_spec(Config& config) {
   spec.tokenizer_class = "LlamaTokenizer";
   add_rope(spec, config);
   add_uniform_window(spec, config, true);
-  config.default_token("bos_token_id", 1, spec.vocab_size);
-  config.default_token("eos_token_id", 2, spec.vocab_size);
+  config.default_tokens({{"bos", 1}, {"eos", 2}});
   return spec;
 }
 

@@ -9,9 +9,7 @@ ModelSpec phi3_spec(Config& config) {
                {"max_position_embeddings", 4096},
                {"original_max_position_embeddings", 4096},
                {"rms_norm_eps", 1e-5}});
-  for (const auto& [key, id] :
-       {std::pair{"bos_token_id", 1}, {"eos_token_id", 32000}, {"pad_token_id", 32000}})
-    config.default_token(key, id, config.size("vocab_size", 1));
+  config.default_tokens({{"bos", 1}, {"eos", 32000}, {"pad", 32000}});
   ModelSpec spec = llama_like_spec(config);
   spec.architecture = "Phi3ForCausalLM";
   spec.tokenizer_class = "LlamaTokenizer";

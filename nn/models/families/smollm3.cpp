@@ -11,9 +11,7 @@ ModelSpec smollm3_spec(Config& config) {
                {"rope_theta", 2e6},
                {"tie_word_embeddings", true}});
   config.fill_if_missing("num_key_value_heads", 4);
-  for (const auto& [key, id] :
-       {std::pair{"bos_token_id", 128000}, {"eos_token_id", 128001}, {"pad_token_id", 128004}})
-    config.default_token(key, id, config.size("vocab_size", 1));
+  config.default_tokens({{"bos", 128000}, {"eos", 128001}, {"pad", 128004}});
   ModelSpec spec = llama_like_spec(config);
   spec.architecture = "SmolLM3ForCausalLM";
   spec.tokenizer_class = "PreTrainedTokenizerFast";

@@ -90,12 +90,10 @@ struct Generate : Command {
 
 }  // namespace
 
-std::unique_ptr<Command> export_command(CLI::App& parent) {
-  return std::make_unique<Export>(parent);
-}
-std::unique_ptr<Command> eval_command(CLI::App& parent) { return std::make_unique<Eval>(parent); }
-std::unique_ptr<Command> generate_command(CLI::App& parent) {
-  return std::make_unique<Generate>(parent);
+void add_model_commands(CLI::App& app, Commands& all) {
+  all.push_back(std::make_unique<Export>(app));
+  all.push_back(std::make_unique<Eval>(app));
+  all.push_back(std::make_unique<Generate>(app));
 }
 
 }  // namespace distill
