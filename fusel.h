@@ -20,7 +20,6 @@
 #include <fusel/losses/log_probs.h>
 #include <fusel/losses/logits.h>
 #include <fusel/losses/losses.h>
-#include <fusel/losses/map_logits.h>
 #include <fusel/losses/top_k.h>
 #include <fusel/nn/decoder.h>
 #include <fusel/nn/gradcheck.h>

@@ -7,6 +7,9 @@
 #include <fusel/tensor/detail/impl.h>
 #include <fusel/tensor/factories.h>
 
+#define XXH_INLINE_ALL  // Users of the static library then have one library less to link.
+#include <xxhash.h>
+
 #include <bit>
 #include <cstring>
 
@@ -205,6 +208,10 @@ Archive load_archive(const fs::path& path, Verify verify) {
 
 void write_archive(OutputFile& file, const Archive& content) {
   write(file, content, content.files, true);
+}
+
+std::string hash_of(std::string_view bytes) {
+  return fmt::format("{:016x}", XXH3_64bits(bytes.data(), bytes.size()));
 }
 
 std::string hash_of(const StateDict& tensors) {

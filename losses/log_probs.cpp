@@ -1,4 +1,4 @@
-#include <fusel/losses/detail/log_probs.h>
+#include <fusel/losses/detail/fused.h>
 #include <fusel/losses/detail/reference.h>
 #include <fusel/ops/detail/raw.h>
 

@@ -1,9 +1,11 @@
+#include <fusel/autograd/checkpoint.h>
 #include <fusel/losses/detail/reference.h>
 #include <fusel/losses/logits.h>
 #include <fusel/ops/arithmetic.h>
+#include <fusel/ops/copies.h>
+#include <fusel/ops/detail/raw.h>
 #include <fusel/ops/linear.h>
 #include <fusel/ops/unary.h>
-#include <fusel/ops/views.h>
 
 namespace fusel {
 namespace losses {
@@ -28,6 +30,61 @@ Tensor head_logits(const Side& head, const Tensor& hidden, Index vocab, DType dt
 Tensor logits(const Head& head) {
   const losses::Problem p = losses::make_problem("logits", head, nullptr, {});
   return losses::head_logits(p.student, head.hidden, p.vocab, p.compute);
+}
+
+namespace {
+
+/// The chunks' gradients of a 16-bit weight must add up in f32. The tape sums in a tensor's own
+/// dtype, so they are sent to this stand-in, which is f32 and takes no memory.
+Tensor gradient_sink(const Tensor& weight) {
+  if (size_of(weight.dtype()) > 2) return weight;
+  return record("map_logits", expand(zeros({}, DType::f32, weight.device()), weight.shape()),
+                {.inputs = {weight}}, [](const Backward& pass) { return Grads{pass.grad()}; });
+}
+
+Tensor project(const Tensor& hidden, const Tensor& weight, const Tensor& sink) {
+  const Tensor logits = linear(hidden.detach(), weight.detach(), {}, sink.dtype());
+  return record("map_logits", logits, {.inputs = {hidden, sink}, .saved = {hidden, weight}},
+                [](const Backward& pass) {
+                  const Tensor &hidden = pass.saved(0), &weight = pass.saved(1);
+                  const Tensor g = pass.grad().to(weight.dtype());
+                  const auto add_to = [&](const Tensor& sum) {
+                    gemm_into(sum, flipped(g), hidden, 1, 1);
+                    return true;
+                  };
+                  Grads grads{pass.needs_grad(0) ? matmul(g, weight) : Tensor{}, {}};
+                  if (pass.needs_grad(1) && !pass.add_in_place(1, add_to))
+                    add_to(grads[1] = zeros(weight.shape(), pass.grad().dtype(), weight.device()));
+                  return grads;
+                });
+}
+
+}  // namespace
+
+Tensor map_logits(const Head& head, std::function<Tensor(const Tensor&, Int)> f, Int chunk_rows) {
+  const char* op = "map_logits";
+  const losses::Problem p = losses::make_problem(op, head, nullptr, {.chunk_rows = chunk_rows});
+  if (!f) fail("{}: the function is empty", op);
+  const Tensor rows = as_rows(head.hidden), sink = gradient_sink(head.weight);
+  const Tensor bias = head.bias.defined() ? head.bias.to(p.compute) : Tensor{};
+  const auto shared = std::make_shared<decltype(f)>(std::move(f));  // It may hold much by value.
+
+  Tensors values;
+  for (Int first = 0; first < p.rows || values.empty(); first += chunk_rows) {
+    const auto chunk = [=, weight = head.weight, scale = head.scale,
+                        softcap = head.softcap](const Tensors& in) {
+      Tensor z = project(in[0], weight, sink);
+      if (bias.defined()) z = z + bias;
+      z = losses::scale_and_cap(z, scale, softcap);
+      Tensor result = (*shared)(z, first);
+      require_floating(op, result, "the function's result");
+      require_shape(op, result, "the function's result", {z.size(0)});
+      return result;
+    };
+    values.push_back(
+        checkpoint(chunk, {narrow(rows, 0, first, std::min(chunk_rows, p.rows - first))}));
+  }
+  return view(cat(values), p.batch);
 }
 
 }  // namespace fusel

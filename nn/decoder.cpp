@@ -2,7 +2,6 @@
 #include <fusel/losses/logits.h>
 #include <fusel/nn/decoder.h>
 #include <fusel/nn/models/network.h>
-#include <fusel/nn/models/saved_folder.h>
 #include <fusel/ops/arithmetic.h>
 #include <fusel/ops/detail/attention.h>
 #include <fusel/ops/reduce.h>

@@ -1,5 +1,5 @@
 #include <fusel/io/detail/file.h>
-#include <fusel/nn/models/saved_folder.h>
+#include <fusel/nn/models/spec.h>
 #include <fusel/nn/tokenizer.h>
 
 #include <algorithm>

@@ -2,7 +2,6 @@
 // It keeps no tensor from one call to the next.
 
 #include <fusel/losses/detail/fused.h>
-#include <fusel/losses/detail/log_probs.h>
 #include <fusel/losses/detail/reference.h>
 #include <fusel/losses/logits.h>
 #include <fusel/losses/top_k.h>

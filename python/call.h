@@ -1,6 +1,6 @@
 #pragma once
 
-#include <fusel/losses/detail/log_probs.h>
+#include <fusel/losses/detail/fused.h>
 
 #include "tensors.h"
 

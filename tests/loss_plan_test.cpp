@@ -1,6 +1,6 @@
 // What choose_plan() decides for each option and each kind of device. It needs no GPU.
 
-#include <fusel/losses/detail/log_probs.h>
+#include <fusel/losses/detail/fused.h>
 
 #include "loss_support.h"
 

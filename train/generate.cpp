@@ -74,9 +74,8 @@ Written write_completions(const InferenceOptions& o, const CompletionOptions& to
 
   const Int& done = written.sequences;
   const auto model = nn::Decoder::load(o.model, o.dtype, o.device);
-  const Int batch = std::clamp<Int>(
-      o.batch_size.value_or(sequences_that_fit(spec, questions.longest, options.max_new_tokens, o)),
-      1, total);
+  const Int fitting = sequences_that_fit(spec, questions.longest, options.max_new_tokens, o);
+  const Int batch = std::clamp<Int>(o.batch_size.value_or(fitting), 1, total);
   if (o.on_start) o.on_start();
   say("answers: up to {} tokens each, {} at a time\n", options.max_new_tokens, batch);
   if (questions.left_out > 0)

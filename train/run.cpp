@@ -24,17 +24,30 @@ class Run {
     if (batches_.empty()) fail("fit: step {} has no batch", step);
   }
   void check();
-  Means score(const auto& batches);
+  Means score(const auto& batches) {
+    trainer_.train(false);
+    const Scores scores = training::evaluate(trainer_.loss(), batches, ranks_);
+    trainer_.train(true);
+    return scores.terms;
+  }
   void rescore_best(const Checkpoint& resumed);
   void try_the_loss();
   void take_steps();
   /// Returns false, without a step, if a signal has reached any rank.
   bool take_step(Progress& progress);
   void begin_record(const StepStats& stats);
-  void write_record();
+  void write_record() {
+    if (!record_.is_null() && ranks_.is_first()) ranks_.attempt([&] { folder_->log(record_); });
+    record_ = {};
+  }
   /// On the held-out data, or else on the first step's batches.
   void evaluate();
-  void require_finite_weights() const;
+  void require_finite_weights() const {
+    ranks_.on_first([&] {
+      if (!std::ranges::all_of(model_.parameters(), is_finite))
+        fail("step {}: a weight is not finite; {}", step(), folder_->what_stands());
+    });
+  }
   void save();
   void finish() const;
 
@@ -92,13 +105,6 @@ void Run::check() {
   if (resumed.scored_on == notes_.scored_on) notes_.first_loss = resumed.first_loss;
 }
 
-Means Run::score(const auto& batches) {
-  trainer_.train(false);
-  const Scores scores = training::evaluate(trainer_.loss(), batches, ranks_);
-  trainer_.train(true);
-  return scores.terms;
-}
-
 /// A kill may have come between the best model and the checkpoint, and the held-out data may have
 /// changed.
 void Run::rescore_best(const Checkpoint& resumed) {
@@ -141,11 +147,6 @@ void Run::begin_record(const StepStats& stats) {
   }
   if (const std::optional<bool> on_policy = batches_[0].on_policy)
     record_["on_policy"] = step() > 0 && *on_policy;
-}
-
-void Run::write_record() {
-  if (!record_.is_null() && ranks_.is_first()) ranks_.attempt([&] { folder_->log(record_); });
-  record_ = {};
 }
 
 bool Run::take_step(Progress& progress) {
@@ -199,13 +200,6 @@ void Run::evaluate() {
   best_loss_ = last_loss_;
   ranks_.on_first([&] { folder_->save_best(model_); });
   if (step() > 0 && ranks_.from_first([&] { return folder_->has_own_checkpoint(); }) == 0) save();
-}
-
-void Run::require_finite_weights() const {
-  ranks_.on_first([&] {
-    if (!std::ranges::all_of(model_.parameters(), is_finite))
-      fail("step {}: a weight is not finite; {}", step(), folder_->what_stands());
-  });
 }
 
 void Run::save() {

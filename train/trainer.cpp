@@ -35,9 +35,7 @@ Trainer::Trainer(nn::Module& model, nn::Optimizer& optimizer, LossFn loss, Train
     for (const Tensor& p : module->parameters()) saved.insert(&impl(p));
   }
   if (!std::ranges::all_of(parameters_, [&](const Tensor& p) { return saved.contains(&impl(p)); }))
-    fail(
-        "Trainer: a checkpoint would lose a parameter of the optimizer; pass its module as "
-        "auxiliary");
+    fail("Trainer: the optimizer has a parameter of another module; pass that as auxiliary");
   train(true);
   ranks_ = options_.ranks ? *options_.ranks
                           : dist::Ranks(dist::Communicator::world(parameters_[0].device()));

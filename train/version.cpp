@@ -1,4 +1,4 @@
-#include <fusel/dist/detail/library.h>
+#include <fusel/dist/detail/backend.h>
 #include <fusel/ops/detail/attention.h>
 #include <fusel/tensor/backend/runtime.h>
 #include <fusel/train/detail/common.h>

@@ -1,7 +1,10 @@
 #pragma once
 
 #include <fusel/dist/job.h>
+#include <fusel/tensor/detail/fail.h>
 #include <fusel/tensor/tensor.h>
+
+#include <dlfcn.h>
 
 namespace fusel::dist {
 
@@ -31,5 +34,22 @@ std::unique_ptr<Backend> connect_nccl(const Job& job, Device device, double time
 bool stays_on_loopback(const Job& job);
 /// The "host:port" at which NCCL's ranks meet. It is empty if MPI is to tell them.
 std::string rendezvous(const Job& job);
+
+// Both libraries are loaded at run time, so that fusel starts without them.
+inline constexpr const char *nccl_file = "libnccl.so.2", *mpi_file = "libmpi.so.40";
+
+inline void load_library(const char* file, const char* remedy) {
+  if (dlopen(file, RTLD_NOW | RTLD_GLOBAL) == nullptr) fail("{}; {}", dlerror(), remedy);
+}
+
+/// A program that links the library itself may hold the one true copy of an object of it.
+inline void* symbol(const char* name) {
+  void* found = dlsym(RTLD_DEFAULT, name);
+  if (found == nullptr) fail("{} is missing, so its library is too old", name);
+  return found;
+}
+
+/// A function of a loaded library, with the type that its header gives it.
+#define FUSEL_LOADED(function) reinterpret_cast<decltype(&(function))>(symbol(#function))
 
 }  // namespace fusel::dist

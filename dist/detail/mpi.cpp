@@ -1,7 +1,6 @@
 // Open MPI. It ends the job by itself when a call fails.
 
 #include <fusel/dist/detail/backend.h>
-#include <fusel/dist/detail/library.h>
 #include <fusel/tensor/backend/runtime.h>
 #include <fusel/tensor/detail/impl.h>
 #include <fusel/tensor/factories.h>

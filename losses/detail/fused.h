@@ -3,6 +3,7 @@
 // in losses.cpp, a torch.autograd.Function wraps it in Python, and each keeps the saved tensors.
 
 #include <fusel/losses/detail/pass.h>
+#include <fusel/losses/log_probs.h>
 
 #include <utility>
 
@@ -36,5 +37,17 @@ std::pair<Loss, Saved> fused_forward(Problem problem, const LossOptions& options
 
 /// Unless `retained`, it may write the gradients over the saved tensors.
 PerInput<Tensor> fused_backward(Saved saved, const Tensor& upstream, bool retained);
+
+// The same pair for log_probs().
+
+/// Checks a call, and fills its mask.
+Problem log_probs_problem(const Student& student, const Tensor& ids,
+                          const LogProbsOptions& options);
+
+/// Prepares the gradients that problem.wanted asks for, where the plan allows that.
+std::pair<LogProbs, Saved> log_probs_forward(const Problem& problem, bool with_entropy);
+
+/// If forward gave an entropy, either upstream may be undefined.
+PerInput<Tensor> log_probs_backward(Saved saved, const LogProbs& upstream, bool retained);
 
 }  // namespace fusel::losses

@@ -9,7 +9,7 @@ TokenBatch TokenBatch::of_rows(const Tensor& ids, const std::vector<Int>& docume
   const Int time = ids.size(1);
   if (documents.empty()) {
     return {ids, arange(time, DType::i64, ids.device()),
-            from_vector(std::vector{time}).to(ids.device()), time};
+            full({1}, static_cast<double>(time), DType::i64, ids.device()), time};
   }
   std::vector<Int> positions, seq_lens;
   for (const Int length : documents) {

@@ -3,8 +3,7 @@
 
 #include <fusel/nn/detail/state.h>
 #include <fusel/nn/optim/buckets.h>
-#include <fusel/nn/optimizers.h>
-#include <fusel/tensor/factories.h>
+#include <fusel/nn/optim/shared.h>
 
 namespace fusel::nn {
 namespace {

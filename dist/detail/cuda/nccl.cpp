@@ -1,5 +1,4 @@
 #include <fusel/dist/detail/backend.h>
-#include <fusel/dist/detail/library.h>
 #include <fusel/tensor/backend/cuda/api.h>
 #include <fusel/tensor/factories.h>
 
