@@ -43,7 +43,7 @@ python_environment() {
   folder=$cache_dir/python-$(basename "$1" .txt)
   install_missing python3-venv
   if ! cmp -s "$1" "$folder/installed"; then
-    python3 -m venv "$folder" >&2 && "$folder/bin/pip" install -q -r "$1" >&2 &&
+    python3 -m venv "$folder" >&2 && "$folder/bin/pip" install -q --no-compile -r "$1" >&2 &&
       cp "$1" "$folder/installed" || return 1
   fi
   echo "$folder"

@@ -16,92 +16,9 @@ struct Train : Command {
     flag("--resume", to.resume, local, "Go on from the checkpoint in --out, with its settings");
     flag("--overwrite", to.overwrite, local,
          "Replace the run in --out, at the new run's first checkpoint");
-    void add_student() {
-      training::StudentOptions& student = from.student;
-      CLI::Option* source = path("--student", student.source, input, "PATH",
-                                 "A model's folder, or a config.json to start from scratch");
-      CLI::Option* layers =
-          size("--layers", student.layers, recipe,
-               "Keep this many of --student's layers, evenly spaced; without that, "
-               "the layers of a new Llama (default 6)",
-               1, 1024);
-      value("--keep-layers", student.keep_layers, recipe,
-            "Keep these of --student's layers, as in 0,1,28,29")
-          ->delimiter(',')
-          ->excludes(layers);
-      size("--width", student.width, recipe, "A new Llama's hidden size (default 512)")
-          ->excludes(source);
-      size("--heads", student.heads, recipe, "Its attention heads (default: --width / 64)")
-          ->excludes(source);
-      value("--freeze", freeze, recipe,
-            "Do not train the parameters that have this in their name, as in embed_tokens or "
-            "'layers.[0-3]'")
-          ->type_name("PATTERN");
-      size("--vocab-size", student.vocab_size, recipe,
-           "The ids that the student has (default: those that both models have)");
-      add_tokenizer(student.tokenizer);
-    }
-
-    void add_loss() {
-      LossOptions& o = loss.objective;
-      flags::add_objective(app, o, loss.tail,
-                           [&](CLI::Option* option, auto& field) { add(option, field, recipe); });
-      value("--label-smoothing", o.label_smoothing, recipe, "The label smoothing of the hard term");
-      value("--z-loss", o.z_loss, recipe, "The factor of logsumexp² in the hard term");
-      number("--hidden-weight", loss.hidden_weight, recipe,
-             "The weight of a cosine term between the two models' hidden states", 0);
-      value("--teacher-layers", loss.teacher_layers, recipe,
-            "The teacher's layer for each of the student's, in that term (default: the one that it "
-            "came from, or that is as deep)")
-          ->delimiter(',');
-      number("--on-policy", steps.on_policy, recipe,
-             "The share of the steps in which the student writes the last turn, and the teacher "
-             "scores it",
-             0, 1);
-      size("--max-new-tokens", steps.max_new_tokens, recipe,
-           "The most tokens in such a turn (default: those of the data's longest)");
-      add_sampling("--sample-temperature", steps.temperature, steps.top_p);
-      choice("--method", o.method, may_change, {Method::fused, Method::dense},
-             "How the loss is computed");
-      size("--chunk-rows", o.chunk_rows, may_change,
-           "The rows of logits that the loss holds at once (default: chosen for the device)");
-    }
-
-    void add_steps() {
-      add_rows();
-      CLI::Option* epochs =
-          number("--epochs", steps.epochs, may_change, "The passes over the data", 1e-9, 1e9);
-      size("--steps", steps.steps, may_change, "The optimizer's steps (default: from --epochs)", 1,
-           INT32_MAX)
-          ->excludes(epochs);
-      CLI::Option* accumulate =
-          size("--accumulate", steps.accumulate, may_change, "The batches in a step", 1, 1 << 16);
-      size("--step-tokens", steps.step_tokens, recipe,
-           "The tokens in a step, over all ranks (default: from --batch, or else 16384 for each "
-           "rank, and fewer if a pass would have under 100 steps)",
-           1, INT32_MAX)
-          ->excludes(accumulate);
-      value("--lr", adamw.lr, recipe,
-            "The peak learning rate (default: from the student's width and start)");
-      value("--schedule", schedule, recipe,
-            "After the warm-up, the rate falls to a tenth along a cosine, or is constant, or is "
-            "constant until it falls over the last fifth of the steps")
-          ->check(CLI::IsMember({"cosine", "constant", "wsd"}))
-          ->capture_default_str();
-      size("--warmup", warmup, recipe,
-           "The steps over which the learning rate rises (default: a twentieth)", 0, INT32_MAX);
-      value("--weight-decay", adamw.weight_decay, recipe,
-            "AdamW's weight decay, for the matrices only");
-      number("--clip", clip, recipe, "The gradient's largest norm", 1e-9);
-      value("--seed", steps.seed, recipe,
-            "The seed of new weights, of the rows' order and of sampling");
-      flag("--recompute", recompute, may_change,
-           "Keep only each layer's input, and run the layer again in backward, to save memory "
-           "(default: if one row would not fit otherwise)");
-      flag("--deterministic", deterministic, may_change,
-           "Give the same bits on every run, on a GPU too");
-    }
-
+    add_student();
+    add_loss();
+    add_steps();
     number("--save-minutes", to.save_minutes, may_change, "Minutes between checkpoints", 0);
     size("--save-every", to.save_every, may_change, "Also save after this many steps");
     CLI::Option* held_out = path("--eval-tokens", from.eval_tokens, input, "FILE",
@@ -114,9 +31,90 @@ struct Train : Command {
          "The most held-out tokens that an evaluation reads", 2, INT64_MAX);
   }
 
-  void add_student();
-  void add_loss();
-  void add_steps();
+  void add_student() {
+    training::StudentOptions& student = from.student;
+    CLI::Option* source = path("--student", student.source, input, "PATH",
+                               "A model's folder, or a config.json to start from scratch");
+    CLI::Option* layers = size("--layers", student.layers, recipe,
+                               "Keep this many of --student's layers, evenly spaced; without that, "
+                               "the layers of a new Llama (default 6)",
+                               1, 1024);
+    value("--keep-layers", student.keep_layers, recipe,
+          "Keep these of --student's layers, as in 0,1,28,29")
+        ->delimiter(',')
+        ->excludes(layers);
+    size("--width", student.width, recipe, "A new Llama's hidden size (default 512)")
+        ->excludes(source);
+    size("--heads", student.heads, recipe, "Its attention heads (default: --width / 64)")
+        ->excludes(source);
+    value("--freeze", freeze, recipe,
+          "Do not train the parameters that have this in their name, as in embed_tokens or "
+          "'layers.[0-3]'")
+        ->type_name("PATTERN");
+    size("--vocab-size", student.vocab_size, recipe,
+         "The ids that the student has (default: those that both models have)");
+    add_tokenizer(student.tokenizer);
+  }
+
+  void add_loss() {
+    LossOptions& o = loss.objective;
+    flags::add_objective(app, o, loss.tail,
+                         [&](CLI::Option* option, auto& field) { add(option, field, recipe); });
+    value("--label-smoothing", o.label_smoothing, recipe, "The label smoothing of the hard term");
+    value("--z-loss", o.z_loss, recipe, "The factor of logsumexp² in the hard term");
+    number("--hidden-weight", loss.hidden_weight, recipe,
+           "The weight of a cosine term between the two models' hidden states", 0);
+    value("--teacher-layers", loss.teacher_layers, recipe,
+          "The teacher's layer for each of the student's, in that term (default: the one that it "
+          "came from, or that is as deep)")
+        ->delimiter(',');
+    number("--on-policy", steps.on_policy, recipe,
+           "The share of the steps in which the student writes the last turn, and the teacher "
+           "scores it",
+           0, 1);
+    size("--max-new-tokens", steps.max_new_tokens, recipe,
+         "The most tokens in such a turn (default: those of the data's longest)");
+    add_sampling("--sample-temperature", steps.temperature, steps.top_p);
+    choice("--method", o.method, may_change, {Method::fused, Method::dense},
+           "How the loss is computed");
+    size("--chunk-rows", o.chunk_rows, may_change,
+         "The rows of logits that the loss holds at once (default: chosen for the device)");
+  }
+
+  void add_steps() {
+    add_rows();
+    CLI::Option* epochs =
+        number("--epochs", steps.epochs, may_change, "The passes over the data", 1e-9, 1e9);
+    size("--steps", steps.steps, may_change, "The optimizer's steps (default: from --epochs)", 1,
+         INT32_MAX)
+        ->excludes(epochs);
+    CLI::Option* accumulate =
+        size("--accumulate", steps.accumulate, may_change, "The batches in a step", 1, 1 << 16);
+    size("--step-tokens", steps.step_tokens, recipe,
+         "The tokens in a step, over all ranks (default: from --batch, or else 16384 for each "
+         "rank, and fewer if a pass would have under 100 steps)",
+         1, INT32_MAX)
+        ->excludes(accumulate);
+    value("--lr", adamw.lr, recipe,
+          "The peak learning rate (default: from the student's width and start)");
+    value("--schedule", schedule, recipe,
+          "After the warm-up, the rate falls to a tenth along a cosine, or is constant, or is "
+          "constant until it falls over the last fifth of the steps")
+        ->check(CLI::IsMember({"cosine", "constant", "wsd"}))
+        ->capture_default_str();
+    size("--warmup", warmup, recipe,
+         "The steps over which the learning rate rises (default: a twentieth)", 0, INT32_MAX);
+    value("--weight-decay", adamw.weight_decay, recipe,
+          "AdamW's weight decay, for the matrices only");
+    number("--clip", clip, recipe, "The gradient's largest norm", 1e-9);
+    value("--seed", steps.seed, recipe,
+          "The seed of new weights, of the rows' order and of sampling");
+    flag("--recompute", recompute, may_change,
+         "Keep only each layer's input, and run the layer again in backward, to save memory "
+         "(default: if one row would not fit otherwise)");
+    flag("--deterministic", deterministic, may_change,
+         "Give the same bits on every run, on a GPU too");
+  }
 
   /// A resumed run may have some of these flags from its checkpoint, so CLI11 cannot check them.
   void check_flags() const {

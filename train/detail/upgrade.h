@@ -1,7 +1,7 @@
 #pragma once
 // All that knows how earlier releases stored a run or a cache.
 
-#include <fusel/train/detail/model_folder.h>
+#include <fusel/train/detail/run_folder.h>
 
 namespace fusel::training {
 
