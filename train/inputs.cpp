@@ -139,11 +139,10 @@ void Inputs::require_positions(Int time, Int seq_len) const {
 }
 
 double Inputs::learning_rate() const {
-  const double left = is_pretrained() ? static_cast<double>(student_->layers.size()) /
-                                            static_cast<double>(source_layers_)
-                                      : 0;
+  const Int dropped = std::max<Int>(source_layers_ - std::ssize(student_->layers), 0);
+  const double share = static_cast<double>(dropped) / static_cast<double>(source_layers_);
   // The rule was measured on widths of several hundred, and would overshoot on a toy.
-  return std::min(0.035 + 2.4 * std::max(1 - left, 0.0), 0.7) /
+  return (is_pretrained() ? std::min(0.035 + 2.4 * share, 0.7) : 0.35) /
          static_cast<double>(std::max<Int>(student_->hidden_size, 256));
 }
 

@@ -60,8 +60,8 @@ class Inputs {
   /// The longest row that both models take, and a refusal of a longer one.
   std::int64_t max_positions() const;
   void require_positions(std::int64_t time, std::int64_t seq_len) const;
-  /// From 0.035 / width for a whole pretrained student, up to 0.7 / width for a new one or one that
-  /// has lost many layers.
+  /// From 0.035 / width for a whole pretrained student, up to 0.7 / width for one that has lost
+  /// many layers. A new one has 0.35 / width.
   double learning_rate() const;
   /// For each of the student's layers, the teacher's that it came from, or that is as deep.
   std::vector<std::int64_t> teacher_layers() const;

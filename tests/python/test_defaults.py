@@ -50,7 +50,7 @@ def test_the_rate_goes_by_the_students_width_and_start():
         "wide": 0.035,
         "wide --layers 9": 0.275,
         "wide --layers 5": 0.7,
-        "wide/config.json": 0.7,
+        "wide/config.json": 0.35,
     }
     for out, (student, times_width) in enumerate(rates.items()):
         distill(f"train --tokens tokens --steps 1 --seq-len 16 --student {student} --out {out}")
