@@ -11,7 +11,7 @@
 
 namespace fusel::nn {
 
-Linear::Linear(Int in_features, Int out_features, bool with_bias) {
+Linear::Linear(std::int64_t in_features, std::int64_t out_features, bool with_bias) {
   const double bound = in_features > 0 ? 1 / std::sqrt(in_features) : 0;
   const auto uniform = [&](const Shape& shape) { return rand(shape).add_(-0.5).mul_(2 * bound); };
   weight = uniform({out_features, in_features});
@@ -32,9 +32,9 @@ Tensor Linear::matrix() const {
 
 Tensor Linear::operator()(const Tensor& x) const { return linear(x, matrix(), bias); }
 
-Embedding::Embedding(Int count, Int width) : Embedding(randn({count, width})) {}
+Embedding::Embedding(std::int64_t count, std::int64_t width) : Embedding(randn({count, width})) {}
 
-Embedding::Embedding(Tensor given_weight, std::optional<Int> padding_idx)
+Embedding::Embedding(Tensor given_weight, std::optional<std::int64_t> padding_idx)
     : weight(std::move(given_weight)), padding_idx(padding_idx) {
   register_parameter("weight", &weight);
 }
@@ -43,7 +43,8 @@ Tensor Embedding::operator()(const Tensor& ids) const {
   return embedding(weight, ids, padding_idx);
 }
 
-LayerNorm::LayerNorm(Int width, double eps) : LayerNorm(ones({width}), zeros({width}), eps) {}
+LayerNorm::LayerNorm(std::int64_t width, double eps)
+    : LayerNorm(ones({width}), zeros({width}), eps) {}
 
 LayerNorm::LayerNorm(Tensor given_weight, Tensor given_bias, double eps)
     : weight(std::move(given_weight)), bias(std::move(given_bias)), eps(eps) {
@@ -53,7 +54,7 @@ LayerNorm::LayerNorm(Tensor given_weight, Tensor given_bias, double eps)
 
 Tensor LayerNorm::operator()(const Tensor& x) const { return layer_norm(x, weight, bias, eps); }
 
-RMSNorm::RMSNorm(Int width, double eps) : RMSNorm(ones({width}), eps) {}
+RMSNorm::RMSNorm(std::int64_t width, double eps) : RMSNorm(ones({width}), eps) {}
 
 RMSNorm::RMSNorm(Tensor given_weight, double eps) : weight(std::move(given_weight)), eps(eps) {
   register_parameter("weight", &weight);

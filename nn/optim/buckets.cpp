@@ -1,7 +1,6 @@
 #include <fusel/autograd/detail/leaf.h>
 #include <fusel/nn/optim/buckets.h>
 #include <fusel/tensor/backend/portable.h>
-#include <fusel/tensor/detail/fail.h>
 #include <fusel/tensor/detail/impl.h>
 #include <fusel/tensor/factories.h>
 

@@ -10,6 +10,7 @@
 //   owners       | r0 | r1 | r0 | r1 | r0 | r1 | r0 | r1 |
 
 #include <fusel/dist/communicator.h>
+#include <fusel/tensor/detail/fail.h>
 
 #include <optional>
 
