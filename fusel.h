@@ -26,6 +26,7 @@
 #include <fusel/nn/layers.h>
 #include <fusel/nn/module.h>
 #include <fusel/nn/optimizers.h>
+#include <fusel/nn/pruning.h>
 #include <fusel/nn/schedules.h>
 #include <fusel/nn/tokenizer.h>
 #include <fusel/ops/activations.h>

@@ -126,13 +126,15 @@ def loss_curves(comparison: dict[str, Any]) -> Figure:
 def training(paths: list[Path]) -> Figure:
     figure = Figure(figsize=(10, 4.2), layout="constrained")
     loss, held_out = figure.subplots(1, 2)
-    for path in paths:
-        records = read_lines(path)
-        for axes, key, style in ((loss, "loss", "-"), (held_out, "eval_perplexity", "o-")):
+    logs = [read_lines(path) for path in paths]
+    has_kl = all(any("eval_kl" in record for record in records) for records in logs)
+    score, name = ("eval_kl", "KL") if has_kl else ("eval_perplexity", "perplexity")
+    for records in logs:
+        for axes, key, style in ((loss, "loss", "-"), (held_out, score, "o-")):
             points = [record for record in records if key in record]
             axes.plot([r["step"] for r in points], [r[key] for r in points], style)
     loss.set(xlabel="step", ylabel="loss")
-    held_out.set(xlabel="step", ylabel="held-out perplexity")
+    held_out.set(xlabel="step", ylabel=f"held-out {name}", yscale="log" if has_kl else "linear")
     loss.legend(loss.get_lines(), [path.resolve().parent.name for path in paths])
     return figure
 

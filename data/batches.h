@@ -55,6 +55,7 @@ struct Batch {
   std::optional<double> temperature{};  ///< the cache's, for the TopK
   /// Whether the model wrote the answers. It is set in a run that has such steps.
   std::optional<bool> on_policy{};
+  Tensor samples{};  ///< [batch, time, M], for the TopK, if the cache has them
 };
 
 /// What became of the documents, or of a cache's sequences.

@@ -5,32 +5,11 @@
 
 #include <algorithm>
 #include <charconv>
-#include <limits>
 
 namespace fusel::data {
 namespace {
 
 namespace fs = std::filesystem;
-
-/// The sequences end to end on the CPU, with empty slots added to make `k` in each row.
-Shard join(const std::vector<CachedSequence>& sequences, Int k, bool has_tails) {
-  Shard shard{.info = {}, .rows = {}, .offsets = {0}};
-  for (const CachedSequence& s : sequences)
-    shard.offsets.push_back(shard.offsets.back() + s.tokens.numel());
-  const Int rows = shard.offsets.back();
-  shard.rows = {empty({rows}, DType::i32), full({rows, k}, -1, DType::i32),
-                full({rows, k}, -std::numeric_limits<double>::infinity()),
-                has_tails ? empty({rows}) : Tensor{}};
-  for (std::size_t i = 0; i < sequences.size(); ++i) {
-    for (const auto part : {&CachedSequence::tokens, &CachedSequence::ids,
-                            &CachedSequence::logprobs, &CachedSequence::tail_logprob}) {
-      const Tensor &from = sequences[i].*part, &to = shard.rows.*part;
-      if (!to.defined() || !from.defined() || from.numel() == 0) continue;
-      alias(to, from.shape(), to.strides(), shard.offsets[i] * to.stride(0)).copy_(from.detach());
-    }
-  }
-  return shard;
-}
 
 /// The number of the shard that has this name, or -1.
 Int shard_number(const fs::path& path) {
@@ -63,6 +42,7 @@ CacheWriter::CacheWriter(fs::path folder, CacheInfo info, Int shard_rows, Files 
   size_ = stored_->sequences();
   finished_ = stored_->finished;
   has_tails_ = stored_->has_tails;
+  samples_ = stored_->samples;
   if (stored_->files.empty()) unwritten_files_ = std::move(teacher_files);
   if (finished_) lock_.reset();
 }
@@ -72,11 +52,7 @@ bool CacheWriter::holds(Int number, const CachedSequence& sequence) const {
   const CachedSequence stored = stored_->read(number, 0, stored_->length(number));
   const Int k = std::max(stored.ids.size(1), sequence.ids.size(1));
   const auto hash = [&](const CachedSequence& s) {
-    const CachedSequence rows = join({s}, k, s.tail_logprob.defined()).rows;
-    return hash_of({{"tokens", rows.tokens},
-                    {"ids", rows.ids},
-                    {"logprobs", rows.logprobs},
-                    {"tail", rows.tail_logprob}});
+    return hash_of(StoredRows::of({s}, k).tensors());
   };
   return hash(stored) == hash(sequence);
 }
@@ -89,20 +65,23 @@ void CacheWriter::add(const CachedSequence& sequence) {
     fail("{}: the cache has temperature {}, but these log-probabilities have {}", folder_.native(),
          info_.temperature, own);
   }
-  const auto host = [](const Tensor& x, DType dtype) {
-    return x.defined() ? copy_of(x, dtype, Device::cpu()) : x;
-  };
   check_values(sequence, info_.vocab_size, 0);
   if (size_ > 0 && has_tails_ != sequence.tail_logprob.defined()) {
     fail("{}: all sequences or none must have a tail_logprob", folder_.native());
   }
+  const Int samples = sequence.samples.defined() ? sequence.samples.size(1) : 0;
+  if (size_ > 0 && samples != samples_)
+    fail("{}: the cache has {} samples in a row, and not {}", folder_.native(), samples_, samples);
   // A full shard waits for the next sequence, so that the last one is never empty.
   if (pending_rows_ >= shard_rows_ && !pending_.empty()) write_shard(false);
-  pending_.push_back({host(sequence.tokens, DType::i32), host(sequence.ids, DType::i32),
-                      host(sequence.logprobs, DType::f32),
-                      host(sequence.tail_logprob, DType::f32)});
+  CachedSequence own{copy_of(sequence.tokens, DType::i32, Device::cpu())};
+  for (const auto& [name, member, dtype, blank] : teacher_parts) {
+    if ((sequence.*member).defined()) own.*member = copy_of(sequence.*member, dtype, Device::cpu());
+  }
+  pending_.push_back(std::move(own));
   pending_rows_ += sequence.tokens.numel();
   has_tails_ = sequence.tail_logprob.defined();
+  samples_ = samples;
   ++size_;
 }
 
@@ -115,10 +94,9 @@ void CacheWriter::finish() {
 void CacheWriter::write_shard(bool last) {
   Int k = 0;
   for (const CachedSequence& s : pending_) k = std::max(k, s.ids.size(1));
-  Shard shard = join(pending_, k, has_tails_);
-  shard.info = info_;
-  shard.last = last;
-  shard.files = unwritten_files_;
+  Shard shard{info_, StoredRows::of(pending_, k), {0}, last, unwritten_files_};
+  for (const CachedSequence& s : pending_)
+    shard.offsets.push_back(shard.offsets.back() + s.tokens.numel());
   shard.previous = shards_ == stored_->size()
                        ? stored_->last_checksum()
                        : load_shard(folder_, shards_ - 1, Verify::never).checksum;

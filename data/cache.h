@@ -30,6 +30,7 @@ struct CachedSequence {
   Tensor tail_logprob{};  ///< [L]; defined for all of a cache's sequences or for none
   /// That of the log-probabilities, if it is known. A cache of another one refuses them.
   std::optional<double> temperature{};
+  Tensor samples{};  ///< [L, M], as in TopK; defined for all sequences or for none
 };
 
 /// What the cache in a folder was made from, even if it is unfinished. Nothing if there is none.
@@ -59,7 +60,7 @@ class CacheWriter {
 
   std::filesystem::path folder_;
   CacheInfo info_;
-  std::int64_t shard_rows_, shards_ = 0, size_ = 0, pending_rows_ = 0;
+  std::int64_t shard_rows_, shards_ = 0, size_ = 0, pending_rows_ = 0, samples_ = 0;
   std::vector<CachedSequence> pending_;
   bool finished_ = false, has_tails_ = false;
   Files unwritten_files_;

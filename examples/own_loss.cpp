@@ -15,9 +15,10 @@ int main(int argc, char** argv) try {
 
   const auto teacher = nn::Decoder::load(argv[1], dtype, device);
   for (const Tensor& p : teacher->parameters()) p.requires_grad_(false);
-  const training::Inputs inputs({.teacher = argv[1],
-                                 .tokens = argv[2],
-                                 .student{.source = argv[1], .layers = teacher->num_layers() / 2}});
+  training::Inputs inputs(
+      {.teacher = argv[1],
+       .tokens = argv[2],
+       .student{.source = argv[1], .shape{.layers = teacher->num_layers() / 2}}});
   const auto student = inputs.make_student(dtype, device);
   training::DataLoader loader(inputs.source, {.device = device, .on_policy = 0.25});
 

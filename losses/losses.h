@@ -43,6 +43,8 @@ struct TopK {
   /// What the teacher's logits were divided by. A loss at another temperature is refused, since the
   /// tail cannot be recomputed. Unset, it is taken to be the loss's.
   std::optional<double> temperature{};
+  /// Ids that were drawn from the rest, [..., M]. They are for with_samples(); a loss reads none.
+  Tensor samples{};
 };
 
 /// A plain Tensor is logits, [..., V]. The teacher gets no gradient.

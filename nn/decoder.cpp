@@ -46,12 +46,13 @@ Decoder::Decoder(std::string_view config_json, DType dtype, Device device) {
       at_place("the config", [&] { return spec_within_memory(config_json, dtype, device); });
   if (!spec.unportable.empty())
     fail("the config: transformers would refuse it: {}", spec.unportable);
-  network_ = std::make_unique<Network>(
-      *this, std::move(spec), [&](const std::string&, const Shape& shape, Init init) {
-        return (init.deviation > 0 ? randn(shape, DType::f32, device).mul_(init.deviation)
-                                   : full(shape, init.mean, DType::f32, device))
-            .to(dtype);
-      });
+  network_ = std::make_unique<Network>(*this, std::move(spec), [&](const WeightInfo& info) {
+    const Shape shape = info.shape();
+    const Init init = info.init;
+    return (init.deviation > 0 ? randn(shape, DType::f32, device).mul_(init.deviation)
+                               : full(shape, init.mean, DType::f32, device))
+        .to(dtype);
+  });
 }
 
 std::unique_ptr<Decoder> Decoder::from_state_dict(std::string_view config_json, StateDict weights,
@@ -59,7 +60,8 @@ std::unique_ptr<Decoder> Decoder::from_state_dict(std::string_view config_json, 
   ModelSpec spec = spec_within_memory(config_json, dtype, device);
   const std::string table_name = spec.names.base + "." + spec.names.embed_tokens + ".weight";
   const bool tied = spec.tied;
-  const MakeParameter take = [&](const std::string& name, const Shape& shape, Init) {
+  const MakeParameter take = [&](const WeightInfo& info) {
+    const std::string& name = info.name;
     // A model saved without its head has no prefix, and a tied table may be stored as the head.
     auto found = weights.extract(name);
     if (found.empty()) found = weights.extract(name.substr(name.find('.') + 1));
@@ -68,7 +70,7 @@ std::unique_ptr<Decoder> Decoder::from_state_dict(std::string_view config_json, 
     const Tensor& value = found.mapped();
     if (!value.defined() || !is_floating(value.dtype()))
       fail("{} is not in f64, f32, bf16 or f16", name);
-    require_shape("the weights", value, name.c_str(), shape);
+    require_shape("the weights", value, name.c_str(), info.shape());
     return copy_of(value, dtype, device);
   };
   std::unique_ptr<Decoder> decoder(new Decoder);

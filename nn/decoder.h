@@ -91,8 +91,10 @@ class Decoder : public Module {
       const std::vector<std::vector<std::int64_t>>& prompts,
       const GenerateOptions& options = {}) const;
 
+  struct Network;  ///< private to the library
+
  private:
-  struct Network;
+  friend struct Pruner;
   Decoder();
   std::unique_ptr<Network> network_;
 };

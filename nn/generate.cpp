@@ -14,25 +14,13 @@ namespace {
 
 using Sequences = std::vector<std::vector<Int>>;
 
-void check_call(const Sequences& prompts, const GenerateOptions& o, const ModelSpec& spec) {
+void check_options(const GenerateOptions& o, const ModelSpec& spec) {
   if (o.max_new_tokens < 0) fail("generate: max_new_tokens cannot be {}", o.max_new_tokens);
   if (!(o.temperature >= 0 && std::isfinite(o.temperature)))
     fail("generate: temperature must be 0 or positive, but is {}", o.temperature);
   if (!(o.top_p > 0 && o.top_p <= 1)) fail("generate: top_p must be in (0, 1], but is {}", o.top_p);
   if (const Int size = o.vocab_size.value_or(1); size < 1 || size > spec.vocab_size)
     fail("generate: vocab_size is {}, but the model has {} ids", size, spec.vocab_size);
-  for (std::uint64_t number = o.first_prompt; const std::vector<Int>& prompt : prompts) {
-    if (prompt.empty() || std::ssize(prompt) > spec.max_positions) {
-      fail("generate: prompt {} has {} tokens, but must have 1 to {}", number, prompt.size(),
-           spec.max_positions);
-    }
-    for (const Int id : prompt) {
-      if (id < 0 || id >= spec.vocab_size)
-        fail("generate: prompt {} has token {}, outside the vocabulary of {}", number, id,
-             spec.vocab_size);
-    }
-    ++number;
-  }
 }
 
 /// Whole sequences, padded on the right, or with `decodes` only the last token of each.
@@ -83,7 +71,8 @@ std::vector<Int> sample(Head head, const TokenBatch& batch, const GenerateOption
 Sequences Decoder::generate(const Sequences& prompts, const GenerateOptions& options) const {
   const Network& network = *network_;
   const ModelSpec& spec = network.spec;
-  check_call(prompts, options, spec);
+  check_options(options, spec);
+  network.require_fit(prompts, "generate: prompt", options.first_prompt);
   const NoGrad no_grad;
   const Device device = network.tokens->weight.device();
   const Int batch = std::ssize(prompts),

@@ -27,7 +27,7 @@ Tensor multinomial(const Tensor& weights, Int num_samples, bool replacement) {
   const Tensor w = weights.detach().to(DType::f64);
   if (sum(logical_and(w >= 0, w < kernels::infinity<double>())).item<Int>() < w.numel())
     fail("{}: the weights must be finite and not negative", op);
-  const Int needed = replacement ? 1 : num_samples, columns = w.size(-1);
+  const Int needed = replacement ? 1 : num_samples;
   if (sum(sum(w > 0, -1) < needed).item<bool>())
     fail("{}: a row has fewer than {} weights above 0", op, needed);
 
@@ -35,14 +35,17 @@ Tensor multinomial(const Tensor& weights, Int num_samples, bool replacement) {
   if (!replacement)
     return topk(w / -log(rand(w.shape(), DType::f64, w.device())), num_samples).indices;
 
-  // A binary search counts the running sums that each draw has reached.
   const Tensor sums = cumsum(w, -1);
   const Shape shape = w.shape().with(w.dim() - 1, num_samples);
-  const Tensor draws = rand(shape, DType::f64, w.device()) * narrow(sums, -1, -1, 1);
-  Tensor found = zeros(shape, DType::i64, w.device());
+  return search_sorted(sums, rand(shape, DType::f64, w.device()) * narrow(sums, -1, -1, 1));
+}
+
+Tensor search_sorted(const Tensor& sums, const Tensor& values) {
+  const Int columns = sums.size(-1);
+  Tensor found = zeros(values.shape(), DType::i64, values.device());
   for (auto step = std::bit_floor<std::uint64_t>(columns); step > 0; step /= 2) {
     const Tensor next = minimum(found + step, columns - 1);
-    found = where(gather(sums, -1, maximum(next - 1, 0)) <= draws, next, found);
+    found = where(gather(sums, -1, maximum(next - 1, 0)) <= values, next, found);
   }
   return found;
 }

@@ -40,6 +40,45 @@ TEST_P(Decoder, TopKHasTheExactTail) {
   EXPECT_TRUE(close(top.tail_logprob, values(logsumexp(narrow(logprobs, 2, 3, 25), 2)), 0, 1e-5));
 }
 
+TEST_P(Decoder, SamplesOfTheTailGiveTheDenseGradientOnAverage) {
+  // One row is repeated with offsets that fill [0, 1), so their mean is the expectation.
+  constexpr std::int64_t draws = 4000;
+  const Tensor offsets = (arange(draws, DType::f32, device) + 0.5) / draws;
+  for (const std::int64_t vocab : {40, 2051}) {
+    const Tensor teacher = expand(normal({1, vocab}, 2), {draws, vocab}),
+                 start = normal({1, vocab});
+    const auto loss_and_gradient = [&](const Teacher& target, Divergence divergence) {
+      const Tensor z = leaf(start), loss = distill(expand(z, {draws, vocab}), target,
+                                                   {.divergence = divergence, .temperature = 2})
+                                               .value;
+      loss.backward();
+      return std::pair{loss, z.grad()};
+    };
+    const TopK top = top_k(teacher, 3, {.temperature = 2, .samples = 256, .offsets = offsets});
+    const auto [dense, expected] = loss_and_gradient(teacher, Divergence::cross_entropy);
+    const auto [loss, gradient] = loss_and_gradient(with_samples(top), Divergence::cross_entropy);
+    EXPECT_TRUE(close(loss, values(dense), 1e-4));
+    EXPECT_LT(relative_error(gradient, values(expected)), 2e-3);
+    EXPECT_LT(relative_error(loss_and_gradient(with_samples(top), Divergence::forward_kl).second,
+                             values(expected)),
+              2e-3);
+    EXPECT_GT(
+        relative_error(loss_and_gradient(top, Divergence::forward_kl).second, values(expected)),
+        0.2);
+  }
+}
+
+TEST_P(Decoder, SamplesComeOnlyFromWhatHasMassInTheTail) {
+  const Tensor z = floats({0, 9, -inf, 1, -inf, /**/ 3, -inf, -inf, -inf, -inf}, {2, 5});
+  for (const double offset : {0.0, 1 - 0x1p-24}) {
+    const TopK top = top_k(z, 2, {.samples = 3, .offsets = full({2}, offset)});
+    EXPECT_EQ(values(top.samples), (Values{0, 0, 0, -1, -1, -1}));
+  }
+  EXPECT_EQ(values(top_k(z, 5, {.samples = 1}).samples), (Values{-1, -1}));
+  EXPECT_TRUE(throws([&] { top_k(z, 2, {.samples = 1023}); }, {"samples", "1022"}));
+  EXPECT_TRUE(throws([&] { with_samples(top_k(z, 2)); }, {"samples"}));
+}
+
 TEST_P(Decoder, TopKOfALargeVocabulary) {
   for (const std::int64_t vocab : {2048, 2051}) {
     // The best ids include the last, a tie across groups, and neighbours in one group.

@@ -147,6 +147,49 @@ TEST_F(Files, CacheOfVersion1StillOpens) {
   EXPECT_EQ(values(cache.read(1, 1, 1).logprobs), (Values{-0.5, -1.5}));
 }
 
+TEST_F(Files, CacheOfVersion2StillOpens) {
+  const CachedSequence first = TeacherCache(stored / "cache-v2").read(0);
+  EXPECT_EQ(values(first.tokens), (Values{1, 2, 3, 4}));
+  EXPECT_EQ(values(first.ids), (Values{-1, -1, 7, 6, 7, 6, -1, -1}));
+  EXPECT_EQ(values(first.samples), (Values{-1, -1, -1, 0, 3, 9, 0, 3, 9, -1, -1, -1}));
+  EXPECT_TRUE(close(first.tail_logprob, {0, -0.2337387, -0.2267058, 0}, 1e-6));
+}
+
+TEST_F(Files, CacheStoresOnlyTheIdOfATokenThatDoesNotCount) {
+  CachedSequence given = sequence(7, 2);
+  given.samples = randint(0, 9, {7, 3});
+  const Tensor counts = from_vector<bool>({false, false, true, true, false, true, false}, {7, 1});
+  given.ids = where(counts, given.ids, -1);
+  CacheWriter writer(folder, {9});
+  writer.add(given);
+  writer.add(given);
+  EXPECT_TRUE(throws([&] { writer.add(sequence(1, 2)); }, {"3 samples"}));
+  writer.finish();
+  Safetensors shard = load_safetensors(folder / "shard-00000.safetensors");
+  for (const char* name : {"ids", "logprobs", "tail_logprob", "samples"})
+    EXPECT_EQ(shard.tensors[name].size(0), 6) << name;
+
+  const TeacherCache cache(folder);
+  for (std::int64_t first = 0; first <= 7; ++first) {
+    for (std::int64_t count = 0; first + count <= 7; ++count) {
+      const auto part = [&](const Tensor& x) { return values(slice(x, 0, first, first + count)); };
+      const CachedSequence read = cache.read(1, first, count);
+      EXPECT_EQ(values(read.tokens), part(given.tokens));
+      EXPECT_EQ(values(read.ids), part(given.ids));
+      EXPECT_EQ(values(read.logprobs), part(where(counts, given.logprobs, -inf)));
+      EXPECT_EQ(values(read.samples), part(where(counts, given.samples, -1)));
+    }
+  }
+  for (const auto& [runs, complaint] : {std::pair{Ids{2, 2, 3, 4}, "run 1"},
+                                        {Ids{9, 6}, "run 0"},
+                                        {Ids{-1, 6}, "run 0"},
+                                        {Ids{0, 7}, "ids"}}) {
+    shard.tensors["runs"] = from_vector(runs, {std::ssize(runs) / 2, 2});
+    save_safetensors(folder / "shard-00000.safetensors", shard);
+    EXPECT_TRUE(throws([&] { TeacherCache{folder}; }, {"shard-00000", complaint}));
+  }
+}
+
 TEST_F(Files, BadCacheIsNamed) {
   const auto altered = [&](const std::function<void(Safetensors&)>& change) {
     Safetensors shard = load_safetensors(stored / "cache-v1/shard-00000.safetensors");
@@ -154,8 +197,8 @@ TEST_F(Files, BadCacheIsNamed) {
     save_safetensors(folder / "shard-00000.safetensors", shard);
     TeacherCache(folder).read(1);
   };
-  EXPECT_TRUE(throws([&] { altered([](auto& s) { s.metadata["version"] = "2"; }); },
-                     {"shard-00000", "version 2"}));
+  EXPECT_TRUE(throws([&] { altered([](auto& s) { s.metadata["version"] = "3"; }); },
+                     {"shard-00000", "version 3"}));
   EXPECT_TRUE(throws([&] { altered([](auto& s) { s.tensors["offsets"].add_(1); }); }, {"offsets"}));
   EXPECT_TRUE(throws([&] { altered([](auto& s) { s.metadata["vocab_size"] = "7"; }); },
                      {"shard-00000", "row 4", "id 7"}));
@@ -208,7 +251,7 @@ TEST_F(Files, NoFlippedBitOfAShardGoesUnnoticed) {
   writer.finish();
   const std::string checksum = TeacherCache(folder).checksum();
   EXPECT_EQ(TeacherCache(folder).teacher_files().at("tokenizer.model"), "\xff\x01");
-  EXPECT_EQ(load_safetensors(folder / "shard-00000.safetensors").tensors.size(), 5);
+  EXPECT_EQ(load_safetensors(folder / "shard-00000.safetensors").tensors.size(), 6);
 
   std::stringstream whole;
   whole << std::ifstream(folder / "shard-00000.safetensors").rdbuf();

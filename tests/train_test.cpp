@@ -158,8 +158,8 @@ TEST_F(Training, ASignalStopsOneRunWithACheckpoint) {
 }
 
 TEST_F(Training, ADistillationWithRolloutsAndAHiddenTermIsSavedAndExported) {
-  const training::Inputs inputs(
-      {.teacher = teacher, .tokens = documents, .student{.layers = 2, .width = 4}});
+  training::Inputs inputs(
+      {.teacher = teacher, .tokens = documents, .student{.shape{.layers = 2, .width = 4}}});
   const auto model = inputs.load_teacher(DType::f32, {}),
              student = inputs.make_student(DType::f32, {});
   training::DataLoader loader(inputs.source, {.steps = 6, .seq_len = 8, .on_policy = 0.5});
@@ -184,7 +184,7 @@ TEST_F(Training, ADistillationWithRolloutsAndAHiddenTermIsSavedAndExported) {
 
 TEST_F(Training, ACacheTeachesAsItsTeacherDoes) {
   training::make_cache({.model = teacher, .tokens = documents}, {.out = out("cache"), .top_k = 12});
-  const training::Inputs inputs({.cache = out("cache"), .student{.layers = 1, .width = 4}});
+  training::Inputs inputs({.cache = out("cache"), .student{.shape{.layers = 1, .width = 4}}});
   const auto student = inputs.make_student(DType::f32, {}), model = nn::Decoder::load(teacher);
   const auto soft = [&](const data::Source& source, const nn::Decoder* live) {
     const training::Distillation loss(*student, live, {});

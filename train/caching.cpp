@@ -1,10 +1,28 @@
+#include <fusel/data/detail/shards.h>
 #include <fusel/train/detail/progress.h>
 #include <fusel/train/detail/upgrade.h>
 
+#include <random>
 #include <regex>
 
 namespace fusel::training {
 namespace {
+
+/// A sequence's draws depend on its tokens alone, and not on the batch, the rank or an
+/// interruption.
+Tensor sampling_offsets(const Tensor& tokens, const std::vector<Int>& documents) {
+  const std::vector<Int> ids = tokens.to_vector<Int>();
+  std::vector<float> offsets;
+  for (const Int length :
+       documents.empty() ? std::vector(tokens.size(0), tokens.size(1)) : documents) {
+    std::seed_seq seed(ids.begin() + std::ssize(offsets),
+                       ids.begin() + std::ssize(offsets) + length);
+    std::mt19937 random(seed);
+    for (Int i = 0; i < length; ++i)
+      offsets.push_back(static_cast<float>(random() >> 8) * 0x1p-24F);
+  }
+  return from_vector(offsets, tokens.shape());
+}
 
 /// Runs a teacher on one batch after another. Every rank pushes all batches, and runs one of each
 /// round. The first rank checks and writes a round while the devices work on the next one.
@@ -35,14 +53,13 @@ class TopKQueue {
   /// One batch for each rank, or fewer at the end. The results are [ranks, most rows, ...].
   struct Round {
     std::vector<Work> batches{};
-    Tensor ids{}, logprobs{}, tail_logprob{};
+    std::vector<Tensor> parts{};  // as teacher_parts lists them
   };
 
   void advance() {
     Round done = std::exchange(running_, std::exchange(filling_, {}));
     const bool writes = o_.ranks.is_first() && !done.batches.empty();
-    for (Tensor* x : {&done.ids, &done.logprobs, &done.tail_logprob})
-      *x = writes ? x->to(Device::cpu()) : Tensor{};
+    for (Tensor& x : done.parts) x = writes ? x.to(Device::cpu()) : Tensor{};
     // The ranks agree on errors here, where the devices are idle and nothing bad is yet written.
     o_.ranks.sum();
     if (!running_.batches.empty()) run(running_);
@@ -54,23 +71,27 @@ class TopKQueue {
     const Int k = std::min(to_.top_k, teacher_.vocab_size());  // top_k() refuses a larger one.
     Int rows = 0;
     for (const Work& batch : round.batches) rows = std::max(rows, batch.tokens.numel());
-    round.ids = empty({ranks.size(), rows, k}, DType::i32, o_.device);
-    round.logprobs = empty({ranks.size(), rows, k}, DType::f32, o_.device);
-    round.tail_logprob = empty({ranks.size(), rows}, DType::f32, o_.device);
+    round.parts = {empty({ranks.size(), rows, k}, DType::i32, o_.device),
+                   empty({ranks.size(), rows, k}, DType::f32, o_.device),
+                   empty({ranks.size(), rows}, DType::f32, o_.device)};
+    if (to_.samples > 0)
+      round.parts.push_back(empty({ranks.size(), rows, to_.samples}, DType::i32, o_.device));
     const auto own = [&](const Tensor& all) { return select(all, 0, ranks.rank()); };
     const auto teach = [&] {
       if (ranks.rank() >= std::ssize(round.batches)) return;
       const Work& batch = round.batches[ranks.rank()];
-      const TopK top = top_k(teacher_.head(batch.tokens.to(o_.device), batch.documents), to_.top_k,
-                             {.temperature = to_.temperature});
-      for (const auto& [all, found] : {std::pair{round.ids, top.ids},
-                                       {round.logprobs, top.logprobs},
-                                       {round.tail_logprob, top.tail_logprob}})
-        narrow(own(all), 0, 0, batch.tokens.numel()).copy_(flatten(found, 0, 1));
+      const TopK top =
+          top_k(teacher_.head(batch.tokens.to(o_.device), batch.documents), to_.top_k,
+                {.temperature = to_.temperature,
+                 .samples = to_.samples,
+                 .offsets =
+                     to_.samples > 0 ? sampling_offsets(batch.tokens, batch.documents) : Tensor{}});
+      const std::array found{top.ids, top.logprobs, top.tail_logprob, top.samples};
+      for (std::size_t i = 0; i < round.parts.size(); ++i)
+        narrow(own(round.parts[i]), 0, 0, batch.tokens.numel()).copy_(flatten(found[i], 0, 1));
     };
     ranks.attempt([&] { with_memory_advice(teach); });
-    for (const Tensor& all : {round.ids, round.logprobs, round.tail_logprob})
-      ranks.all_gather(all, own(all));
+    for (const Tensor& all : round.parts) ranks.all_gather(all, own(all));
   }
 
   static void write(const Round& round) {
@@ -80,7 +101,10 @@ class TopKQueue {
         const Tensor found = narrow(select(all, 0, rank), 0, 0, rows * time);
         return view(found, all.dim() == 3 ? Shape{rows, time, all.size(2)} : Shape{rows, time});
       };
-      batch.store({batch.tokens, own(round.ids), own(round.logprobs), own(round.tail_logprob)});
+      data::CachedSequence found{batch.tokens};
+      for (std::size_t i = 0; i < round.parts.size(); ++i)
+        found.*data::teacher_parts[i].member = own(round.parts[i]);
+      batch.store(found);
       ++rank;
     }
   }
@@ -105,9 +129,13 @@ void cache_stream(const data::TokenFile& tokens, const data::BatchOptions& batch
   Progress progress(first, total);
   const auto store = [&](const data::CachedSequence& batch) {
     for (Int i = 0; i < batch.tokens.size(0); ++i) {
-      const auto row = [i](const Tensor& x) { return select(x, 0, i); };
-      writer->add(
-          {row(batch.tokens), row(batch.ids), row(batch.logprobs), row(batch.tail_logprob)});
+      const auto row = [i](const Tensor& x) { return x.defined() ? select(x, 0, i) : x; };
+      writer->add({row(batch.tokens),
+                   row(batch.ids),
+                   row(batch.logprobs),
+                   row(batch.tail_logprob),
+                   {},
+                   row(batch.samples)});
     }
     show(progress, done += batch.tokens.numel() - added * batch.tokens.size(0), total, first,
          "tokens");
@@ -122,13 +150,16 @@ void cache_stream(const data::TokenFile& tokens, const data::BatchOptions& batch
 data::CachedSequence document_at(const data::CachedSequence& batch, const Tensor& labels, Int first,
                                  Int length) {
   const auto own = [&](const Tensor& x) { return narrow(flatten(x, 0, 1), 0, first, length); };
-  const auto taught = [&](const Tensor& x, double otherwise) {
-    const Tensor counts = own(labels) >= 0, nothing = full_like(narrow(own(x), 0, 0, 1), otherwise);
-    return cat({where(x.dim() == 3 ? unsqueeze(counts, 1) : counts, own(x), nothing), nothing});
-  };
-  return {cat({own(batch.tokens), narrow(own(labels), 0, length - 1, 1)}), taught(batch.ids, -1),
-          taught(batch.logprobs, -std::numeric_limits<double>::infinity()),
-          taught(batch.tail_logprob, 0)};
+  data::CachedSequence document{cat({own(batch.tokens), narrow(own(labels), 0, length - 1, 1)})};
+  const Tensor counts = own(labels) >= 0;
+  for (const data::TeacherPart& part : data::teacher_parts) {
+    const Tensor& x = batch.*part.member;
+    if (!x.defined()) continue;
+    const Tensor blank = full_like(narrow(own(x), 0, 0, 1), part.blank);
+    document.*part.member =
+        cat({where(x.dim() == 3 ? unsqueeze(counts, 1) : counts, own(x), blank), blank});
+  }
+  return document;
 }
 
 /// The documents are stored in the order of their rows, which does not depend on --batch.
@@ -165,13 +196,13 @@ std::unique_ptr<data::CacheWriter> open_cache(const InferenceOptions& o, const C
                                               const data::Packing& packing) {
   const std::optional<data::CacheInfo> begun = data::cache_info(to.out);
   const bool is_version_1 = begun && !begun->source.starts_with("teacher xxh3:");
-  const std::string source =
-      fmt::format("teacher {} in {}, {} tokens of {}, windows of {}, top {}",
-                  is_version_1 ? version_1_hash(o.model) : "xxh3:" + model_hash(o.model),
-                  to_string(o.dtype), batching.max_tokens,
-                  is_version_1 ? version_1_hash(o.tokens, o.token_bits)
-                               : fmt::format("{} in xxh3:{}", tokens.size(), tokens.checksum()),
-                  batching.seq_len, to.top_k);
+  const std::string source = fmt::format(
+      "teacher {} in {}, {} tokens of {}, windows of {}, top {}{}",
+      is_version_1 ? version_1_hash(o.model) : "xxh3:" + model_hash(o.model), to_string(o.dtype),
+      batching.max_tokens,
+      is_version_1 ? version_1_hash(o.tokens, o.token_bits)
+                   : fmt::format("{} in xxh3:{}", tokens.size(), tokens.checksum()),
+      batching.seq_len, to.top_k, to.samples > 0 ? fmt::format(" and {} samples", to.samples) : "");
   data::CacheInfo info{batching.vocab_size, to.temperature, source, tokens.documents() > 0};
   // A cache of cut documents without this mark has windows that do not see their prompts.
   const bool cuts = packing.cut + packing.left_out > 0, is_unmarked = cuts && begun == info;
@@ -187,11 +218,14 @@ std::unique_ptr<data::CacheWriter> open_cache(const InferenceOptions& o, const C
 
 std::string recipe_of_cache(const std::string& out) {
   const std::optional<data::CacheInfo> begun = data::cache_info(out);
-  const std::regex named(R"(teacher \S+ in (\w+), .*, windows of (\d+), top (\d+).*)");
+  const std::regex named(
+      R"(teacher \S+ in (\w+), .*, windows of (\d+), top (\d+)(?: and (\d+) samples)?.*)");
   std::smatch found;
   if (!begun || !std::regex_match(begun->source, found, named)) return "{}";
-  return fmt::format(R"({{"--dtype": "{}", "--seq-len": {}, "--top-k": {}, "--temperature": {}}})",
-                     found.str(1), found.str(2), found.str(3), begun->temperature);
+  return fmt::format(
+      R"({{"--dtype": "{}", "--seq-len": {}, "--top-k": {}, "--samples": {}, "--temperature": {}}})",
+      found.str(1), found.str(2), found.str(3), found[4].matched ? found.str(4) : "0",
+      begun->temperature);
 }
 
 Written make_cache(const InferenceOptions& o, const CacheOptions& to) {
@@ -202,6 +236,8 @@ Written make_cache(const InferenceOptions& o, const CacheOptions& to) {
   std::unique_ptr<nn::Decoder> teacher;
   std::unique_ptr<data::CacheWriter> writer;  // Only the first rank has one.
   ranks.on_all([&] {
+    if (to.top_k + to.samples > max_top_k)
+      fail("--top-k and --samples may come to {} at most", max_top_k);
     tokens = std::make_unique<data::TokenFile>(o.tokens, o.token_bits);
     const nn::ModelSpec spec = read_config(o.model);
     batching = plan_inference({spec}, *tokens, o);
@@ -218,8 +254,8 @@ Written make_cache(const InferenceOptions& o, const CacheOptions& to) {
                           packed ? packed->packing().value() : data::Packing{});
   });
   ranks.require_same([&] {
-    return fmt::format("{} {} {} {} {} {}", model_hash(o.model), tokens->checksum(),
-                       to_string(o.dtype), batching.seq_len, to.top_k, to.temperature);
+    return fmt::format("{} {} {} {} {} {} {}", model_hash(o.model), tokens->checksum(),
+                       to_string(o.dtype), batching.seq_len, to.top_k, to.samples, to.temperature);
   });
   batching.batch_size = ranks.from_first([&] { return batching.batch_size; });
   const Int stored = ranks.from_first([&] { return writer->size(); });

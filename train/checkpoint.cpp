@@ -112,10 +112,7 @@ Int export_model(const ExportOptions& o) {
   }
 
   ModelFolder folder(o.out, {o.run, o.tokenizer});
-  if (folder.has(checkpoint_name) || folder.has("log.jsonl"))
-    fail("{}: this folder holds a run; choose another --out", o.out);
-  if (!fs::is_empty(folder.path()) && !folder.has_manifest() && !o.overwrite)
-    fail("{}: the folder is not empty; pass --overwrite", o.out);
+  folder.require_no_run(o.overwrite);
   const DType dtype = o.dtype.value_or(checkpoint.model.begin()->second.dtype());
   const auto model = at_place(path, [&] {
     return nn::Decoder::from_state_dict(checkpoint.config, weights_for(dtype, checkpoint), dtype);

@@ -158,8 +158,8 @@ std::vector<data::Batch> DataLoader::read(const std::vector<data::Span>& spans, 
   std::vector<data::Batch> parts;
   for (const data::Span rows : spans) {
     const data::Batch& batch = parts.emplace_back(batches_->shuffled(rows.first, rows.count));
-    for (const Tensor& x :
-         {batch.tokens, batch.labels, batch.ids, batch.logprobs, batch.tail_logprob}) {
+    for (const Tensor& x : {batch.tokens, batch.labels, batch.ids, batch.logprobs,
+                            batch.tail_logprob, batch.samples}) {
       if (x.defined()) x.record_stream(compute);
     }
   }

@@ -10,7 +10,8 @@ struct Distillation::Outputs {
   /// What teaches a batch, if anything does.
   std::optional<Teacher> target(const data::Batch& batch, Tail tail) const {
     if (batch.ids.defined())
-      return TopK{batch.ids, batch.logprobs, tail, batch.tail_logprob, batch.temperature};
+      return TopK{batch.ids,          batch.logprobs,    tail,
+                  batch.tail_logprob, batch.temperature, batch.samples};
     if (teacher.head.hidden.defined()) return teacher.head;
     return {};
   }
@@ -61,8 +62,13 @@ Tensor Distillation::hidden_term(const Outputs& outputs, const Tensor& labels) c
 Terms Distillation::operator()(const data::Batch& batch, double divisor) const {
   const bool with_states = options_.hidden_weight > 0 && student_.is_training();
   const Outputs outputs = forward(batch, with_states);
-  const std::optional<Teacher> target = outputs.target(batch, options_.tail);
+  std::optional<Teacher> target = outputs.target(batch, options_.tail);
   LossOptions o = options_.objective;
+  if (batch.samples.defined() && options_.tail == Tail::bucket &&
+      (o.divergence == Divergence::forward_kl || o.divergence == Divergence::cross_entropy)) {
+    target = with_samples(std::get<TopK>(*target));
+    o.divergence = Divergence::cross_entropy;  // The gradient is the same, and the value unbiased.
+  }
   o.divisor = divisor;
   o.counted_rows = batch.counted;
   if (batch.on_policy.value_or(false))

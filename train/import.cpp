@@ -52,8 +52,11 @@ Written import_cache(const ImportCacheOptions& from, const CacheOptions& to) {
       const std::string first = hash_of(
           {{"tokens", sequence.tokens}, {"ids", sequence.ids}, {"logprobs", sequence.logprobs}});
       const std::string source = "import that starts with xxh3:" + first;
-      writer.emplace(to.out, data::CacheInfo{from.vocab_size, to.temperature, source},
-                     to.shard_rows, tokenizer.files);
+      const std::optional<data::CacheInfo> begun = data::cache_info(to.out);
+      writer.emplace(
+          to.out,
+          data::CacheInfo{from.vocab_size, to.temperature, source, !begun || begun->documents},
+          to.shard_rows, tokenizer.files);
       stored = writer->size();
     }
     if (sequences < stored ? !writer->holds(sequences, sequence) : writer->finished())

@@ -1,3 +1,4 @@
+#include <fusel/train/detail/progress.h>
 #include <fusel/train/detail/upgrade.h>
 
 namespace fusel::training {
@@ -80,13 +81,8 @@ void Inputs::choose_student(const Tokenizer& of_data) {
     const Int positions = std::max(options_.seq_len.value_or(0), positions_in(of_data.files));
     spec = with_vocabulary(new_llama(o, positions), taught);
   } else {
-    spec = read_config(o.source);
-    o.keep_layers = kept_layers(o, spec);
-  }
-  source_layers_ = std::ssize(spec.layers);
-  if (!o.keep_layers.empty()) {
-    at_place("--keep-layers",
-             [&] { spec = nn::read_spec(nn::config_with_layers(spec, o.keep_layers).dump()); });
+    whole_ = std::make_shared<nn::ModelSpec>(read_config(o.source));
+    spec = at_place(o.source, [&] { return cut_down(*whole_); });
   }
   spec = with_vocabulary(
       spec, shared_vocabulary({spec.vocab_size, Tokenizer::read(o.source)},
@@ -94,26 +90,54 @@ void Inputs::choose_student(const Tokenizer& of_data) {
   if (!spec.unportable.empty())
     fail("{}: transformers would refuse the result: {}", o.source, spec.unportable);
   o.vocab_size = spec.vocab_size;
-  o.layers = std::ssize(spec.layers);
-  o.width = spec.hidden_size;
-  o.heads = spec.layers[0].attention.num_heads;
+  o.shape.layers = std::ssize(spec.layers);
+  o.shape.width = spec.hidden_size;
+  o.shape.heads = spec.layers[0].attention.num_heads;
+  o.shape.ffn = spec.layers[0].mlp.intermediate_size;
   student_ = std::make_shared<nn::ModelSpec>(std::move(spec));
+}
+
+nn::ModelSpec Inputs::cut_down(const nn::ModelSpec& whole) {
+  StudentOptions& o = options_.student;
+  for (const Int layer : o.keep_layers) {
+    if (layer < 0 || layer >= std::ssize(whole.layers))
+      fail("--keep-layers has {}, but the model has layers 0 to {}", layer,
+           whole.layers.size() - 1);
+  }
+  if (!o.keep_layers.empty()) {
+    if (o.shape != nn::PrunedSize{}) fail("--keep-layers excludes the sizes of pruning");
+    return at_place("--keep-layers", [&] {
+      return nn::read_spec(nn::config_with_layers(whole, o.keep_layers).dump());
+    });
+  }
+  if (o.shape == nn::PrunedSize{}) return whole;
+  nn::ModelSpec spec = nn::pruned_spec(whole, o.shape);
+  if (is_pretrained() && spec.layer_weights() < whole.layer_weights()) pruning_ = o.shape;
+  return spec;
 }
 
 bool Inputs::is_pretrained() const {
   return resumed_ == nullptr && fs::is_directory(student().source);
 }
 
-std::unique_ptr<nn::Decoder> Inputs::make_student(DType dtype, Device device) const {
-  const StudentOptions& o = student();
-  const std::string config = student_->given.dump();
+std::unique_ptr<nn::Decoder> Inputs::make_student(DType dtype, Device device) {
+  StudentOptions& o = options_.student;
   StateDict weights = resumed_ != nullptr ? resumed_->model : StateDict{};
-  if (is_pretrained()) {
+  if (pruning_) {
+    const PrunedModel pruned =
+        prune_on(source, {.model = o.source, .dtype = dtype, .device = device}, *pruning_);
+    say("{}", pruned.summary);
+    weights = pruned.model->state_dict();
+    o.keep_layers = pruned.kept.layers;
+    student_ = std::make_shared<nn::ModelSpec>(
+        with_vocabulary(nn::read_spec(pruned.model->config_json()), vocab_size()));
+  } else if (is_pretrained()) {
     weights = nn::load_weights(o.source);
     if (!o.keep_layers.empty())
-      weights = weights_of_layers(weights, student_->names.layers, o.keep_layers);
-    cut_vocabulary(weights, read_config(o.source), vocab_size());
+      weights = nn::weights_of_layers(weights, student_->names.layers, o.keep_layers);
   }
+  if (is_pretrained()) cut_vocabulary(weights, *whole_, vocab_size());
+  const std::string config = student_->given.dump();
   auto made = resumed_ == nullptr && !is_pretrained()
                   ? std::make_unique<nn::Decoder>(config, dtype, device)
                   : at_place(resumed_ != nullptr ? "the checkpoint" : o.source, [&] {
@@ -139,8 +163,8 @@ void Inputs::require_positions(Int time, Int seq_len) const {
 }
 
 double Inputs::learning_rate() const {
-  const Int dropped = std::max<Int>(source_layers_ - std::ssize(student_->layers), 0);
-  const double share = static_cast<double>(dropped) / static_cast<double>(source_layers_);
+  const double share =
+      whole_ ? std::max(0.0, 1 - student_->layer_weights() / whole_->layer_weights()) : 0;
   // The rule was measured on widths of several hundred, and would overshoot on a toy.
   return (is_pretrained() ? std::min(0.035 + 2.4 * share, 0.7) : 0.35) /
          static_cast<double>(std::max<Int>(student_->hidden_size, 256));
@@ -150,9 +174,11 @@ std::vector<Int> Inputs::teacher_layers() const {
   if (!teacher_) return {};
   const bool is_cut = is_pretrained() && !student().keep_layers.empty();
   std::vector<Int> layers(student_->layers.size());
-  const Int depth = is_cut ? source_layers_ : std::ssize(layers);
+  const Int depth = is_cut ? std::ssize(whole_->layers) : std::ssize(layers);
   for (Int i = 0; i < std::ssize(layers); ++i) {
-    const Int end = (is_cut ? student().keep_layers[i] : i) + 1;
+    Int end = (is_cut ? student().keep_layers[i] : i) + 1;
+    // A refitted layer also stands for the dropped ones after it.
+    if (is_cut && pruning_) end = i + 1 < std::ssize(layers) ? student().keep_layers[i + 1] : depth;
     layers[i] = (end * std::ssize(teacher_->layers) + depth - 1) / depth - 1;
   }
   return layers;
@@ -172,8 +198,9 @@ void Inputs::require_cache_fits(double temperature, const std::string& out) cons
 std::string Inputs::describe() const {
   const std::string origin =
       resumed_ != nullptr ? fmt::format("resuming after step {}", resumed_->step)
-      : is_pretrained()   ? fmt::format("from {} of {} layers", student().source, source_layers_)
-                          : "new";
+      : is_pretrained()
+          ? fmt::format("from {} of {} layers", student().source, whole_->layers.size())
+          : "new";
   return fmt::format("student: {} layers of width {}, {} ids, {:.3g}M parameters, {}\n",
                      student_->layers.size(), student_->hidden_size, vocab_size(),
                      student_->parameter_count() / 1e6, origin);

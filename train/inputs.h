@@ -2,6 +2,7 @@
 // The models and the data of a distillation, opened and checked before any weights are loaded.
 // docs/distill.md describes the options and their defaults, under their flags' names.
 
+#include <fusel/nn/pruning.h>
 #include <fusel/train/checkpoint.h>
 #include <fusel/train/data_loader.h>
 
@@ -14,9 +15,9 @@ namespace fusel::training {
 struct StudentOptions {
   /// A model's folder, or a config.json for new weights. Without it the student is a new Llama.
   std::string source{};
-  std::optional<std::int64_t> layers{};  ///< of the source's, evenly spaced
-  std::vector<std::int64_t> keep_layers{};
-  std::optional<std::int64_t> width{}, heads{}, vocab_size{};
+  nn::PrunedSize shape{};  ///< that of a new Llama, or that to which the source is pruned
+  std::vector<std::int64_t> keep_layers{};  ///< of the source's, in place of pruning
+  std::optional<std::int64_t> vocab_size{};
   std::string tokenizer{};  ///< a model's folder
 };
 
@@ -49,8 +50,9 @@ class Inputs {
   /// A resumed run has its student from the checkpoint, which must stay until the student is made.
   explicit Inputs(InputOptions options, const Checkpoint* resumed = nullptr);
 
-  /// With the tokenizer by which it reads and stops as it is trained.
-  std::unique_ptr<nn::Decoder> make_student(DType dtype, Device device) const;
+  /// With the tokenizer by which it reads and stops as it is trained. If this prunes it, only then
+  /// do student() and teacher_layers() know which layers it has.
+  std::unique_ptr<nn::Decoder> make_student(DType dtype, Device device);
   /// It is null if there is no live teacher.
   std::unique_ptr<nn::Decoder> load_teacher(DType dtype, Device device) const;
 
@@ -61,7 +63,7 @@ class Inputs {
   std::int64_t max_positions() const;
   void require_positions(std::int64_t time, std::int64_t seq_len) const;
   /// From 0.035 / width for a whole pretrained student, up to 0.7 / width for one that has lost
-  /// many layers. A new one has 0.35 / width.
+  /// much of its layers. A new one has 0.35 / width.
   double learning_rate() const;
   /// For each of the student's layers, the teacher's that it came from, or that is as deep.
   std::vector<std::int64_t> teacher_layers() const;
@@ -78,12 +80,13 @@ class Inputs {
 
  private:
   void choose_student(const nn::Tokenizer& of_data);
+  nn::ModelSpec cut_down(const nn::ModelSpec& whole);
   bool is_pretrained() const;
 
   InputOptions options_;
   const Checkpoint* resumed_;
-  std::shared_ptr<const nn::ModelSpec> student_, teacher_;
-  std::int64_t source_layers_ = 0;
+  std::shared_ptr<const nn::ModelSpec> student_, teacher_, whole_;
+  std::optional<nn::PrunedSize> pruning_;
   nn::Tokenizer tokenizer_;
 };
 

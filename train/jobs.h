@@ -3,7 +3,7 @@
 // and docs/distill.md describes its options under their flags' names.
 
 #include <fusel/data/import.h>
-#include <fusel/nn/decoder.h>
+#include <fusel/nn/pruning.h>
 #include <fusel/train/trainer.h>
 
 namespace fusel::training {
@@ -23,7 +23,7 @@ struct InferenceOptions {
 
 struct CacheOptions {
   std::string out{};
-  std::int64_t top_k = 32;
+  std::int64_t top_k = 32, samples = 0;
   double temperature = 1;
   std::int64_t shard_rows = 1 << 16;
 };
@@ -68,6 +68,14 @@ struct ExportOptions {
 };
 /// `export`. It returns the checkpoint's step.
 std::int64_t export_model(const ExportOptions& options);
+
+struct PruneOptions {
+  std::string out{};
+  nn::PrunedSize size{};
+  bool overwrite = false;
+};
+/// `prune`. It returns a few lines on what was kept.
+std::string prune_model(const InferenceOptions& model, const PruneOptions& options);
 
 /// The compilers, the libraries and the devices, a line each.
 std::string describe_build();

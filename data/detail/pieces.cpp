@@ -20,7 +20,7 @@ Tensor appended(const Tensor& before, const Tensor& x) {
 /// Puts context before a piece. None of it counts, nor does the piece's own first token.
 void prepend(const CachedSequence& context, Piece& piece) {
   for (const auto part : {&CachedSequence::tokens, &CachedSequence::ids, &CachedSequence::logprobs,
-                          &CachedSequence::tail_logprob})
+                          &CachedSequence::tail_logprob, &CachedSequence::samples})
     piece.content.*part = appended(context.*part, piece.content.*part);
   piece.labelled.insert(piece.labelled.begin(), context.tokens.numel(), false);
 }
@@ -81,13 +81,10 @@ Tensor moved(const Tensor& x, Device device) {
 Batch collate(const std::vector<std::vector<Piece>>& rows, bool packed, Device device) {
   constexpr Int no_label = -100;
   const Int size = std::ssize(rows);
-  Int time = 0, k = 0;
+  Int time = 0;
   for (const std::vector<Piece>& row : rows) {
     Int length = 0;
-    for (const auto& [content, labelled] : row) {
-      length += std::ssize(labelled);
-      if (content.ids.defined()) k = std::max(k, content.ids.size(1));
-    }
+    for (const Piece& piece : row) length += std::ssize(piece.labelled);
     time = std::max(time, length);
   }
 
@@ -108,8 +105,10 @@ Batch collate(const std::vector<std::vector<Piece>>& rows, bool packed, Device d
   const auto padded = [&](Tensor CachedSequence::* part, double padding, DType dtype) {
     const Tensor& sample = places[0].first->*part;
     if (!sample.defined()) return Tensor{};
+    Int width = 0;
+    for (const auto& [content, first] : places) width = std::max(width, (content->*part).size(-1));
     const Tensor all =
-        full(sample.dim() == 2 ? Shape{size, time, k} : Shape{size, time}, padding, dtype);
+        full(sample.dim() == 2 ? Shape{size, time, width} : Shape{size, time}, padding, dtype);
     for (const auto& [content, first] : places) {
       const Tensor& own = content->*part;
       const Shape shape = own.shape().with(0, own.size(0) - 1);
@@ -124,7 +123,8 @@ Batch collate(const std::vector<std::vector<Piece>>& rows, bool packed, Device d
           .logprobs = padded(&CachedSequence::logprobs, 0, DType::f32),
           .tail_logprob = padded(&CachedSequence::tail_logprob, 0, DType::f32),
           .counted = size * time - std::ranges::count(labels, no_label),
-          .documents = packed ? documents : std::vector<Int>{}};
+          .documents = packed ? documents : std::vector<Int>{},
+          .samples = padded(&CachedSequence::samples, -1, DType::i32)};
 }
 
 }  // namespace fusel::data

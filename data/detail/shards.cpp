@@ -14,8 +14,29 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char* format_name = "fusel-teacher-cache";
-constexpr int format_version = 1;
+constexpr int format_version = 2;
 constexpr const char* alignment = "next_token";
+
+StoredRows parse_rows(StateDict& all, int version) {
+  require_integer("teacher cache", all["tokens"], "tokens");
+  StoredRows rows{{all["tokens"]}, {}};
+  for (const TeacherPart& part : teacher_parts) rows.parts.*part.member = all[part.name];
+  // Version 1 stores every row.
+  if (version == 1) all["runs"] = from_vector<Int>({0, all["tokens"].numel()}, {1, 2});
+  require_integer("teacher cache", all["runs"], "runs");
+  const std::vector<Int> spans = all["runs"].to_vector<Int>();
+  Int end = 0, stored = 0;
+  for (std::size_t i = 0; i + 1 < spans.size(); i += 2) {
+    const Int first = spans[i], count = spans[i + 1];
+    if (first < end || count < 0 || count > all["tokens"].numel() - first)
+      fail("run {} overlaps the one before, or passes the end of the tokens", i / 2);
+    rows.runs.push_back({first, count, stored});
+    end = first + count;
+    stored += count;
+  }
+  check_shapes(rows.parts, stored);
+  return rows;
+}
 
 Shard parse_shard(Archive file, Int index) {
   const auto number = [&]<class T>(const char* key, T value) {
@@ -26,9 +47,9 @@ Shard parse_shard(Archive file, Int index) {
     return value;
   };
   if (file.metadata["format"] != format_name) fail("this is not a shard of a teacher cache");
-  if (const int version = number("version", 0); version != format_version) {
+  const int version = number("version", 0);
+  if (version < 1 || version > format_version)
     fail("the cache has format version {}, and this fusel reads up to {}", version, format_version);
-  }
   if (file.metadata["alignment"] != alignment) fail("the alignment is not {}", alignment);
   if (number("shard", index) != index)
     fail("this is shard {}, under another's name", number("shard", index));
@@ -37,7 +58,7 @@ Shard parse_shard(Archive file, Int index) {
   require_integer("teacher cache", all["offsets"], "offsets");
   Shard shard{{number("vocab_size", Int{}), number("temperature", 0.0), file.metadata["source"],
                file.metadata["documents"] == "true"},
-              {all["tokens"], all["ids"], all["logprobs"], all["tail_logprob"]},
+              parse_rows(all, version),
               all["offsets"].to_vector<Int>(),
               file.metadata["last"] == "true",
               std::move(file.files),
@@ -45,10 +66,10 @@ Shard parse_shard(Archive file, Int index) {
               file.metadata["previous"],
               file.stamp};
   check_info(shard.info);
-  check_shapes(shard.rows);
+  const Int rows = shard.rows.parts.tokens.numel();
   if (shard.offsets.empty() || shard.offsets.front() != 0 ||
-      !std::ranges::is_sorted(shard.offsets) || shard.offsets.back() != shard.rows.tokens.numel()) {
-    fail("the offsets do not rise from 0 to the {} rows", shard.rows.tokens.numel());
+      !std::ranges::is_sorted(shard.offsets) || shard.offsets.back() != rows) {
+    fail("the offsets do not rise from 0 to the {} rows", rows);
   }
   return shard;
 }
@@ -66,10 +87,7 @@ Shard load_shard(const fs::path& folder, Int number, Verify verify) {
 }
 
 void save_shard(const fs::path& folder, Int number, const Shard& shard) {
-  Archive content{{{{"tokens", shard.rows.tokens},
-                    {"ids", shard.rows.ids},
-                    {"logprobs", shard.rows.logprobs},
-                    {"offsets", from_vector(shard.offsets)}},
+  Archive content{{shard.rows.tensors(),
                    {{"format", format_name},
                     {"version", std::to_string(format_version)},
                     {"alignment", alignment},
@@ -81,7 +99,7 @@ void save_shard(const fs::path& folder, Int number, const Shard& shard) {
                     {"last", shard.last ? "true" : "false"}}},
                   shard.files};
   if (shard.info.documents) content.metadata["documents"] = "true";
-  if (shard.rows.tail_logprob.defined()) content.tensors["tail_logprob"] = shard.rows.tail_logprob;
+  content.tensors["offsets"] = from_vector(shard.offsets);
   OutputFile file(shard_path(folder, number));
   write_archive(file, content);
   file.commit();
@@ -94,17 +112,22 @@ void check_info(const CacheInfo& info) {
     fail("temperature cannot be {}", info.temperature);
 }
 
-void check_shapes(const CachedSequence& s) {
+void check_shapes(const CachedSequence& s, std::optional<Int> rows) {
   const char* op = "teacher cache";
   require_integer(op, s.tokens, "tokens");
   require_integer(op, s.ids, "ids");
   require_floating(op, s.logprobs, "logprobs");
   if (s.ids.dim() != 2) fail("{}: ids has shape {}, but must be [L, K]", op, s.ids.shape());
-  require_shape(op, s.tokens, "tokens", {s.ids.size(0)});
+  require_shape(op, s.tokens, "tokens", {rows ? s.tokens.numel() : s.ids.size(0)});
+  require_shape(op, s.ids, "ids", s.ids.shape().with(0, rows.value_or(s.ids.size(0))));
   require_shape(op, s.logprobs, "logprobs", s.ids.shape());
-  if (!s.tail_logprob.defined()) return;
+  if (!s.tail_logprob.defined() && !s.samples.defined()) return;
   require_floating(op, s.tail_logprob, "tail_logprob");
-  require_shape(op, s.tail_logprob, "tail_logprob", s.tokens.shape());
+  require_shape(op, s.tail_logprob, "tail_logprob", {s.ids.size(0)});
+  if (!s.samples.defined()) return;
+  require_integer(op, s.samples, "samples");
+  require_shape(op, s.samples, "samples",
+                {s.ids.size(0), s.samples.dim() == 2 ? std::max<Int>(1, s.samples.size(1)) : 1});
 }
 
 void check_values(const CachedSequence& s, Int vocab_size, Int first) {
@@ -121,6 +144,7 @@ void check_values(const CachedSequence& s, Int vocab_size, Int first) {
   const auto last = static_cast<double>(vocab_size - 1);
   check(s.tokens, "token", 0, last);
   check(s.ids, "id", -1, last);
+  check(s.samples, "sample", -1, last);
   // The log-probability of a token that is certain may round to just above 0.
   check(s.logprobs, "log-probability", -HUGE_VAL, 0.01);
   check(s.tail_logprob, "the tail's log-probability", -HUGE_VAL, 0.01);
@@ -129,18 +153,19 @@ void check_values(const CachedSequence& s, Int vocab_size, Int first) {
 Shards::Shards(fs::path path) : folder(std::move(path)) {
   for (std::error_code absent; !finished && fs::exists(shard_path(folder, size()), absent);) {
     Shard shard = load_shard(folder, size(), Verify::always);
-    if (size() == 0) info = shard.info, has_tails = shard.rows.tail_logprob.defined();
+    const bool tails = shard.rows.parts.tail_logprob.defined();
+    if (size() == 0) info = shard.info, has_tails = tails, samples = shard.rows.samples();
     const bool follows = shard.previous.empty() || shard.previous == last_checksum();
-    if (shard.info != info || shard.rows.tail_logprob.defined() != has_tails || !follows)
+    if (shard.info != info || tails != has_tails || shard.rows.samples() != samples || !follows)
       fail("{}: this shard is of another cache than the first",
            shard_path(folder, size()).native());
     for (std::size_t i = 1; i < shard.offsets.size(); ++i)
       places_.push_back({size(), shard.offsets[i - 1], shard.offsets[i] - shard.offsets[i - 1]});
-    for (const Int token : shard.rows.tokens.to_vector<Int>())
+    for (const Int token : shard.rows.parts.tokens.to_vector<Int>())
       largest_token = std::max(largest_token, token);
     files.merge(shard.files);
     finished = shard.last;
-    mapped_[size() % mapped_.size()] = {size(), shard.rows};
+    mapped_[size() % mapped_.size()] = {size(), std::make_shared<StoredRows>(shard.rows)};
     checksums_.push_back(shard.checksum);
     stamps_.push_back(shard.stamp);
   }
@@ -150,7 +175,7 @@ std::string Shards::checksum() const {
   return hash_of(std::accumulate(checksums_.begin(), checksums_.end(), std::string()));
 }
 
-CachedSequence Shards::rows_of(Int shard) const {
+std::shared_ptr<const StoredRows> Shards::rows_of(Int shard) const {
   const std::scoped_lock lock(mutex_);
   Mapped& slot = mapped_[shard % mapped_.size()];
   if (slot.shard == shard) return slot.rows;
@@ -160,7 +185,7 @@ CachedSequence Shards::rows_of(Int shard) const {
   if (!same_size || (!again.checksum.empty() && again.checksum != checksums_[shard]))
     fail("{}: this shard has changed since the cache was opened",
          shard_path(folder, shard).native());
-  slot = {shard, again.rows};
+  slot = {shard, std::make_shared<StoredRows>(again.rows)};
   return slot.rows;
 }
 
@@ -175,15 +200,8 @@ CachedSequence Shards::read(Int sequence, Int first, Int count) const {
     fail("{}: cannot read {} rows from {} of {}", folder.native(), count, first, length(sequence));
   }
   const Place& place = places_[sequence];
-  const auto part = [&](const Tensor& x) {
-    if (!x.defined()) return x;
-    const Int offset = x.numel() > 0 ? (place.first + first) * x.stride(0) : 0;
-    return copy_of(alias(x, x.shape().with(0, count), x.strides(), offset));
-  };
-  CachedSequence found = stamps_[place.shard].guard([&]() -> CachedSequence {
-    const CachedSequence all = rows_of(place.shard);
-    return {part(all.tokens), part(all.ids), part(all.logprobs), part(all.tail_logprob)};
-  });
+  CachedSequence found = stamps_[place.shard].guard(
+      [&] { return rows_of(place.shard)->read(place.first + first, count); });
   at_place(shard_path(folder, place.shard),
            [&] { check_values(found, info.vocab_size, place.first + first); });
   return found;

@@ -4,13 +4,46 @@
 #include <fusel/data/cache.h>
 #include <fusel/io/detail/archive.h>
 
+#include <limits>
 #include <mutex>
 
 namespace fusel::data {
 
+/// The tensors that say what the teacher thinks of a row, each with its value where it says
+/// nothing.
+struct TeacherPart {
+  const char* name;
+  Tensor CachedSequence::* member;
+  DType dtype;
+  double blank;
+};
+inline constexpr std::array teacher_parts{
+    TeacherPart{"ids", &CachedSequence::ids, DType::i32, -1},
+    TeacherPart{"logprobs", &CachedSequence::logprobs, DType::f32,
+                -std::numeric_limits<double>::infinity()},
+    TeacherPart{"tail_logprob", &CachedSequence::tail_logprob, DType::f32, 0},
+    TeacherPart{"samples", &CachedSequence::samples, DType::i32, -1}};
+
+/// Sequences end to end. All their tokens are there, but only those rows that have an id.
+struct StoredRows {
+  /// `k` is at least that of each sequence.
+  static StoredRows of(const std::vector<CachedSequence>& sequences, Int k);
+  /// Copies of rows [first, first + count), with the blank ones.
+  CachedSequence read(Int first, Int count) const;
+  StateDict tensors() const;
+  Int samples() const { return parts.samples.defined() ? parts.samples.size(1) : 0; }
+
+  /// Rows [first, first + count) of the tokens are rows from `stored` on of the other parts.
+  struct Run {
+    Int first, count, stored;
+  };
+  CachedSequence parts;
+  std::vector<Run> runs;
+};
+
 struct Shard {
   CacheInfo info;
-  CachedSequence rows;       // These are all its sequences, end to end.
+  StoredRows rows;
   std::vector<Int> offsets;  // These say where each starts, and where the last ends.
   bool last = false;
   Files files{};
@@ -24,7 +57,8 @@ Shard load_shard(const std::filesystem::path& folder, Int number, Verify verify)
 void save_shard(const std::filesystem::path& folder, Int number, const Shard& shard);
 
 void check_info(const CacheInfo& info);
-void check_shapes(const CachedSequence& sequence);
+/// The teacher's parts have as many rows as `tokens`, unless `rows` says otherwise.
+void check_shapes(const CachedSequence& sequence, std::optional<Int> rows = {});
 /// `first` is the number that the first row has in a message.
 void check_values(const CachedSequence& sequence, Int vocab_size, Int first);
 
@@ -44,7 +78,7 @@ class Shards {
   CacheInfo info;
   Files files;
   bool finished = false, has_tails = false;
-  Int largest_token = 0;
+  Int largest_token = 0, samples = 0;
 
  private:
   struct Place {
@@ -52,10 +86,10 @@ class Shards {
   };
   struct Mapped {
     Int shard = -1;
-    CachedSequence rows;
+    std::shared_ptr<const StoredRows> rows;
   };
 
-  CachedSequence rows_of(Int shard) const;
+  std::shared_ptr<const StoredRows> rows_of(Int shard) const;
 
   std::vector<Place> places_;
   std::vector<std::string> checksums_;

@@ -155,7 +155,7 @@ FolderLock::~FolderLock() {
 bool is_model_file(std::string_view name) {
   const bool weights = name.starts_with("model") || name.starts_with("pytorch_model") ||
                        name.starts_with("adapter_model");
-  return name == "config.json" ||
+  return name == "config.json" || name == "pruning.json" ||
          (weights && (name.ends_with(".safetensors") || name.ends_with(".bin") ||
                       name.ends_with(".index.json")));
 }

@@ -3,6 +3,7 @@
 #include <fusel/nn/models/families.h>
 
 #include <algorithm>
+#include <cmath>
 
 namespace fusel::nn {
 namespace {
@@ -61,19 +62,18 @@ void restate_layer_rules(ModelSpec& spec, Config& config) {
   });
 }
 
-std::vector<Int> spread_layers(const ModelSpec& spec, Int count) {
+std::vector<Int> cheapest_layers(const ModelSpec& spec, Int count,
+                                 const std::function<double(Int place, Int layer)>& price) {
   const Int all = std::ssize(spec.layers);
   if (count < 1 || count > all) fail("cannot keep {} of {} layers", count, all);
-  // cost[i][j] is the least Σ (layer - its even place)² of i layers from among the first j.
-  constexpr Int never = INT32_MAX;
-  std::vector cost(count + 1, std::vector<Int>(all + 1, never));
+  // cost[i][j] is the least price of i layers from among the first j.
+  constexpr double never = INFINITY;
+  std::vector cost(count + 1, std::vector<double>(all + 1, never));
   std::ranges::fill(cost[0], 0);
   for (Int i = 0; i < count; ++i) {
-    const Int even = i == 0 ? 0 : (2 * i * (all - 1) + count - 1) / (2 * (count - 1));
     for (Int j = i; j < all; ++j) {
       const bool fits = ends_period(spec.layer_period, i) == ends_period(spec.layer_period, j);
-      cost[i + 1][j + 1] =
-          std::min(cost[i + 1][j], fits ? cost[i][j] + (j - even) * (j - even) : never);
+      cost[i + 1][j + 1] = std::min(cost[i + 1][j], fits ? cost[i][j] + price(i, j) : never);
     }
   }
   std::vector<Int> layers(count);
@@ -81,6 +81,30 @@ std::vector<Int> spread_layers(const ModelSpec& spec, Int count) {
     if (cost[i][j] != cost[i][j - 1]) layers[--i] = j - 1;
   }
   return layers;
+}
+
+std::vector<Int> spread_layers(const ModelSpec& spec, Int count) {
+  const Int last = std::ssize(spec.layers) - 1;
+  return cheapest_layers(spec, count, [=](Int place, Int layer) {
+    const Int even = place == 0 ? 0 : (2 * place * last + count - 1) / (2 * (count - 1));
+    return static_cast<double>((layer - even) * (layer - even));
+  });
+}
+
+StateDict weights_of_layers(const StateDict& all, const std::string& list,
+                            const std::vector<Int>& layers) {
+  StateDict kept;
+  for (const auto& [name, x] : all) {
+    const std::size_t at = ("." + name).find("." + list + ".");
+    if (at == std::string::npos) kept[name] = x;
+    const std::size_t number = at + list.size() + 1;
+    for (std::size_t i = 0; i < layers.size() && at != std::string::npos; ++i) {
+      if (const std::string old = std::to_string(layers[i]);
+          name.substr(number).starts_with(old + "."))
+        kept[std::string(name).replace(number, old.size(), std::to_string(i))] = x;
+    }
+  }
+  return kept;
 }
 
 Json config_with_layers(const ModelSpec& spec, const std::vector<Int>& layers) {

@@ -26,7 +26,8 @@ Decoder::Network::Network(Decoder& owner, ModelSpec given, const MakeParameter& 
   const Loader loader{spec, make, owner};
   const auto table = [&](const std::string& name, Int rows, std::optional<Int> padding_idx = {}) {
     auto made = std::make_unique<Embedding>(
-        make(name + ".weight", {rows, spec.hidden_size}, {.deviation = spec.initializer_range}),
+        loader.parameter(name + ".weight", {{Dim{rows}}, {loader.hidden()}},
+                         {.deviation = spec.initializer_range}),
         padding_idx);
     owner.register_module(name, *made);
     return made;
@@ -36,25 +37,47 @@ Decoder::Network::Network(Decoder& owner, ModelSpec given, const MakeParameter& 
   tokens = table(base + names.embed_tokens, spec.vocab_size, spec.padding_idx);
   if (!names.embed_positions.empty())
     positions = table(base + names.embed_positions, spec.max_positions);
-  for (const LayerSpec& layer : spec.layers) {
-    const std::string name = fmt::format("{}{}.{}", base, names.layers, layers.size());
-    owner.register_module(name, *layers.emplace_back(std::make_shared<Layer>(loader, name, layer)));
+  for (Int i = 0; i < std::ssize(spec.layers); ++i) {
+    const std::string name = fmt::format("{}{}.{}", base, names.layers, i);
+    owner.register_module(name, *layers.emplace_back(std::make_shared<Layer>(loader, name, i)));
   }
   final_norm =
-      std::make_unique<Norm>(loader, base + names.final_norm, spec.final_norm, spec.hidden_size);
+      std::make_unique<Norm>(loader, base + names.final_norm, spec.final_norm, loader.hidden());
   if (!spec.tied) output = table(head_name, spec.vocab_size);
 }
 
-DecoderOutput Decoder::Network::operator()(TokenBatch batch, std::span<const LayerState> states,
-                                           const std::vector<Int>& wanted) const {
+void Decoder::Network::require_fit(const std::vector<std::vector<Int>>& sequences, const char* what,
+                                   std::uint64_t first) const {
+  for (std::uint64_t number = first; const std::vector<Int>& ids : sequences) {
+    if (ids.empty() || std::ssize(ids) > spec.max_positions)
+      fail("{} {} has {} tokens, but must have 1 to {}", what, number, ids.size(),
+           spec.max_positions);
+    for (const Int id : ids) {
+      if (id < 0 || id >= spec.vocab_size)
+        fail("{} {} has token {}, outside the vocabulary of {}", what, number, id, spec.vocab_size);
+    }
+    ++number;
+  }
+}
+
+Tensor Decoder::Network::embed(const TokenBatch& batch) const {
   Tensor x = (*tokens)(batch.ids);
   if (spec.embedding_scale != 1) x = x * spec.embedding_scale;
-  if (positions) x = x + (*positions)(batch.positions);
+  return positions ? x + (*positions)(batch.positions) : x;
+}
+
+void Decoder::Network::add_rope_tables(TokenBatch& batch) const {
   for (const LayerSpec& layer : spec.layers) {
     const Rope* rope = layer.attention.rope.get();
     if (rope != nullptr && !batch.rope.contains(rope))
       batch.rope[rope] = rope->tables(batch.positions, batch.seq_lens, batch.max_len);
   }
+}
+
+DecoderOutput Decoder::Network::operator()(TokenBatch batch, std::span<const LayerState> states,
+                                           const std::vector<Int>& wanted) const {
+  Tensor x = embed(batch);
+  add_rope_tables(batch);
   const auto shared = std::make_shared<const TokenBatch>(std::move(batch));
   std::vector<Tensor> outputs(wanted.size());
   for (Int i = 0; i < std::ssize(layers); ++i) {

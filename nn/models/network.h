@@ -16,6 +16,13 @@ struct Decoder::Network {
   /// There is a state for each layer, or none at all. `wanted` are the layers whose outputs are.
   DecoderOutput operator()(TokenBatch batch, std::span<const LayerState> states = {},
                            const std::vector<Int>& wanted = {}) const;
+  // The two things that come before the layers.
+  Tensor embed(const TokenBatch& batch) const;
+  void add_rope_tables(TokenBatch& batch) const;
+  /// Throws unless each sequence has 1 to max_positions ids of the vocabulary. A message calls it
+  /// `what`, and numbers it from `first`.
+  void require_fit(const std::vector<std::vector<Int>>& sequences, const char* what,
+                   std::uint64_t first = 0) const;
 
   ModelSpec spec;
   DecoderOptions options;

@@ -39,6 +39,11 @@ ModelSpec read_spec(std::string_view config_json) {
 double ModelSpec::parameter_count() const {
   auto rows = static_cast<double>(vocab_size * (tied ? 1 : 2));
   if (!names.embed_positions.empty()) rows += static_cast<double>(max_positions);
+  return rows * static_cast<double>(hidden_size) + layer_weights();
+}
+
+double ModelSpec::layer_weights() const {
+  double rows = 0;
   for (const auto& [norm, attention, mlp] : layers) {
     rows += static_cast<double>(2 * (attention.num_heads + attention.num_kv_heads) *
                                     attention.head_dim +

@@ -7,6 +7,8 @@
 #include <fusel/nn/models/rope.h>
 #include <fusel/nn/tokenizer.h>
 
+#include <functional>
+
 namespace fusel::nn {
 
 struct NormSpec {
@@ -80,6 +82,7 @@ struct ModelSpec {
 
   /// Lower bounds, for refusing a model that cannot fit before it fills the device.
   double parameter_count() const;
+  double layer_weights() const;  // those of its parameters that are in the layers' matrices
   double activations_per_token() const;
 };
 
@@ -89,12 +92,22 @@ ModelSpec read_spec(std::string_view config_json);
 /// Maps the weights in a model's folder.
 StateDict load_weights(const std::filesystem::path& folder);
 
-/// `count` layers in rising order, as evenly spread from the first to the last as they can be while
-/// they keep the model's period. llama.cpp reads no period, but assumes the published one.
+/// The `count` layers, in rising order, with the least sum of prices among those that keep the
+/// model's period. llama.cpp reads no period, but assumes the published one.
+std::vector<Int> cheapest_layers(const ModelSpec& spec, Int count,
+                                 const std::function<double(Int place, Int layer)>& price);
+/// Those that are as evenly spread from the first to the last as they can be.
 std::vector<Int> spread_layers(const ModelSpec& spec, Int count);
 
 /// The config of a model that has only these layers of `spec`, in this order.
 Json config_with_layers(const ModelSpec& spec, const std::vector<Int>& layers);
+/// Renames those layers' weights, and drops the others'. The names may lack the model's prefix.
+StateDict weights_of_layers(const StateDict& all, const std::string& list,
+                            const std::vector<Int>& layers);
+
+struct PrunedSize;
+/// What is left of a model at that size. Without `layers`, they are evenly spread.
+ModelSpec pruned_spec(const ModelSpec& whole, const PrunedSize& size, std::vector<Int> layers = {});
 
 // What a model's folder must say, so that other programs read it as fusel has trained it.
 

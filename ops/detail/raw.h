@@ -87,4 +87,7 @@ inline kernels::Grid lane_grid(const Tensor& x, int dim) {
   return {x.shape().without(dim).numel(), x.size(dim), compute_dtype(x.dtype())};
 }
 
+/// For each of a row's `values`, the first column whose running sum is above it, or else the last.
+Tensor search_sorted(const Tensor& sums, const Tensor& values);
+
 }  // namespace fusel

@@ -192,8 +192,8 @@ def test_generate_goes_on_only_as_it_began():
     ("family", "flag", "kept"),
     [
         ("gemma3", "--keep-layers 1,10,2", [1, 10, 2]),
-        ("smollm3", "--layers 4", [0, 3, 6, 9]),
-        ("gpt2", "--layers 2", [0, 10]),
+        ("smollm3", "--keep-layers 0,3,6,9", [0, 3, 6, 9]),
+        ("gpt2", "--keep-layers 0,10", [0, 10]),
     ],
 )
 def test_a_student_starts_from_the_layers_that_are_kept(family, flag, kept):

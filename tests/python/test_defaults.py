@@ -65,7 +65,7 @@ def test_a_run_that_ends_worse_says_so_and_its_best_is_the_start(documents, held
         assert records("run")[0]["step"] == 0 and records("run")[0]["eval_kl"] < 1e-6
         best, start = (load_file(f"{name}/model.safetensors") for name in ("run/best", "teacher"))
         torch.testing.assert_close(best, start, rtol=0, atol=0)
-    command = f"{LIVE} --student teacher --layers 2 {held_out} --out good"
+    command = f"{LIVE} --student teacher --keep-layers 0,5 {held_out} --out good"
     assert "worse" not in distill(command, stderr=True)
 
 
@@ -157,8 +157,8 @@ def test_the_best_model_goes_by_the_runs_own_objective(documents, source):
 
 def test_a_cache_brings_its_temperature(documents):
     distill("cache --teacher teacher --tokens docs --temperature 2 --top-k 320 --out cache")
-    distill("train --cache cache --student teacher --layers 2 --out cached")
-    distill(f"{LIVE} --student teacher --layers 2 --temperature 2 --steps 1 --out live")
+    distill("train --cache cache --student teacher --keep-layers 0,5 --out cached")
+    distill(f"{LIVE} --student teacher --keep-layers 0,5 --temperature 2 --steps 1 --out live")
     assert log("cached", "loss")[0] == pytest.approx(log("live", "loss")[0], rel=1e-4)
 
 
@@ -177,7 +177,7 @@ def test_generate_runs_to_the_stop_token_and_says_if_it_did_not(documents):
     assert len(read_documents("kept")) == finished
 
 
-@pytest.mark.parametrize("flag", ["--keep-layers 0,1,2", "--layers 1"])
+@pytest.mark.parametrize("flag", ["--keep-layers 0,1,2", "--keep-layers 0"])
 def test_a_kept_layer_is_matched_with_the_one_that_it_copies(documents, flag):
     distill(f"{LIVE} --student teacher {flag} --hidden-weight 1 --steps 1 --out run")
     assert log("run", "hidden")[0] < 1e-6

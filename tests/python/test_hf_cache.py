@@ -10,6 +10,8 @@ from accelerate import cpu_offload
 from conftest import STORED, distill, log, prepare_here
 from hf_support import VOCAB, adapted, assert_close, gradients, tiny
 from models import chat, read_documents, save_chat_tokenizer, write_lines
+from safetensors import safe_open
+from safetensors.torch import load_file, save
 from torch.utils.data import DataLoader
 
 import fusel.torch
@@ -112,6 +114,18 @@ def test_only_the_same_teacher_resumes_a_cache(documents):
         assert len(CacheWriter("cache", same, tokenizer, resume=True)) == 1
 
 
+def rewrite_in_version_1(shard):
+    with safe_open(shard, "pt") as file:
+        metadata = file.metadata() | {"version": "1", "previous": ""}
+    del metadata["fusel_checksum"]
+    tensors = load_file(shard)
+    rows = torch.cat([first + torch.arange(count) for first, count in tensors.pop("runs")])
+    for name, blank in {"ids": -1, "logprobs": -torch.inf, "tail_logprob": 0}.items():
+        every = tensors[name].new_full((len(tensors["tokens"]), *tensors[name].shape[1:]), blank)
+        tensors[name] = every.index_copy(0, rows, tensors[name])
+    shard.write_bytes(save(tensors, metadata))
+
+
 def test_a_cache_without_a_hash_of_its_teacher_goes_on(documents):
     teacher = hf.AutoModelForCausalLM.from_pretrained("teacher")
     writer = CacheWriter("other", teacher)
@@ -120,6 +134,8 @@ def test_a_cache_without_a_hash_of_its_teacher_goes_on(documents):
     writer._writer = _core.CacheWriter("cache", info, 80, {})
     teach(writer, teacher, documents[:5])
     del writer
+    for shard in Path("cache").glob("shard-*"):
+        rewrite_in_version_1(shard)
     tiny("qwen3", seed=1).save_pretrained("retrained")
     impostor = hf.AutoModelForCausalLM.from_pretrained("retrained")
     impostor.name_or_path = "teacher"

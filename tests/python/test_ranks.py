@@ -149,7 +149,7 @@ def test_torchrun(job):
 @pytest.mark.parametrize("tokens", ["docs", "tokens"])
 def test_cache_and_eval_give_what_one_process_gives(job, documents, tokens):
     given = f"--teacher teacher --tokens {tokens} --seq-len 88 --batch 2"
-    cache = f"cache {given} --top-k 4 --shard-rows 500 --out"
+    cache = f"cache {given} --top-k 4 --samples 3 --shard-rows 500 --out"
     job.alone(f"{cache} one")
     finish(job.distill(3, f"{cache} many"))
     shards = sorted(path.name for path in Path("one").iterdir())

@@ -113,12 +113,47 @@ def test_ways_to_one_objective_agree():
     assert "temperature 1" in distill(f"{student} --cache cache --out x --temperature 2", status=1)
 
 
-def test_cache_goes_on_after_an_interruption():
+def test_a_cache_with_samples_teaches_as_the_live_teacher_does():
+    distill(TRAIN, "--steps", 100, "--lr", 0.01, "--out", "teacher")
+
+    def first_step(name, source):
+        distill(
+            f"train {source} --layers 1 --width 8 --steps 1 --seq-len 1000 --batch 3 --clip 1e9 --out {name}"
+        )
+        state = load_file(f"{name}/checkpoint.safetensors")
+        return log(name, "loss")[0], state["optimizer.model.embed_tokens.weight.moment1"]
+
+    cache = "cache --teacher teacher --tokens tokens --seq-len 1001 --max-tokens 1001 --temperature 2 --top-k 1"
+    distill(f"{cache} --samples 32 --out sampled")
+    distill(f"{cache} --out top")
+    Path("few").write_bytes(Path("tokens").read_bytes()[:2002])
+    loss, dense = first_step(
+        "live", "--teacher teacher --tokens few --temperature 2 --divergence cross_entropy"
+    )
+    sampled, top = (first_step(f"{name}-run", f"--cache {name}") for name in ("sampled", "top"))
+    assert sampled[0] == pytest.approx(loss, rel=1e-3)
+    assert (sampled[1] - dense).norm() < 0.1 * (top[1] - dense).norm()
+    # The other divergences have only the top k.
+    jsd = [
+        first_step(f"{name}-jsd", f"--cache {name} --divergence jsd") for name in ("sampled", "top")
+    ]
+    assert jsd[0][1].equal(jsd[1][1])
+    assert "another --samples" in distill(f"{cache} --samples 8 --out sampled", status=1)
+
+
+def test_imported_sequences_share_a_row():
+    distill("import --out cache --vocab-size 12 --input", STORED / "lines.jsonl")
+    said = distill("train --cache cache --layers 1 --width 2 --steps 1 --out run", stderr=True)
+    assert "2 documents in 1 rows" in said
+
+
+@pytest.mark.parametrize("samples", [0, 5])
+def test_cache_goes_on_after_an_interruption(samples):
     distill(TRAIN, "--steps", 1, "--out", "teacher")
     command = (
         "cache --teacher teacher --tokens tokens --seq-len 70 --batch 1 --shard-rows 500 --out"
     )
-    distill(command, "whole")
+    distill(command, "whole", "--samples", samples)
     shutil.copytree("whole", "cut")
     shards = sorted(path.name for path in Path("whole").iterdir())
     for name in shards[2:]:

@@ -26,6 +26,9 @@ struct Cache : Writing {
       : Writing(parent, "cache", "Run a teacher over tokens, and store its top-k") {
     path("--teacher", job.model, input, "DIR", "A Hugging Face model")->required();
     size("--top-k", to.top_k, recipe, "The ids to keep for each position", 1, max_top_k);
+    size("--samples", to.samples, recipe,
+         "The ids to draw from the rest, which take the bias out of forward KL's gradient", 0,
+         max_top_k);
     add_reading();
   }
 

@@ -15,7 +15,7 @@ void Command::add_running(const char* batch_help) {
   choice("--dtype", job.dtype, recipe, {DType::f32, DType::bf16},
          "The dtype of the models' weights (default: bf16 on a GPU, and f32 on the CPU)")
       ->default_str("");
-  size("--batch", job.batch_size, may_change, batch_help);
+  if (batch_help != nullptr) size("--batch", job.batch_size, may_change, batch_help);
 }
 
 void Command::add_rows() {
@@ -25,11 +25,15 @@ void Command::add_rows() {
        "The tokens in a row (default: what holds the longest document, up to 16384; 512 for a "
        "stream)",
        2);
+  add_token_bits();
+  number("--timeout", timeout_, local, "The seconds that a rank waits for one that is silent", 0.1,
+         1e9);
+}
+
+void Command::add_token_bits() {
   value("--token-bits", job.token_bits, may_change,
         "The width of the ids in a token file that has no header (default 16)")
       ->check(CLI::IsMember({16, 32, 64}));
-  number("--timeout", timeout_, local, "The seconds that a rank waits for one that is silent", 0.1,
-         1e9);
 }
 
 void Command::add_reading() {
@@ -39,6 +43,17 @@ void Command::add_reading() {
   size("--max-tokens", job.max_tokens, local, "Read only this many tokens from the start", 2,
        INT64_MAX);
   add_rows();
+}
+
+std::vector<CLI::Option*> Command::add_size(nn::PrunedSize& field) {
+  return {value("--size", field.size, recipe,
+                "Prune to this share of the layers' weights, by dropping layers and neurons")
+              ->check(CLI::Range(1e-6, 1.0)),
+          size("--layers", field.layers, recipe,
+               "The student's layers; pruning keeps those that matter most", 1, 1024),
+          size("--ffn", field.ffn, recipe, "The neurons in each of its layers"),
+          size("--heads", field.heads, recipe, "Its query heads"),
+          size("--width", field.width, recipe, "Its hidden size")};
 }
 
 void Command::add_tokenizer(std::string& field) {

@@ -77,9 +77,11 @@ class Command {
 
   // The flags of the commands that run a model, of those that also divide rows among ranks, and of
   // those that also read the tokens from their start. They go into `job`.
-  void add_running(const char* batch_help);
+  void add_running(const char* batch_help = nullptr);
   void add_rows();
   void add_reading();
+  void add_token_bits();
+  std::vector<CLI::Option*> add_size(nn::PrunedSize& field);
   void add_tokenizer(std::string& field);
   void add_sampling(const char* temperature_flag, double& temperature, double& top_p);
 

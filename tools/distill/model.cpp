@@ -1,9 +1,36 @@
-// The commands that save, score and sample a model.
+// The commands that prune, save, score and sample a model.
 
 #include "command.h"
 
 namespace distill {
 namespace {
+
+struct Prune : Command {
+  explicit Prune(CLI::App& parent)
+      : Command(parent, "prune", "Keep the parts of a model that matter most on your tokens") {
+    path("--model", job.model, input, "DIR", "A Hugging Face model")->required();
+    path("--tokens", job.tokens, input, "FILE", "Token ids like those that the student is to learn")
+        ->required();
+    path("--out", to.out, local, "DIR", "Gets the smaller model, its tokenizer and pruning.json")
+        ->required();
+    flag("--overwrite", to.overwrite, local, "Replace another pruned model in --out");
+    add_size(to.size);
+    size("--max-tokens", job.max_tokens, recipe,
+         "The tokens to measure and refit on (default: 2^29 / width on a GPU, 16384 on the CPU)", 2,
+         INT32_MAX);
+    add_token_bits();
+    add_running();
+  }
+
+  int run() override {
+    if (to.size == nn::PrunedSize{})
+      throw Error("prune needs --size, --layers, --ffn, --heads or --width");
+    fmt::print("{}", training::prune_model(job, to));
+    return 0;
+  }
+
+  training::PruneOptions to;
+};
 
 struct Export : Command {
   explicit Export(CLI::App& parent)
@@ -91,6 +118,7 @@ struct Generate : Command {
 }  // namespace
 
 void add_model_commands(CLI::App& app, Commands& all) {
+  all.push_back(std::make_unique<Prune>(app));
   all.push_back(std::make_unique<Export>(app));
   all.push_back(std::make_unique<Eval>(app));
   all.push_back(std::make_unique<Generate>(app));

@@ -33,20 +33,15 @@ struct Train : Command {
 
   void add_student() {
     training::StudentOptions& student = from.student;
-    CLI::Option* source = path("--student", student.source, input, "PATH",
-                               "A model's folder, or a config.json to start from scratch");
-    CLI::Option* layers = size("--layers", student.layers, recipe,
-                               "Keep this many of --student's layers, evenly spaced; without that, "
-                               "the layers of a new Llama (default 6)",
-                               1, 1024);
-    value("--keep-layers", student.keep_layers, recipe,
-          "Keep these of --student's layers, as in 0,1,28,29")
-        ->delimiter(',')
-        ->excludes(layers);
-    size("--width", student.width, recipe, "A new Llama's hidden size (default 512)")
-        ->excludes(source);
-    size("--heads", student.heads, recipe, "Its attention heads (default: --width / 64)")
-        ->excludes(source);
+    path(
+        "--student", student.source, input, "PATH",
+        "A model's folder, or a config.json to start from scratch. Without it the student is a new "
+        "Llama, by default of 6 layers of width 512, with a head for each 64 of that");
+    CLI::Option* named =
+        value("--keep-layers", student.keep_layers, recipe,
+              "Keep just these of --student's layers, as they are, as in 0,1,28,29")
+            ->delimiter(',');
+    for (CLI::Option* pruning : add_size(student.shape)) pruning->excludes(named);
     value("--freeze", freeze, recipe,
           "Do not train the parameters that have this in their name, as in embed_tokens or "
           "'layers.[0-3]'")
@@ -117,7 +112,7 @@ struct Train : Command {
   }
 
   /// A resumed run may have some of these flags from its checkpoint, so CLI11 cannot check them.
-  void check_flags() const {
+  void check_flags(bool resumes) const {
     const auto refuse_if = [](bool is_wrong, const std::string& message) {
       if (is_wrong) throw Error(message);
     };
@@ -138,8 +133,9 @@ struct Train : Command {
     refuse_if(from.teacher.empty() && loss.hidden_weight + steps.on_policy > 0,
               "--hidden-weight and --on-policy need --teacher");
     refuse_if(from.cache.empty() && !from.eval_cache.empty(), "--eval-cache needs --cache");
-    refuse_if(is_given(from.student.keep_layers) && from.student.source.empty() && !to.resume,
-              "--keep-layers needs --student");
+    refuse_if(!resumes && from.student.source.empty() &&
+                  (is_given(from.student.keep_layers) || from.student.shape.size),
+              "--keep-layers and --size need --student");
     refuse_if(loss.hidden_weight == 0 && !loss.teacher_layers.empty(),
               "--teacher-layers needs --hidden-weight");
     refuse_if(steps.on_policy == 0 && (is_given(steps.max_new_tokens) ||
@@ -174,16 +170,18 @@ struct Train : Command {
   /// Checks the inputs, and chooses each flag that has no value yet. It loads no model.
   void plan(const training::Checkpoint* resumed) {
     if (resumed != nullptr) resume(*resumed);
-    check_flags();
+    if (from.student.shape.size && from.student.source.empty() && resumed == nullptr &&
+        !from.teacher.empty())
+      choose(from.student.source, from.teacher);
+    check_flags(resumed != nullptr);
     training::InputOptions asked = from;
-    if (!is_given(from.student.source)) asked.student.source.clear();  // It may be gone.
+    if (resumed != nullptr && !is_given(from.student.source))
+      asked.student.source.clear();  // It may be gone.
     asked.token_bits = job.token_bits;
     asked.seq_len = job.seq_len;
     asked.allow_tokenizer_mismatch = job.allow_tokenizer_mismatch;
     inputs = std::make_unique<training::Inputs>(asked, resumed);
-    if (resumed == nullptr) from.student = inputs->student();
     choose(adamw.lr, inputs->learning_rate());
-    if (loss.hidden_weight > 0) choose(loss.teacher_layers, inputs->teacher_layers());
     if (const auto* cache = std::get_if<data::TeacherCache>(&inputs->source))
       choose(loss.objective.temperature, cache->info().temperature);
     inputs->require_cache_fits(loss.objective.temperature, to.out);
@@ -217,7 +215,6 @@ struct Train : Command {
     ranks.on_all([&] { plan(open.resumed ? &*open.resumed : nullptr); });
     loader->set_batch_size(ranks.from_first([&] { return memory.batch_size; }));
     to.hashes = inputs->hashes;
-    to.recipe = to_text({{"flags", values()}, {"step_rows", loader->step_rows()}});
 
     std::optional<data::Batches> held_out;
     std::unique_ptr<nn::Decoder> teacher, student;
@@ -235,14 +232,20 @@ struct Train : Command {
         inputs->require_positions(to.held_out->max_time(), loader->seq_len());
       }
       set_deterministic(deterministic);
-      teacher = inputs->load_teacher(job.dtype, job.device);
       manual_seed(steps.seed);
       student = inputs->make_student(job.dtype, job.device);
+      teacher = inputs->load_teacher(job.dtype, job.device);
+      if (!open.resumed) from.student = inputs->student();
+      if (loss.hidden_weight > 0) choose(loss.teacher_layers, inputs->teacher_layers());
       student->set_options({.recompute = memory.recompute});
       training::freeze(*student, freeze);
       objective = std::make_unique<training::Distillation>(*student, teacher.get(), loss);
       optimizer = training::make_adamw({student.get(), objective.get()}, adamw);
     });
+    ranks.require_same(
+        [&] { return to_text(from.student.keep_layers); },
+        "it has ranked the layers otherwise than rank 0; run fusel-distill prune first");
+    to.recipe = to_text({{"flags", values()}, {"step_rows", loader->step_rows()}});
 
     std::string said =
         inputs->describe() + (held_out ? training::describe_packing(*held_out) : "") +

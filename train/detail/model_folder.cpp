@@ -71,6 +71,13 @@ void ModelFolder::require_room_for(const Files& files, bool has_run) const {
   }
 }
 
+void ModelFolder::require_no_run(bool overwrite) const {
+  if (has(checkpoint_name) || has("log.jsonl"))
+    fail("{}: this folder holds a run; choose another --out", path_.native());
+  if (!fs::is_empty(path_) && !has_manifest() && !overwrite)
+    fail("{}: the folder is not empty; pass --overwrite", path_.native());
+}
+
 void ModelFolder::write_manifest() const {
   if (hashes_.empty()) {
     fs::remove(path_ / manifest_name);

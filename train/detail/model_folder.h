@@ -35,6 +35,9 @@ class ModelFolder {
   /// did not write. Only a folder that is ours already may have other tokenizer files.
   void require_room_for(const Files& files, bool has_run) const;
 
+  /// Refuses a folder with a run, or with files that are not a saved model's unless `overwrite`.
+  void require_no_run(bool overwrite) const;
+
   /// Unless it `may_replace` an earlier model, it only adds what that lacks, and refuses another.
   void save_model(const StagedModel& model, bool may_replace = true);
   void warn_if_it_has_no_tokenizer() const;

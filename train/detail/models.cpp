@@ -32,49 +32,23 @@ void require_positions(const nn::ModelSpec& model, const char* whose, Int time, 
 }
 
 nn::ModelSpec new_llama(const StudentOptions& o, Int positions) {
-  const Int width = o.width.value_or(512), heads = o.heads.value_or(std::max<Int>(1, width / 64));
+  const Int width = o.shape.width.value_or(512),
+            heads = o.shape.heads.value_or(std::max<Int>(1, width / 64));
   if (heads < 1 || width % (2 * heads) != 0)
     fail("--width {} must be a multiple of twice --heads {}", width, heads);
   // The special tokens are added when the model is saved.
   return nn::read_spec(Json{
       {"model_type", "llama"},
       {"vocab_size", 1 << 24},
-      {"num_hidden_layers", o.layers.value_or(6)},
+      {"num_hidden_layers", o.shape.layers.value_or(6)},
       {"hidden_size", width},
-      {"intermediate_size", (width * 8 / 3 + 63) / 64 * 64},
+      {"intermediate_size", o.shape.ffn.value_or((width * 8 / 3 + 63) / 64 * 64)},
       {"num_attention_heads", heads},
       {"max_position_embeddings", positions},
       {"tie_word_embeddings", true},
       {"bos_token_id", nullptr},
       {"eos_token_id",
        nullptr}}.dump());
-}
-
-StateDict weights_of_layers(const StateDict& all, const std::string& list,
-                            const std::vector<Int>& layers) {
-  StateDict kept;
-  for (const auto& [name, x] : all) {
-    const std::size_t at = ("." + name).find("." + list + ".");
-    if (at == std::string::npos) kept[name] = x;
-    const std::size_t number = at + list.size() + 1;
-    for (std::size_t i = 0; i < layers.size() && at != std::string::npos; ++i) {
-      if (const std::string old = std::to_string(layers[i]);
-          name.substr(number).starts_with(old + "."))
-        kept[std::string(name).replace(number, old.size(), std::to_string(i))] = x;
-    }
-  }
-  return kept;
-}
-
-std::vector<Int> kept_layers(const StudentOptions& o, const nn::ModelSpec& whole) {
-  const Int count = std::ssize(whole.layers);
-  if (o.layers && *o.layers > count)
-    fail("--layers is {}, but {} has {}", *o.layers, o.source, count);
-  for (const Int layer : o.keep_layers) {
-    if (layer < 0 || layer >= count)
-      fail("--keep-layers has {}, but {} has layers 0 to {}", layer, o.source, count - 1);
-  }
-  return o.layers ? nn::spread_layers(whole, *o.layers) : o.keep_layers;
 }
 
 nn::ModelSpec with_vocabulary(const nn::ModelSpec& spec, Int size) {

@@ -19,15 +19,17 @@ void require_positions(const nn::ModelSpec& model, const char* whose, Int time, 
 /// A model of the Llama family, with more ids than whatever teaches it. The rest are cut later.
 nn::ModelSpec new_llama(const StudentOptions& options, Int positions);
 
-/// The layers of `whole` that the options keep, in order. It is empty if they keep all.
-std::vector<Int> kept_layers(const StudentOptions& options, const nn::ModelSpec& whole);
-/// Renames those layers' weights, and drops the others'. The names may lack the model's prefix.
-StateDict weights_of_layers(const StateDict& all, const std::string& list,
-                            const std::vector<Int>& layers);
-
 /// The same model with only its first `size` ids, and the same cut of its weights or their state.
 nn::ModelSpec with_vocabulary(const nn::ModelSpec& spec, Int size);
 void cut_vocabulary(StateDict& state, const nn::ModelSpec& spec, Int size);
+
+/// Prunes the model in a folder, on a sample of the data. The result is on the CPU.
+struct PrunedModel : nn::Pruned {
+  double kl;  // from the original, on tokens that pruning has not seen if there are enough
+  std::string summary;
+};
+PrunedModel prune_on(const data::Source& source, const InferenceOptions& options,
+                     const nn::PrunedSize& size);
 
 // These are in memory.cpp.
 

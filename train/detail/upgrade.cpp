@@ -27,6 +27,8 @@ void upgrade_recipe(Checkpoint& old, int version) {
   Json all{{"--layers", student.layers.size()},
            {"--width", student.hidden_size},
            {"--heads", student.layers[0].attention.num_heads},
+           {"--ffn", student.layers[0].mlp.intermediate_size},
+           {"--size", nullptr},
            {"--keep-layers", Json::array()},
            {"--freeze", Json::array()},
            {"--hidden-weight", 0},

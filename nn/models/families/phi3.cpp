@@ -37,6 +37,9 @@ ModelSpec phi3_spec(Config& config) {
     for (const char* other : {"rope_type", "original_max_position_embeddings", share_key})
       older.erase(other);
     config.set("rope_scaling", older);
+    if (const AttentionSpec& a = spec.layers[0].attention;
+        spec.hidden_size / a.num_heads != a.head_dim)
+      spec.unportable = "with LongRoPE, head_dim must be hidden_size / num_attention_heads";
   }
   return spec;
 }

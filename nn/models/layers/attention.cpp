@@ -11,16 +11,10 @@ class Attention : public Mixer {
  public:
   Attention(const Loader& l, const AttentionSpec& a, NormSpec norm)
       : spec_(a),
-        qkv_(l, l.model.names.qkv,
-             {l.model.hidden_size,
-              {width(a.num_heads), width(a.num_kv_heads), width(a.num_kv_heads)},
-              a.qkv_bias}),
-        output_(l, {l.model.names.output},
-                {width(a.num_heads), {l.model.hidden_size}, a.output_bias, true}),
-        q_norm_(l, a.qk_norm != QkNorm::none ? l.model.names.q_norm : "", norm,
-                norm_width(a.num_heads)),
-        k_norm_(l, a.qk_norm != QkNorm::none ? l.model.names.k_norm : "", norm,
-                norm_width(a.num_kv_heads)) {}
+        qkv_(l, l.model.names.qkv, {l.hidden(), {queries(), keys(), keys()}, a.qkv_bias}),
+        output_(l, {l.model.names.output}, {queries(), {l.hidden()}, a.output_bias, true}),
+        q_norm_(l, a.qk_norm != QkNorm::none ? l.model.names.q_norm : "", norm, normed(queries())),
+        k_norm_(l, a.qk_norm != QkNorm::none ? l.model.names.k_norm : "", norm, normed(keys())) {}
 
   LayerState make_state(Int sequences, Int capacity) const override {
     const Tensor like = output_.weights()[0];
@@ -30,14 +24,18 @@ class Attention : public Mixer {
 
   Tensor forward(const Tensor& x, const Residual& residual, const TokenBatch& batch,
                  const LayerState* state) const override {
-    return residual.add(output_, flatten(attend(x, batch, state), 2));
+    return residual.add(output_, flatten(attend(x, batch, state, residual.trace), 2));
   }
 
  private:
-  Int width(Int heads) const { return heads * spec_.head_dim; }
-  Int norm_width(Int heads) const { return width(spec_.qk_norm == QkNorm::all_heads ? heads : 1); }
+  Dim queries() const { return {spec_.num_heads * spec_.head_dim, Axis::queries}; }
+  Dim keys() const { return {spec_.num_kv_heads * spec_.head_dim, Axis::keys}; }
+  Dim normed(Dim all) const {
+    return spec_.qk_norm == QkNorm::all_heads ? all : Dim{spec_.head_dim};
+  }
 
-  Tensor attend(const Tensor& x, const TokenBatch& batch, const LayerState* state) const {
+  Tensor attend(const Tensor& x, const TokenBatch& batch, const LayerState* state,
+                Trace* trace) const {
     const AttentionSpec& a = spec_;
     const AttentionMask mask{a.window, batch.documents};
     const auto split = [&](const Tensor& y, Int last) {
@@ -52,8 +50,8 @@ class Attention : public Mixer {
     Qkv qkv;
     if (q_norm_.exists()) {
       // A norm would have to copy its heads out of one projection, and their gradient back in.
-      qkv = {rotated(q_norm_(split(qkv_(x, 0), norm_width(a.num_heads))), a.num_heads),
-             rotated(k_norm_(split(qkv_(x, 1), norm_width(a.num_kv_heads))), a.num_kv_heads),
+      qkv = {rotated(q_norm_(split(qkv_(x, 0), normed(queries()).size), trace), a.num_heads),
+             rotated(k_norm_(split(qkv_(x, 1), normed(keys()).size), trace), a.num_kv_heads),
              split(qkv_(x, 2), a.head_dim)};
     } else {
       const Tensor all = rotated(qkv_(x), a.num_heads + a.num_kv_heads);

@@ -5,28 +5,48 @@
 namespace fusel::nn {
 
 Tensor Residual::add(const Projection& output, const Tensor& x) const {
+  Tensor projected, sum;
   if (!norm.exists() && scale == 1) {
     const std::vector<Tensor> biases = output.biases();
-    return add_linear(stream, x, output.weights()[0], biases.empty() ? Tensor{} : biases[0]);
+    sum = add_linear(stream, x, output.weights()[0], biases.empty() ? Tensor{} : biases[0]);
+  } else {
+    projected = output(x);
+    const Tensor update = norm(projected, trace);
+    sum = stream + (scale == 1 ? update : update * scale);
   }
-  const Tensor update = norm(output(x));
-  return stream + (scale == 1 ? update : update * scale);
+  if (trace != nullptr) {
+    *trace = norm.exists() ? Trace{trace->norms, &output, x, projected, 1, false}
+                           : Trace{trace->norms, &output, x, sum, scale, true};
+  }
+  return sum;
 }
 
 Layer::Layer(const Loader& l, const LayerSpec& spec)
-    : mixer_norm_(l, l.model.names.attention_norm, spec.norm, l.model.hidden_size),
+    : mixer_norm_(l, l.model.names.attention_norm, spec.norm, l.hidden()),
       mixer_(make_mixer(l, spec.attention, spec.norm)),
-      mixer_output_norm_(l, l.model.names.attention_output_norm, spec.norm, l.model.hidden_size),
-      feed_forward_norm_(l, l.model.names.mlp_norm, spec.norm, l.model.hidden_size),
+      mixer_output_norm_(l, l.model.names.attention_output_norm, spec.norm, l.hidden()),
+      feed_forward_norm_(l, l.model.names.mlp_norm, spec.norm, l.hidden()),
       feed_forward_(make_feed_forward(l, spec.mlp)),
-      feed_forward_output_norm_(l, l.model.names.mlp_output_norm, spec.norm, l.model.hidden_size),
+      feed_forward_output_norm_(l, l.model.names.mlp_output_norm, spec.norm, l.hidden()),
       residual_scale_(l.model.residual_scale) {}
 
+Tensor Layer::mix(const Tensor& x, const TokenBatch& batch, const LayerState* state,
+                  Trace* trace) const {
+  return mixer_->forward(mixer_norm_(x, trace), {x, mixer_output_norm_, residual_scale_, trace},
+                         batch, state);
+}
+
+Tensor Layer::feed_forward(const Tensor& x, Trace* trace) const {
+  return feed_forward_->forward(feed_forward_norm_(x, trace),
+                                {x, feed_forward_output_norm_, residual_scale_, trace});
+}
+
 Tensor Layer::operator()(const Tensor& x, const TokenBatch& batch, const LayerState* state) const {
-  const Tensor mixed =
-      mixer_->forward(mixer_norm_(x), {x, mixer_output_norm_, residual_scale_}, batch, state);
-  return feed_forward_->forward(feed_forward_norm_(mixed),
-                                {mixed, feed_forward_output_norm_, residual_scale_});
+  return feed_forward(mix(x, batch, state, nullptr), nullptr);
+}
+
+Tensor Layer::half(Half which, const Tensor& x, const TokenBatch& batch, Trace* trace) const {
+  return which == Half::mixer ? mix(x, batch, nullptr, trace) : feed_forward(x, trace);
 }
 
 }  // namespace fusel::nn

@@ -36,6 +36,7 @@ struct Residual {
   const Tensor& stream;
   const Norm& norm;
   double scale;
+  Trace* trace;
 };
 
 struct Mixer {
@@ -56,16 +57,23 @@ struct FeedForward {
 std::unique_ptr<Mixer> make_mixer(const Loader& loader, const AttentionSpec& spec, NormSpec norm);
 std::unique_ptr<FeedForward> make_feed_forward(const Loader& loader, const MlpSpec& spec);
 
+enum class Half : std::uint8_t { mixer, feed_forward };
+
 class Layer : public Module {
  public:
-  Layer(const Loader& of_model, const std::string& name, const LayerSpec& spec)
-      : Layer({of_model.model, of_model.make, *this, name + "."}, spec) {}
+  Layer(const Loader& of_model, const std::string& name, Int number)
+      : Layer({of_model.model, of_model.make, *this, name + ".", number},
+              of_model.model.layers[number]) {}
 
   const Mixer& mixer() const { return *mixer_; }
   Tensor operator()(const Tensor& x, const TokenBatch& batch, const LayerState* state) const;
+  /// Half of that, for pruning.
+  Tensor half(Half which, const Tensor& x, const TokenBatch& batch, Trace* trace = nullptr) const;
 
  private:
   Layer(const Loader& loader, const LayerSpec& spec);
+  Tensor mix(const Tensor& x, const TokenBatch& batch, const LayerState* state, Trace* trace) const;
+  Tensor feed_forward(const Tensor& x, Trace* trace) const;
 
   Norm mixer_norm_;
   std::unique_ptr<Mixer> mixer_;

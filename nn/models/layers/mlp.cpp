@@ -9,9 +9,8 @@ class Mlp : public FeedForward {
   Mlp(const Loader& l, const MlpSpec& m)
       : spec_(m),
         up_(l, l.model.names.gate_up,
-            {l.model.hidden_size, std::vector(m.gated ? 2 : 1, m.intermediate_size), m.bias}),
-        down_(l, {l.model.names.down}, {m.intermediate_size, {l.model.hidden_size}, m.bias, true}) {
-  }
+            {l.hidden(), std::vector(m.gated ? 2 : 1, neurons()), m.bias}),
+        down_(l, {l.model.names.down}, {neurons(), {l.hidden()}, m.bias, true}) {}
 
   Tensor forward(const Tensor& x, const Residual& residual) const override {
     return residual.add(down_, spec_.gated
@@ -20,6 +19,8 @@ class Mlp : public FeedForward {
   }
 
  private:
+  Dim neurons() const { return {spec_.intermediate_size, Axis::neurons}; }
+
   MlpSpec spec_;
   Projection up_, down_;
 };

@@ -6,7 +6,6 @@
 #include <fusel/ops/views.h>
 
 #include <cmath>
-#include <numeric>
 
 namespace fusel::nn {
 namespace {
@@ -23,19 +22,30 @@ void pack(std::vector<Tensor>& parts) {
 
 }  // namespace
 
-Norm::Norm(const Loader& loader, const std::string& name, NormSpec spec, Int width) : spec_(spec) {
+Shape WeightInfo::shape() const {
+  Shape all;
+  for (const std::vector<Dim>& parts : dims) {
+    Int size = 0;
+    for (const Dim& part : parts) size += part.size;
+    all = all.appending(size);
+  }
+  return all;
+}
+
+Norm::Norm(const Loader& loader, const std::string& name, NormSpec spec, Dim width)
+    : spec_(spec), weight_name_(loader.prefix + name + ".weight"), axis_(width.axis) {
   if (name.empty()) return;
   const double start = spec.kind == NormSpec::Kind::rms_plus_one ? 0 : 1;
-  weight_ = loader.make(loader.prefix + name + ".weight", {width}, {.mean = start});
-  if (spec.kind == NormSpec::Kind::layer)
-    bias_ = loader.make(loader.prefix + name + ".bias", {width}, {});
+  weight_ = loader.parameter(name + ".weight", {{width}}, {.mean = start});
+  if (spec.kind == NormSpec::Kind::layer) bias_ = loader.parameter(name + ".bias", {{width}}, {});
   register_parameter("weight", &weight_);
   register_parameter("bias", &bias_);
   loader.owner.register_module(name, *this);
 }
 
-Tensor Norm::operator()(const Tensor& x) const {
+Tensor Norm::operator()(const Tensor& x, Trace* trace) const {
   if (!exists()) return x;
+  if (trace != nullptr) trace->norms.emplace_back(this, x);
   if (spec_.kind == NormSpec::Kind::layer) return layer_norm(x, weight_, bias_, spec_.eps);
   if (spec_.kind == NormSpec::Kind::rms) return rms_norm(x, weight_, spec_.eps);
   // In 16 bits, adding 1 would round a small weight away.
@@ -50,12 +60,11 @@ Projection::Projection(const Loader& loader, const std::vector<std::string>& nam
   const double shrink = o.adds_to_residual ? std::sqrt(2 * model.layers.size()) : 1;
   std::vector<Tensor> weights, biases;
   for (std::size_t i = 0; i < names.size(); ++i) {
-    const std::string name = loader.prefix + names[i];
-    const Int out = names.size() > 1 ? o.outs[i] : std::reduce(o.outs.begin(), o.outs.end());
-    weights.push_back(loader.make(name + ".weight",
-                                  transposed ? Shape{o.in, out} : Shape{out, o.in},
-                                  {.deviation = model.initializer_range / shrink}));
-    biases.push_back(o.bias ? loader.make(name + ".bias", {out}, {}) : Tensor{});
+    const std::vector<Dim> in{o.in}, out = names.size() > 1 ? std::vector{o.outs[i]} : o.outs;
+    weights.push_back(loader.parameter(names[i] + ".weight",
+                                       transposed ? std::vector{in, out} : std::vector{out, in},
+                                       {.deviation = model.initializer_range / shrink}));
+    biases.push_back(o.bias ? loader.parameter(names[i] + ".bias", {out}, {}) : Tensor{});
   }
   if (!transposed) pack(weights);
   pack(biases);

@@ -12,27 +12,69 @@ struct Init {
   double mean = 0, deviation = 0;
 };
 
-/// Gives the parameter of this name and shape, either new or from a file.
-using MakeParameter = std::function<Tensor(const std::string& name, const Shape& shape, Init init)>;
+/// What a dimension of a weight runs over, as far as pruning can cut it.
+enum class Axis : std::uint8_t { other, channels, neurons, queries, keys };
+
+struct Dim {
+  Int size;
+  Axis axis = Axis::other;
+};
+
+struct WeightInfo {
+  Shape shape() const;
+
+  std::string name;
+  /// Each dimension is a list of parts that lie end to end, such as q, k and v.
+  std::vector<std::vector<Dim>> dims;
+  Init init;
+  std::optional<Int> layer;
+};
+
+/// Gives a parameter: a new one, one from a file, or one that is cut from another model's.
+using MakeParameter = std::function<Tensor(const WeightInfo&)>;
 
 /// Where parameters come from and go to, while a model is built.
 struct Loader {
+  Tensor parameter(const std::string& name, std::vector<std::vector<Dim>> dims, Init init) const {
+    return make({prefix + name, std::move(dims), init, layer});
+  }
+  Dim hidden() const { return {model.hidden_size, Axis::channels}; }
+
   const ModelSpec& model;
   const MakeParameter& make;
   Module& owner;
   std::string prefix{};  // of the owner, with its dot
+  std::optional<Int> layer{};
+};
+
+class Norm;
+class Projection;
+
+/// What half a layer has computed on its way, for pruning.
+struct Trace {
+  std::vector<std::pair<const Norm*, Tensor>> norms;  // each with its input
+  const Projection* output = nullptr;
+  Tensor units;  // the input of that projection: the heads' results, or the neurons
+  /// The last tensor that is linear in its weight: result = gain · units · weightᵀ + the rest.
+  Tensor result;
+  double gain = 1;
+  bool result_is_stream = true;  // It is not if a norm comes between.
 };
 
 /// A norm without a name is one that the family lacks, and does nothing.
 class Norm : public Module {
  public:
-  Norm(const Loader& loader, const std::string& name, NormSpec spec, Int width);
+  Norm(const Loader& loader, const std::string& name, NormSpec spec, Dim width);
 
   bool exists() const { return weight_.defined(); }
-  Tensor operator()(const Tensor& x) const;
+  const std::string& weight_name() const { return weight_name_; }
+  Axis axis() const { return axis_; }
+  Tensor operator()(const Tensor& x, Trace* trace = nullptr) const;
 
  private:
   NormSpec spec_;
+  std::string weight_name_;
+  Axis axis_;
   Tensor weight_, bias_;
 };
 
@@ -40,8 +82,8 @@ class Norm : public Module {
 class Projection {
  public:
   struct Options {
-    Int in;
-    std::vector<Int> outs;
+    Dim in;
+    std::vector<Dim> outs;
     bool bias;
     bool adds_to_residual = false;
   };
