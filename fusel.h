@@ -22,6 +22,7 @@
 #include <fusel/losses/losses.h>
 #include <fusel/losses/top_k.h>
 #include <fusel/nn/decoder.h>
+#include <fusel/nn/engine.h>
 #include <fusel/nn/gradcheck.h>
 #include <fusel/nn/layers.h>
 #include <fusel/nn/module.h>

@@ -11,7 +11,12 @@ TOP_K = 32
 
 
 def config(
-    family: str, vocab: int, layers: int, widths: tuple[int, int], heads: tuple[int, int]
+    family: str,
+    vocab: int,
+    layers: int,
+    widths: tuple[int, int],
+    heads: tuple[int, int],
+    **more: int,
 ) -> Any:
     return hf.AutoConfig.for_model(
         family,
@@ -23,6 +28,7 @@ def config(
         num_key_value_heads=heads[1],
         max_position_embeddings=32768,
         tie_word_embeddings=True,
+        **more,
     )
 
 
@@ -54,6 +60,10 @@ QWEN = {
     "0.5b": config("qwen2", 151936, 24, (896, 4864), (14, 2)),
     "1.5b": config("qwen2", 151936, 28, (1536, 8960), (12, 2)),
     "3b": config("qwen2", 151936, 36, (2048, 11008), (16, 2)),
+}
+QWEN3 = {
+    "0.6b": config("qwen3", 151936, 28, (1024, 3072), (16, 8), head_dim=128),
+    "4b": config("qwen3", 151936, 36, (2560, 9728), (32, 8), head_dim=128),
 }
 STANDARD = {
     "6x512": Workload(config("llama", 50304, 6, (512, 1408), (8, 8)), 16, 512),

@@ -74,10 +74,8 @@ def main() -> None:
         seconds = time.monotonic() - began
         held_out = ["--tokens", args.eval_tokens, "--max-tokens", args.eval_max_tokens]
         scores = json.loads(distill("eval", "--model", out, *teacher, *held_out))
-        print(
-            f"{name}: KL {scores['kl']:.4f}, agreement {scores['top1_agreement']:.4f}, {seconds:.0f} s",
-            flush=True,
-        )
+        kl, agreement = scores["kl"], scores["top1_agreement"]
+        print(f"{name}: KL {kl:.4f}, agreement {agreement:.4f}, {seconds:.0f} s", flush=True)
 
 
 if __name__ == "__main__":

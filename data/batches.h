@@ -56,6 +56,8 @@ struct Batch {
   /// Whether the model wrote the answers. It is set in a run that has such steps.
   std::optional<bool> on_policy{};
   Tensor samples{};  ///< [batch, time, M], for the TopK, if the cache has them
+  /// If the model wrote them, the number of answers, and of those that end in a stop token.
+  std::int64_t answers = 0, stopped = 0;
 };
 
 /// What became of the documents, or of a cache's sequences.

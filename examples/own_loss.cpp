@@ -33,7 +33,8 @@ int main(int argc, char** argv) try {
 
   const auto optimizer =
       training::make_adamw({student.get()}, {.beta2 = 0.95, .weight_decay = 0.1});
-  const nn::WarmupCosine schedule{inputs.learning_rate(), loader.steps() / 20, loader.steps()};
+  const nn::WarmupCosine schedule{inputs.learning_rate(loader), loader.steps() / 20,
+                                  loader.steps()};
   training::Trainer trainer(*student, *optimizer, loss, {.schedule = schedule});
   const training::Outcome outcome = training::fit(
       trainer, loader, {.out = argv[3], .resume = true, .save_every = 20, .hashes = inputs.hashes});

@@ -35,6 +35,12 @@ struct GenerateOptions {
   /// long list can be cut into batches in any way.
   std::uint64_t first_prompt = 0;
   std::optional<std::int64_t> vocab_size{};  ///< only this many ids can be drawn
+  std::int64_t top_k = 0;                    ///< draws among this many likeliest tokens; 0 is all
+  double min_p = 0;  ///< and among those with this share of the likeliest one's probability
+  double repetition_penalty = 1;  ///< above 1, the ids that a sequence has already are less likely
+  std::int64_t num_answers = 1;   ///< for each prompt
+  /// The most sequences at once, and the most tokens in the cache. Unset, the memory decides.
+  std::optional<std::int64_t> batch_size{}, cache_tokens{};
 };
 
 /// A causal language model as a Hugging Face config.json describes it. docs/models.md lists the
@@ -85,8 +91,8 @@ class Decoder : public Module {
   /// head(), and the hidden states of chosen layers.
   DecoderOutput forward(const Tensor& tokens, const ForwardOptions& options = {}) const;
 
-  /// Continues each prompt with a KV cache, and returns the new tokens. They end with a stop id, at
-  /// max_new_tokens, or where the model has no more positions.
+  /// Continues each prompt, and returns the new tokens: `num_answers` lists for one prompt after
+  /// another. They end with a stop id, at max_new_tokens, or where the model has no more positions.
   std::vector<std::vector<std::int64_t>> generate(
       const std::vector<std::vector<std::int64_t>>& prompts,
       const GenerateOptions& options = {}) const;
@@ -94,6 +100,7 @@ class Decoder : public Module {
   struct Network;  ///< private to the library
 
  private:
+  friend class Engine;
   friend struct Pruner;
   Decoder();
   std::unique_ptr<Network> network_;

@@ -5,6 +5,7 @@
 #include <fmt/core.h>
 
 #include <numeric>
+#include <set>
 
 namespace fusel::test {
 namespace {
@@ -83,6 +84,64 @@ TEST_P(Sequences, GreedyGenerationFollowsTheLogits) {
   }
 }
 
+TEST_P(Sequences, AnAnswerIsTheSameWhateverRunsBesideIt) {
+  Lists prompts;
+  for (int i = 0; i < 9; ++i) prompts.push_back(randint(0, 23, {1 + i * i % 19}).to_vector<Int>());
+  std::vector<std::string> all = configs;
+  all.push_back(
+      config(R"("model_type": "llama", "rope_scaling": {"type": "dynamic", "factor": 3})"));
+  all.back().replace(all.back().find("80"), 2, "12");
+  for (const std::string& each : all) {
+    const nn::Decoder model(each, DType::f64, device);
+    for (const Int most : {40, 150}) {  // Only the last model has room for the longer answers.
+      if (most > 80 && each != all.back()) continue;
+      nn::GenerateOptions o{.max_new_tokens = most,
+                            .stop_ids = most > 80 ? Ids{} : Ids{3},
+                            .repetition_penalty = 1.2};
+      Lists alone;
+      for (const Ids& prompt : prompts)
+        alone.push_back(model.generate({prompt}, o)[0]), ++o.first_prompt;
+      o.first_prompt = 0;
+      EXPECT_EQ(model.generate(prompts, o), alone) << each;
+      o.batch_size = 3;
+      EXPECT_EQ(model.generate(prompts, o), alone) << each;
+      // Two of the longer answers are admitted and then outgrow this, so one must wait.
+      o.cache_tokens = 2 * most;
+      EXPECT_EQ(model.generate(prompts, o), alone) << each;
+    }
+  }
+}
+
+TEST_P(Sequences, AnEngineRefillsItsBatchAndGivesItsMemoryBack) {
+  const nn::Decoder model(configs[1], DType::f32, device);
+  model.generate({Ids(70, 1)});  // The model keeps its RoPE's tables.
+  const std::size_t before = memory_stats(device).allocated_bytes;
+  {
+    nn::Engine engine(model, {.max_new_tokens = 60, .batch_size = 2}, 9, 78);
+    engine.submit(0, {1});
+    for (int number = 1; number < 6; ++number) engine.submit(number, Ids(78, 2));
+    EXPECT_TRUE(throws([&] { engine.submit(6, Ids(79, 2)); }, {"prompt 6", "made for 78"}));
+    Ids order;
+    while (engine.size() > 0) {
+      for (const nn::Answer& answer : engine.step())
+        order.push_back(static_cast<Int>(answer.prompt));
+    }
+    EXPECT_EQ(order, (Ids{1, 2, 3, 4, 5, 0}));
+  }
+  EXPECT_EQ(memory_stats(device).allocated_bytes, before);
+  EXPECT_TRUE(
+      throws([&] { model.generate({{1}}, {.cache_tokens = 64}); }, {"80 tokens", "room for 64"}));
+}
+
+TEST_P(Sequences, FurtherAnswersLeaveTheFirstAsItIs) {
+  const nn::Decoder model(configs[1], DType::f64, device);
+  const Lists prompts{{4, 2}, {5}},
+      one = model.generate(prompts, {.max_new_tokens = 20}),
+      three = model.generate(prompts, {.max_new_tokens = 20, .num_answers = 3});
+  EXPECT_EQ((Lists{three[0], three[3]}), one);
+  EXPECT_EQ(std::set(three.begin(), three.end()).size(), 6);
+}
+
 TEST_P(Sequences, GenerationInBf16ChoosesLikelyTokens) {
   for (const std::string& each : configs) {
     const nn::Decoder model(each, DType::bf16, device), exact(each, DType::f32, device);
@@ -122,22 +181,36 @@ TEST_P(Sequences, DrawsDependOnTheSeedAndThePromptsNumberAlone) {
       std::ranges::count(three, model.generate({{4, 2}}, {.max_new_tokens = 20, .seed = 8})[0]), 0);
 }
 
-TEST_P(Sequences, DrawsFollowTheSoftmaxWithinTopP) {
+TEST_P(Sequences, DrawsFollowTheSoftmaxWithinItsLimits) {
   const nn::Decoder model(configs[1], DType::f32, device);
   const Tensor logits = narrow(flatten(model.logits(ids({4}, {1, 1}))), 0, 0, 20);
   const Values p = values(softmax(logits / 2, 0));
   constexpr int draws = 3000;
-  for (const double top_p : {1.0, 0.6, 1e-9}) {
+  Values sorted = p;
+  std::ranges::sort(sorted, std::greater{});
+  for (const auto& [top_p, top_k, min_p] : {std::tuple{1.0, 20, 0.0},
+                                            {0.6, 20, 0},
+                                            {1e-9, 20, 0},
+                                            {1, 4, 0},
+                                            {0.7, 5, 0},
+                                            {1, 20, 0.3},
+                                            {0.9, 12, 0.5}}) {
     Values kept = p, counts(p.size());
+    const double mass = std::accumulate(sorted.begin(), sorted.begin() + top_k, 0.0);
     for (double& own : kept) {
       const auto add_likelier = [own](double sum, double other) {
         return other > own ? sum + other : sum;
       };
-      if (std::accumulate(p.begin(), p.end(), 0.0, add_likelier) >= top_p) own = 0;
+      if (std::accumulate(p.begin(), p.end(), 0.0, add_likelier) >= top_p * mass ||
+          own < sorted[top_k - 1] || own < min_p * sorted[0])
+        own = 0;
     }
-    for (const Ids& drawn :
-         model.generate(Lists(draws, {4}),
-                        {.max_new_tokens = 1, .temperature = 2, .top_p = top_p, .vocab_size = 20}))
+    for (const Ids& drawn : model.generate(Lists(draws, {4}), {.max_new_tokens = 1,
+                                                               .temperature = 2,
+                                                               .top_p = top_p,
+                                                               .vocab_size = 20,
+                                                               .top_k = top_k,
+                                                               .min_p = min_p}))
       ++counts.at(drawn[0]);
     const double total = std::accumulate(kept.begin(), kept.end(), 0.0);
     for (std::size_t id = 0; id < p.size(); ++id) {

@@ -78,6 +78,21 @@ void DataLoader::choose_steps() {
 
 void DataLoader::set_batch_size(Int rows) { batch_size_ = std::clamp<Int>(rows, 1, rank_rows()); }
 
+std::unique_ptr<DataLoader> DataLoader::held_out_rollouts(const data::Source& source,
+                                                          Int max_tokens) const {
+  const auto* file = std::get_if<data::TokenFile>(&source);
+  if (!prompts_ || file == nullptr || file->documents() == 0) return nullptr;
+  for (Int number = 0; number < file->documents(); ++number) {
+    if (std::ranges::count(file->counted(number), true) > 0) return nullptr;
+  }
+  DataLoaderOptions o = options_;
+  const Int rows = data::Prompts(*file, max_new_tokens(), batching_).rows();
+  o.step_rows = std::max<Int>(job_.size, std::min(rows, max_tokens / seq_len()));
+  o.steps = 1, o.on_policy = 1, o.batch_size = batch_size_;
+  o.seq_len = seq_len(), o.max_new_tokens = max_new_tokens();
+  return std::make_unique<DataLoader>(source, o);
+}
+
 std::string DataLoader::hash() const {
   return hash_of(Json{checksum_of(source_), seq_len(), step_rows_, options_.seed,
                       options_.on_policy, prompts_ ? max_new_tokens() : 0, options_.temperature,
@@ -109,7 +124,7 @@ std::string DataLoader::describe() const {
   }
   return fmt::format(
       "{}steps: {} of {} rows, about {:.0f} tokens, with --batch {}; {:.2f} passes over the data\n",
-      text, steps_, step_rows_, tokens_in_a_row_ * static_cast<double>(step_rows_), batch_size_,
+      text, steps_, step_rows_, step_tokens(), batch_size_,
       passes_in_a_step_ * static_cast<double>(steps_));
 }
 
@@ -171,21 +186,29 @@ std::vector<data::Batch> DataLoader::roll_out(Int first, const nn::Module& model
   const auto* student = dynamic_cast<const nn::Decoder*>(&model);
   if (student == nullptr) fail("DataLoader: on-policy steps need an nn::Decoder");
   generation_.stop_ids = student->tokenizer().stop_ids();
+  const std::vector<data::Span> spans = own_rows(first);
+  const Int own_first = spans[0].first,
+            own_count = spans.back().first + spans.back().count - own_first;
+  const std::vector<std::vector<Int>> prompts = prompts_->shuffled(own_first, own_count);
+  // A prompt's draws go by its place in the step, however ranks and batches divide that.
+  generation_.first_prompt = first * seq_len() +  // No row has that many prompts.
+                             prompts_->count_in(first, own_first - first);
+  const std::vector<std::vector<Int>> answers = student->generate(prompts, generation_);
+
   std::vector<data::Batch> parts;
-  for (const data::Span rows : own_rows(first)) {
-    const std::vector<std::vector<Int>> prompts = prompts_->shuffled(rows.first, rows.count);
-    // A prompt's draws go by its place in the step, however ranks and batches divide that.
-    generation_.first_prompt = first * seq_len() +  // No row has that many prompts.
-                               prompts_->count_in(first, rows.first - first);
-    std::vector<data::Document> documents;
-    for (const std::vector<Int>& turn : student->generate(prompts, generation_)) {
-      data::Document document{prompts[documents.size()], {}};
-      document.counted.resize(document.tokens.size(), false);
-      document.tokens.insert(document.tokens.end(), turn.begin(), turn.end());
-      document.counted.resize(document.tokens.size(), true);
-      documents.push_back(std::move(document));
+  for (std::size_t next = 0; const data::Span rows : spans) {
+    std::vector<data::Document> documents(prompts_->count_in(rows.first, rows.count));
+    Int stopped = 0;
+    for (auto& [tokens, counted] : documents) {
+      tokens = prompts[next];
+      counted.resize(tokens.size(), false);
+      std::ranges::copy(answers[next++], std::back_inserter(tokens));
+      counted.resize(tokens.size(), true);
+      stopped += std::ranges::count(generation_.stop_ids, tokens.back()) > 0 ? 1 : 0;
     }
-    parts.push_back(data::pack(documents, batching_));
+    data::Batch& batch = parts.emplace_back(data::pack(documents, batching_));
+    batch.answers = std::ssize(documents);
+    batch.stopped = stopped;
   }
   return parts;
 }

@@ -62,9 +62,15 @@ class DataLoader : public BatchSource {
   /// The rows of a step over all ranks, and the most that one rank has.
   std::int64_t step_rows() const { return step_rows_; }
   std::int64_t rank_rows() const { return (step_rows_ + job_.size - 1) / job_.size; }
+  /// The mean number of positions in those rows.
+  double step_tokens() const { return tokens_in_a_row_ * static_cast<double>(step_rows_); }
   /// It decides only how a step is divided.
   std::int64_t batch_size() const { return batch_size_; }
   void set_batch_size(std::int64_t rows);
+  /// If this has on-policy steps and `source` has only prompts, a loader whose one step is rollouts
+  /// of those, for RunOptions. Otherwise it is null.
+  std::unique_ptr<DataLoader> held_out_rollouts(const data::Source& source,
+                                                std::int64_t max_tokens) const;
   /// A few lines on the packing and the steps.
   std::string describe() const;
 

@@ -9,6 +9,7 @@ namespace {
 
 /// The documents whose prompts fit the model.
 struct Questions {
+  Questions() = default;
   Questions(const data::TokenFile& file, const nn::ModelSpec& model, bool skip_bad) {
     std::vector<Int> too_long;
     for (Int number = 0; number < file.documents(); ++number) {
@@ -35,73 +36,174 @@ struct Questions {
   Int longest = 0, left_out = 0, without_prompt = 0;
 };
 
+/// Each rank's numbers, end to end.
+std::vector<double> gather_all(const dist::Ranks& ranks, const std::vector<double>& own) {
+  std::vector<double> sizes(ranks.size()), all;
+  sizes[ranks.rank()] = static_cast<double>(own.size());
+  for (int rank = 0; const double size : ranks.sum(sizes)) {
+    const std::size_t end = all.size() + static_cast<std::size_t>(size);
+    if (rank++ == ranks.rank()) all.insert(all.end(), own.begin(), own.end());
+    all.resize(end);
+  }
+  return ranks.sum(all);
+}
+
+/// Runs the lines from `first` to `total` through the ranks' engines, and calls `take` with each
+/// answer, in the order of the lines. A prompt has `each` lines.
+void answer_lines(nn::Engine& engine, const dist::Ranks& ranks, Int first, Int total, Int each,
+                  const std::function<std::vector<Int>(Int line)>& prompt_of,
+                  const std::function<void(Int line, const std::vector<Int>&)>& take) {
+  using Clock = std::chrono::steady_clock;
+  std::map<Int, std::vector<Int>> early;  // These wait for a line before them.
+  for (Int next = first + ranks.rank(), done = first; done < total;) {
+    std::vector<double> ended;  // For each answer: its line, its length and its ids.
+    // Ranks meet once a second, so that none waits for another's every step.
+    const auto until = Clock::now() + std::chrono::seconds(ranks.size() > 1 ? 1 : 0);
+    ranks.attempt([&] {
+      do {
+        for (; next < total && engine.size() < engine.batch_size(); next += ranks.size())
+          engine.submit(next / each, prompt_of(next), next % each);
+        for (const auto& [prompt, index, tokens] : engine.step()) {
+          ended.insert(ended.end(), {static_cast<double>(prompt * each + index),
+                                     static_cast<double>(tokens.size())});
+          ended.insert(ended.end(), tokens.begin(), tokens.end());
+        }
+      } while ((engine.size() > 0 || next < total) && Clock::now() < until);
+    });
+    ended = gather_all(ranks, ended);
+    for (auto at = ended.begin(); at != ended.end(); at += 2 + static_cast<Int>(at[1]))
+      early[static_cast<Int>(at[0])].assign(at + 2, at + 2 + static_cast<Int>(at[1]));
+    for (; early.contains(done); early.erase(done++))
+      ranks.attempt([&] { take(done, early[done]); });
+  }
+}
+
+/// `generate`, once its inputs are open and checked.
+struct Generation {
+  Generation(const InferenceOptions& o, const CompletionOptions& to)
+      : file(o.tokens), spec(read_config(o.model)), options(to.generation) {
+    data::require_prompts(file);
+    const Tokenizer tokenizer = Tokenizer::read(o.model);
+    if (!o.allow_tokenizer_mismatch) require_same_ids(file, tokenizer);
+    questions = Questions(file, spec, to.skip_bad);
+    if (std::min(options.num_answers, options.max_new_tokens) < 1)
+      fail("--num-answers and --max-new-tokens must be positive");
+    options.stop_ids = tokenizer_of(file, tokenizer).stop_ids();
+    options.vocab_size = o.vocab_size.value_or(spec.vocab_size);
+    options.batch_size = o.batch_size;
+    // The draws depend on a prompt's number alone, so --batch and the ranks may change.
+    recipe = {{"--model", model_hash(o.model)},
+              {"--tokens", file.checksum()},
+              {"--dtype", to_string(o.dtype)},
+              {"--vocab-size", o.vocab_size.value_or(spec.vocab_size)},
+              {"--max-new-tokens", options.max_new_tokens},
+              {"--temperature", options.temperature},
+              {"--top-p", options.top_p},
+              {"--top-k", options.top_k},
+              {"--min-p", options.min_p},
+              {"--repetition-penalty", options.repetition_penalty},
+              {"--num-answers", options.num_answers},
+              {"--seed", options.seed},
+              {"list of stop tokens", options.stop_ids}};
+  }
+
+  Int lines() const { return std::ssize(questions.numbers) * options.num_answers; }
+  Completion asked(Int line) const {
+    const Int number = questions.numbers[line / options.num_answers];
+    const std::string id = file.record_id(number);
+    return {id.empty() ? Json() : Json::parse(id), file.prompt(number, spec.vocab_size)};
+  }
+  void announce(Int batch_size) const {
+    say("answers: up to {} tokens each, {} at a time\n", options.max_new_tokens, batch_size);
+    if (questions.left_out > 0)
+      say("{} prompts are left out, as they are too long\n", questions.left_out);
+    if (questions.without_prompt > 0)
+      say("{} texts have no prompt, and are continued from their first token\n",
+          questions.without_prompt);
+  }
+
+  data::TokenFile file;
+  nn::ModelSpec spec;
+  nn::GenerateOptions options;
+  Questions questions;
+  Json recipe;
+};
+
 }  // namespace
+
+std::string sampling_of_model(const std::string& folder) {
+  const Json config = nn::parse_file(Tokenizer::read(folder), "generation_config.json");
+  Json flags = Json::object();
+  for (const std::string key : {"temperature", "top_k", "top_p", "min_p", "repetition_penalty"}) {
+    std::string flag = "--" + key;
+    std::ranges::replace(flag, '_', '-');
+    const Json& value = member(config, key.c_str());
+    if (value.is_null() || (key == "top_k" && value == -1)) continue;  // That is vLLM's "all".
+    if (!value.is_number())
+      fail("{}/generation_config.json: {} is {}, but must be a number", folder, key, brief(value));
+    flags[flag] = value;
+  }
+  if (member(config, "do_sample") == false) flags["--temperature"] = 0;
+  return flags.dump();
+}
 
 std::string recipe_of_completions(const std::string& out) {
   return Completions::begun_recipe(out).dump();
 }
 
 Written write_completions(const InferenceOptions& o, const CompletionOptions& to) {
-  const data::TokenFile file(o.tokens);
-  data::require_prompts(file);
-  const nn::ModelSpec spec = read_config(o.model);
-  const Tokenizer tokenizer = Tokenizer::read(o.model);
-  if (!o.allow_tokenizer_mismatch) require_same_ids(file, tokenizer);
-  const Questions questions(file, spec, to.skip_bad);
-  const Int total = std::ssize(questions.numbers);
-  const auto asked = [&](Int i) -> Completion {
-    const std::string id = file.record_id(questions.numbers[i]);
-    return {id.empty() ? Json() : Json::parse(id),
-            file.prompt(questions.numbers[i], spec.vocab_size)};
+  const dist::Ranks& ranks = o.ranks;
+  std::unique_ptr<const Generation> job;
+  std::unique_ptr<Completions> out;  // Only the first rank has one.
+  const auto asked = [&](Int line) { return job->asked(line); };
+  ranks.on_all([&] {
+    job = std::make_unique<Generation>(o, to);
+    if (ranks.is_first())
+      out = std::make_unique<Completions>(to.out, job->recipe, job->options.stop_ids, job->lines(),
+                                          asked, to.overwrite);
+  });
+  ranks.require_same([&] { return job->recipe.dump(); });
+  if (ranks.from_first([&] { return out->is_done(); }) != 0)
+    return out ? out->written() : Written{};
+  const Int first = ranks.from_first([&] { return out->written().sequences; }),
+            total = job->lines();
+
+  const char* advice = "a smaller --batch or --max-new-tokens takes less";
+  std::unique_ptr<nn::Decoder> model;
+  std::unique_ptr<nn::Engine> engine;
+  ranks.on_all([&] {
+    model = nn::Decoder::load(o.model, o.dtype, o.device);
+    const Int own = (total - first + ranks.size() - 1) / ranks.size();
+    engine = with_memory_advice(
+        [&] {
+          return std::make_unique<nn::Engine>(*model, job->options, own, job->questions.longest);
+        },
+        advice);
+  });
+  if (o.on_start && out) o.on_start();
+  job->announce(engine->batch_size());
+  if (out && first > 0)
+    say("{} has {} of the {} completions already\n", out->unfinished().native(), first, total);
+
+  Progress progress(first, total);
+  double tokens = 0;
+  const auto take = [&](Int line, const std::vector<Int>& answer) {
+    if (!out) return;
+    const Completion question = asked(line);
+    out->add({question.id, question.prompt, answer});
+    tokens += static_cast<double>(answer.size());
+    progress.show(line + 1, fmt::format("{}/{} answers, {:.0f} tokens a second", line + 1, total,
+                                        tokens / progress.seconds()));
   };
-
-  nn::GenerateOptions options = to.generation;
-  options.stop_ids = tokenizer_of(file, tokenizer).stop_ids();
-  options.vocab_size = o.vocab_size.value_or(spec.vocab_size);
-  // The draws depend on a prompt's number and not on its batch, so --batch may change.
-  const Json recipe{{"--model", model_hash(o.model)},
-                    {"--tokens", file.checksum()},
-                    {"--dtype", to_string(o.dtype)},
-                    {"--vocab-size", o.vocab_size.value_or(spec.vocab_size)},
-                    {"--max-new-tokens", options.max_new_tokens},
-                    {"--temperature", options.temperature},
-                    {"--top-p", options.top_p},
-                    {"--seed", options.seed},
-                    {"list of stop tokens", options.stop_ids}};
-  Completions out(to.out, recipe, options.stop_ids, total, asked, to.overwrite);
-  const Written& written = out.written();
-  if (out.is_done()) return written;
-
-  const Int& done = written.sequences;
-  const auto model = nn::Decoder::load(o.model, o.dtype, o.device);
-  const Int fitting = sequences_that_fit(spec, questions.longest, options.max_new_tokens, o);
-  const Int batch = std::clamp<Int>(o.batch_size.value_or(fitting), 1, total);
-  if (o.on_start) o.on_start();
-  say("answers: up to {} tokens each, {} at a time\n", options.max_new_tokens, batch);
-  if (questions.left_out > 0)
-    say("{} prompts are left out, as they are too long\n", questions.left_out);
-  if (questions.without_prompt > 0)
-    say("{} texts have no prompt, and are continued from their first token\n",
-        questions.without_prompt);
-  if (done > 0)
-    say("{} has {} of the {} completions already\n", out.unfinished().native(), done, total);
-
-  Progress progress(done, total);
-  const Int earlier_tokens = written.tokens;
-  while (done < total) {
-    std::vector<Completion> lines;
-    std::vector<std::vector<Int>> prompts, answers;
-    for (Int i = done; i < std::min(total, done + batch); ++i)
-      prompts.push_back(lines.emplace_back(asked(i)).prompt);
-    options.first_prompt = done;
-    with_memory_advice([&] { answers = model->generate(prompts, options); },
-                       "a smaller --batch or --max-new-tokens takes less");
-    for (std::size_t i = 0; i < lines.size(); ++i) out.add({lines[i].id, prompts[i], answers[i]});
-    const double rate = static_cast<double>(written.tokens - earlier_tokens) / progress.seconds();
-    progress.show(done, fmt::format("{}/{} documents, {:.0f} tokens a second", done, total, rate));
-  }
-  out.finish();
-  return written;
+  with_memory_advice(
+      [&] {
+        answer_lines(
+            *engine, ranks, first, total, job->options.num_answers,
+            [&](Int line) { return asked(line).prompt; }, take);
+      },
+      advice);
+  ranks.on_first([&] { out->finish(); });
+  return out ? out->written() : Written{};
 }
 
 }  // namespace fusel::training

@@ -162,12 +162,16 @@ void Inputs::require_positions(Int time, Int seq_len) const {
   if (teacher_) training::require_positions(*teacher_, "teacher", time, seq_len);
 }
 
-double Inputs::learning_rate() const {
-  const double share =
-      whole_ ? std::max(0.0, 1 - student_->layer_weights() / whole_->layer_weights()) : 0;
+double Inputs::learning_rate(const DataLoader& loader) const {
   // The rule was measured on widths of several hundred, and would overshoot on a toy.
-  return (is_pretrained() ? std::min(0.035 + 2.4 * share, 0.7) : 0.35) /
-         static_cast<double>(std::max<Int>(student_->hidden_size, 256));
+  const auto width = static_cast<double>(std::max<Int>(student_->hidden_size, 256));
+  if (!is_pretrained()) return 0.35 / width;
+  const double kept =
+      pruned_share(student().source) * student_->layer_weights() / whole_->layer_weights();
+  // The noise of small steps would undo a good start, so as usual for Adam the rate goes by their
+  // root.
+  const double trust = std::sqrt(std::min(1.0, loader.step_tokens() / 8192));
+  return (0.035 + trust * std::clamp(2.4 * (1 - kept), 0.0, 0.665)) / width;
 }
 
 std::vector<Int> Inputs::teacher_layers() const {

@@ -63,8 +63,8 @@ class Inputs {
   std::int64_t max_positions() const;
   void require_positions(std::int64_t time, std::int64_t seq_len) const;
   /// From 0.035 / width for a whole pretrained student, up to 0.7 / width for one that has lost
-  /// much of its layers. A new one has 0.35 / width.
-  double learning_rate() const;
+  /// much of its layers and takes large steps. A new one has 0.35 / width.
+  double learning_rate(const DataLoader& loader) const;
   /// For each of the student's layers, the teacher's that it came from, or that is as deep.
   std::vector<std::int64_t> teacher_layers() const;
   /// How a step fits the device. It refuses at once a run that cannot.

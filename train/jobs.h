@@ -53,8 +53,10 @@ struct CompletionOptions {
   nn::GenerateOptions generation{.max_new_tokens = 2048};  ///< The stop ids come from the inputs.
   bool overwrite = false, skip_bad = false;
 };
-/// `generate`
+/// `generate`. Only the first rank learns what was written.
 Written write_completions(const InferenceOptions& model, const CompletionOptions& options);
+/// The flags of sampling that a model's generation_config.json gives, as a JSON object.
+std::string sampling_of_model(const std::string& folder);
 /// The flags with which unfinished completions were begun, as JSON. It is null if there are none.
 std::string recipe_of_completions(const std::string& out);
 

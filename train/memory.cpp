@@ -5,12 +5,6 @@
 namespace fusel::training {
 namespace {
 
-/// An upper estimate for a forward pass that keeps no history.
-double inference_bytes_per_token(const nn::ModelSpec& model, DType dtype) {
-  return 2 * model.activations_per_token() / static_cast<double>(model.layers.size()) *
-         size_of(dtype);
-}
-
 /// The bytes that a job may plan to fill, beyond what it holds now.
 double memory_budget(Device device) {
   // Other programs share the host's memory, and on a GPU the libraries need some.
@@ -43,10 +37,10 @@ struct TrainingMemory {
     // Measured steps take 1.3 to 1.6 times the bound. With few layers, backward's own tensors
     // matter.
     double per_token =
-        1.7 * activation_bytes(recompute) + inference_bytes_per_token(student, o.dtype);
+        1.7 * activation_bytes(recompute) + student.inference_bytes_per_token(o.dtype);
     if (teacher != nullptr) {
       const Int states = 1 + (o.has_hidden_term ? std::ssize(student.layers) : 0);
-      per_token = std::max(per_token, inference_bytes_per_token(*teacher, o.dtype)) +
+      per_token = std::max(per_token, teacher->inference_bytes_per_token(o.dtype)) +
                   static_cast<double>(states * teacher->hidden_size * size_of(o.dtype));
     }
     // Several batches sum their gradients in f32, and the loss holds a chunk of logits and the
@@ -95,7 +89,7 @@ data::BatchOptions plan_inference(const std::vector<nn::ModelSpec>& models,
   for (const nn::ModelSpec& model : models) {
     seq_len = std::min(seq_len, model.max_positions);
     weights += model.parameter_count();
-    widest = std::max(widest, inference_bytes_per_token(model, o.dtype));
+    widest = std::max(widest, model.inference_bytes_per_token(o.dtype));
   }
   seq_len = o.seq_len.value_or(seq_len);
   if (seq_len < 1) fail("--seq-len cannot be {}", seq_len);
@@ -111,18 +105,6 @@ data::BatchOptions plan_inference(const std::vector<nn::ModelSpec>& models,
           .vocab_size = models[0].vocab_size,
           .device = o.device,
           .max_tokens = most_tokens};
-}
-
-Int sequences_that_fit(const nn::ModelSpec& model, Int longest_prompt, Int max_new_tokens,
-                       const InferenceOptions& o) {
-  const Int slots = longest_prompt + std::min(max_new_tokens, model.max_positions) + 64;
-  double bytes = static_cast<double>(longest_prompt) * inference_bytes_per_token(model, o.dtype) +
-                 16.0 * static_cast<double>(model.vocab_size);
-  for (const auto& layer : model.layers)
-    bytes += static_cast<double>(2 * slots * layer.attention.num_kv_heads *
-                                 layer.attention.head_dim * size_of(o.dtype));
-  return static_cast<Int>(
-      std::clamp(memory_budget(o.device) / bytes, 1.0, o.device.is_cuda() ? 512.0 : 16.0));
 }
 
 }  // namespace fusel::training

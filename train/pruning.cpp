@@ -64,7 +64,22 @@ std::string describe(const nn::ModelSpec& whole, const PrunedModel& pruned, Int 
       spec.parameter_count() / 1e6, whole.parameter_count() / 1e6, std::max(pruned.kl, 0.0));
 }
 
+/// It is null if the folder has none.
+Json read_record(const fs::path& folder) {
+  const fs::path path = folder / record_name;
+  Json record = fs::exists(path) ? read_object(path) : Json();
+  if (member(record, "format") != record_format) return {};
+  if (member(record, "version") != 1 || !member(record, "size").is_number())
+    fail("{}: this is no record of version 1", path.native());
+  return record;
+}
+
 }  // namespace
+
+double pruned_share(const fs::path& folder) {
+  const Json record = read_record(folder);
+  return record.is_null() ? 1 : record["size"].get<double>();
+}
 
 PrunedModel prune_on(const data::Source& source, const InferenceOptions& o,
                      const nn::PrunedSize& size) {
@@ -126,7 +141,7 @@ std::string prune_model(const InferenceOptions& o, const PruneOptions& to) {
   folder.require_no_run(to.overwrite);
   folder.require_room_for(tokenizer.files, false);
   if (folder.has("model.safetensors") && !to.overwrite) {
-    const Json done = folder.has(record_name) ? read_object(folder.path() / record_name) : Json();
+    const Json done = read_record(folder.path());
     if (member(done, "recipe") == recipe) return done["summary"];
     fail("{}: the folder has another model; pass --overwrite", to.out);
   }
@@ -135,17 +150,20 @@ std::string prune_model(const InferenceOptions& o, const PruneOptions& to) {
   pruned.model->set_tokenizer(own);
   const StagedModel staged(*pruned.model, folder.path());
   const auto& [layers, channels, neurons, heads] = pruned.kept;
-  write_atomically(staged.path / record_name, nlohmann::ordered_json{{"format", record_format},
-                                                                     {"version", 1},
-                                                                     {"recipe", recipe},
-                                                                     {"summary", pruned.summary},
-                                                                     {"kl", pruned.kl},
-                                                                     {"layers", layers},
-                                                                     {"channels", channels},
-                                                                     {"heads", heads},
-                                                                     {"neurons", neurons}}
-                                                      .dump() +
-                                                  '\n');
+  write_atomically(staged.path / record_name,
+                   nlohmann::ordered_json{{"format", record_format},
+                                          {"version", 1},
+                                          {"recipe", recipe},
+                                          {"summary", pruned.summary},
+                                          {"kl", pruned.kl},
+                                          {"size", pruned_share(o.model) * spec.layer_weights() /
+                                                       whole.layer_weights()},
+                                          {"layers", layers},
+                                          {"channels", channels},
+                                          {"heads", heads},
+                                          {"neurons", neurons}}
+                           .dump() +
+                       '\n');
   folder.save_model(staged);
   return pruned.summary;
 }

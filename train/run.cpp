@@ -30,6 +30,9 @@ class Run {
     trainer_.train(true);
     return scores.terms;
   }
+  Means score_held_out();
+  /// Nothing, unless the model wrote them. Every rank calls it.
+  Means describe_answers(const std::vector<data::Batch>& batches) const;
   void rescore_best(const Checkpoint& resumed);
   void try_the_loss();
   void take_steps();
@@ -57,7 +60,7 @@ class Run {
   OpenRun open_;
   nn::Module& model_ = trainer_.model();
   const dist::Ranks& ranks_ = trainer_.ranks();
-  const data::Batches* held_out_ = options_.held_out;
+  const bool has_held_out_ = options_.held_out || options_.held_out_rollouts;
   RunFolder* folder_ = open_.folder.get();  // Only the first rank has one.
   const Device device_ = model_.parameters().at(0).device();
   const Int steps_ = source_.steps();
@@ -84,12 +87,13 @@ void Run::check() {
   if (ranks_.size() != dist::Job::from_environment().size)
     fail("fit: the trainer must have all of the launcher's ranks");
   notes_.hashes["order of its data"] = source_.hash();
-  if (held_out_)
+  if (const data::Batches* batches = options_.held_out)
     notes_.scored_on =
-        fmt::format("{} of {}", held_out_->positions(), checksum_of(held_out_->source()));
+        fmt::format("{} of {}", batches->positions(), checksum_of(batches->source()));
+  if (options_.held_out_rollouts) notes_.scored_on = options_.held_out_rollouts->hash();
   if (const auto* decoder = dynamic_cast<const nn::Decoder*>(&model_))
     notes_.config = decoder->config_json();
-  if (ranks_.is_first()) folder_->require_room_for(model_, held_out_ != nullptr);
+  if (ranks_.is_first()) folder_->require_room_for(model_, has_held_out_);
   if (!open_.resumed) return;
   const Checkpoint& resumed = *open_.resumed;
   if (steps_ < resumed.steps) {
@@ -105,10 +109,32 @@ void Run::check() {
   if (resumed.scored_on == notes_.scored_on) notes_.first_loss = resumed.first_loss;
 }
 
+Means Run::describe_answers(const std::vector<data::Batch>& batches) const {
+  if (!batches[0].on_policy.value_or(false)) return {};
+  Int answers = 0, tokens = 0, stopped = 0;
+  for (const data::Batch& batch : batches)
+    answers += batch.answers, tokens += batch.counted, stopped += batch.stopped;
+  const std::vector<double> all = ranks_.sum(
+      {static_cast<double>(answers), static_cast<double>(tokens), static_cast<double>(stopped)});
+  if (all[0] == 0) return {};
+  return {{"answer_length", all[1] / all[0]}, {"stopped", all[2] / all[0]}};
+}
+
+Means Run::score_held_out() {
+  if (!options_.held_out_rollouts) return score(*options_.held_out);
+  std::vector<data::Batch> rollouts;
+  ranks_.on_all([&] {
+    with_memory_advice([&] { rollouts = options_.held_out_rollouts->batches(0, model_); });
+  });
+  Means scores = score(rollouts);
+  scores.merge(describe_answers(rollouts));
+  return scores;
+}
+
 /// A kill may have come between the best model and the checkpoint, and the held-out data may have
 /// changed.
 void Run::rescore_best(const Checkpoint& resumed) {
-  if (!held_out_ || ranks_.from_first([&] { return folder_->has_best(); }) == 0) return;
+  if (!has_held_out_ || ranks_.from_first([&] { return folder_->has_best(); }) == 0) return;
   const fs::path path = fs::path(options_.out) / "best";
   ranks_.on_all([&] {
     StateDict stored = load_safetensors(path).tensors, best = model_.state_dict();
@@ -119,7 +145,7 @@ void Run::rescore_best(const Checkpoint& resumed) {
     }
     at_place(path, [&] { model_.load_state_dict(best); });
   });
-  best_loss_ = score(*held_out_)["loss"];
+  best_loss_ = score_held_out()["loss"];
   ranks_.on_all([&] { model_.load_state_dict(resumed.model); });
 }
 
@@ -128,9 +154,9 @@ void Run::try_the_loss() {
   ranks_.on_all([&] { with_memory_advice([&] { read(step()); }); });
   const Tensor generator = get_rng_state();
   const Scores scores = training::evaluate(
-      trainer_.loss(), std::span(batches_).first(held_out_ ? batches_.size() : 1), ranks_);
+      trainer_.loss(), std::span(batches_).first(has_held_out_ ? batches_.size() : 1), ranks_);
   set_rng_state(generator);
-  if (held_out_) begin_record({{scores.terms}});
+  if (has_held_out_) begin_record({{scores.terms}});
 }
 
 void Run::begin_record(const StepStats& stats) {
@@ -171,6 +197,7 @@ bool Run::take_step(Progress& progress) {
                rate = static_cast<double>(stats.tokens) / (ended - began);
   begin_record(stats);
   record_.update({{"tokens_per_second", rate}, {"seconds", ended}});
+  for (const auto& [name, value] : describe_answers(batches_)) record_.emplace(name, value);
   batches_.clear();
   progress.show(
       step(), fmt::format("step {}/{}, loss {:.4f}, {:.0f} tokens a second, {} MiB", step(), steps_,
@@ -179,14 +206,14 @@ bool Run::take_step(Progress& progress) {
 }
 
 void Run::evaluate() {
-  if (!held_out_) {
+  if (!has_held_out_) {
     if (step() > 0 && !notes_.first_loss) return;
     if (step() > 0) ranks_.on_all([&] { read(0); });
     // Rollouts differ from one student to the next, and so are no yardstick.
     if (!batches_[0].on_policy.value_or(false)) last_loss_ = score(batches_)["loss"];
     return;
   }
-  Means scores = score(*held_out_);
+  Means scores = score_held_out();
   if (scores.contains("nll")) scores["perplexity"] = std::exp(scores["nll"]);
   std::string text;
   for (const auto& [name, value] : scores) {
@@ -223,7 +250,7 @@ void Run::take_steps() {
   while (step() < steps_ &&
          with_memory_advice([&] { return take_step(progress); },
                             "a smaller --batch or --seq-len takes less, and so does --recompute")) {
-    if (step() == steps_ || (held_out_ && step() % eval_every == 0)) {
+    if (step() == steps_ || (has_held_out_ && step() % eval_every == 0)) {
       progress.end_line();
       evaluate();
     }
@@ -240,7 +267,7 @@ void Run::finish() const {
   if (const auto first = notes_.first_loss; first && last_loss_ && *last_loss_ > *first) {
     say("warning: the student is worse than it began: its loss on {} rose from {:.4f} to {:.4f}; "
         "try a lower --lr, or more data\n",
-        held_out_ ? "the held-out data" : "a sample of its data", *first, *last_loss_);
+        has_held_out_ ? "the held-out data" : "a sample of its data", *first, *last_loss_);
   }
 }
 

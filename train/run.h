@@ -16,6 +16,8 @@ struct RunOptions {
 
   /// The model with the lowest loss on these is kept in out/best.
   const data::Batches* held_out = nullptr;
+  /// In place of those, the batches of this source's step 0, which may depend on the model.
+  BatchSource* held_out_rollouts = nullptr;
   std::optional<std::int64_t> eval_every{};
 
   /// Of whatever else decides the weights. A resumed run must have the same.

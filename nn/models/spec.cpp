@@ -63,4 +63,8 @@ double ModelSpec::activations_per_token() const {
   return count;
 }
 
+double ModelSpec::inference_bytes_per_token(DType dtype) const {
+  return 2 * activations_per_token() / static_cast<double>(layers.size()) * size_of(dtype);
+}
+
 }  // namespace fusel::nn

@@ -84,6 +84,8 @@ struct ModelSpec {
   double parameter_count() const;
   double layer_weights() const;  // those of its parameters that are in the layers' matrices
   double activations_per_token() const;
+  /// An upper estimate for a forward pass that keeps no history.
+  double inference_bytes_per_token(DType dtype) const;
 };
 
 /// Missing fields take the defaults of `transformers`. What cannot be honoured is refused by name.

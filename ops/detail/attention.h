@@ -33,17 +33,19 @@ struct Qkv {
 /// The parts of a packed projection, [batch, time, heads + 2 · kv_heads, head_dim].
 Qkv split_heads(const Tensor& qkv, Int kv_heads);
 
-// A KV cache has `keys` and `values` of [batch, kv_heads, capacity, head_dim], where the capacity
-// is a multiple of 64. They must be finite in the unused places too. Autograd sees neither op.
+// A paged KV cache has `keys` and `values` of [blocks, kv_heads, cache_block, head_dim]. The
+// indices below are contiguous i64, and are not checked. Autograd sees neither op.
+inline constexpr Int cache_block = 16;
 
-/// Stores each token's key and value at its position. `positions` is [batch, time] or [time].
-void append_to_cache(const Tensor& keys, const Tensor& values, const Qkv& qkv,
-                     const Tensor& positions);
-/// One query for each row, [batch, 1, heads, head_dim], attends to the cache up to that row's
-/// position. All positions are below `max_len`.
+/// Stores each token's key and value. Its slot is its block times cache_block, plus its place
+/// there.
+void append_to_cache(const Tensor& keys, const Tensor& values, const Qkv& qkv, const Tensor& slots);
+
+/// One query for each sequence, [sequences, 1, heads, head_dim], attends to that sequence's tokens
+/// up to its position. A row of `block_table` lists the blocks that hold them.
 Tensor decode_attention(const Tensor& q, const Tensor& keys, const Tensor& values,
-                        const Tensor& positions, Int max_len, std::optional<double> scale,
-                        std::optional<Int> window);
+                        const Tensor& block_table, const Tensor& positions,
+                        std::optional<double> scale, std::optional<Int> window);
 
 /// cuDNN's plans for one call. Autograd does not see it.
 class FlashAttention {

@@ -1,49 +1,51 @@
-// Attention over a KV cache, from two batched GEMMs and a masked softmax.
+// Attention over a paged KV cache. Each row reads only its own keys and values.
 
 #include <fusel/ops/detail/attention.h>
 #include <fusel/ops/detail/raw.h>
 #include <fusel/ops/kernels/attention.h>
+#include <fusel/ops/kernels/paged_cache.h>
 
 namespace fusel {
 
 void append_to_cache(const Tensor& keys, const Tensor& values, const Qkv& qkv,
-                     const Tensor& positions) {
+                     const Tensor& slots) {
   const Tensor k = flatten(qkv.k, 0, 1), v = flatten(qkv.v, 0, 1);
   launch(k.device(), {k.size(0) * k.size(1), k.size(2), compute_dtype(k.dtype())},
          kernels::AppendToCache{.from = {span(k), span(v)},
                                 .to = {span(keys), span(values)},
                                 .token_strides = {k.stride(0), v.stride(0)},
-                                .positions = span(positions),
-                                .position_count = positions.numel(),
-                                .time = qkv.k.size(1),
-                                .kv_heads = keys.size(1),
-                                .capacity = keys.size(2),
-                                .head_dim = keys.size(3)});
+                                .slots = static_cast<const Int*>(slots.data_ptr()),
+                                .layout = {keys.size(1), keys.size(2), keys.size(3)}});
 }
 
 Tensor decode_attention(const Tensor& q, const Tensor& keys, const Tensor& values,
-                        const Tensor& positions, Int max_len, std::optional<double> scale,
-                        std::optional<Int> window) {
-  const Int kv_heads = keys.size(1), group = q.size(2) / kv_heads;
-  // A multiple of 64 positions keeps the GEMMs aligned, and their shapes few.
-  const auto filled = [&](const Tensor& x) {
-    return slice(flatten(x, 0, 1), 1, 0, kernels::round_up(max_len, 64));
-  };
-  const Tensor queries = view(packed(q), {q.size(0) * kv_heads, group, q.size(3)}),
-               k = filled(keys);
-  const Tensor s = empty({k.size(0), group, k.size(1)}, compute_dtype(q.dtype()), q.device());
-  const Tensor p = empty(s.shape(), q.dtype(), q.device()), y = empty_like(queries);
-  gemm_into(s, queries, flipped(k), scale.value_or(1 / std::sqrt(q.size(3))));
-  launch(p.device(), lane_grid(p, 2),
-         kernels::CausalSoftmax{.in = span(s),
+                        const Tensor& block_table, const Tensor& positions,
+                        std::optional<double> scale, std::optional<Int> window) {
+  const Int heads = q.size(2), rows = q.size(0) * heads,
+            longest = block_table.size(1) * keys.size(2);
+  const kernels::PagedRows paged{.layout = {keys.size(1), keys.size(2), keys.size(3)},
+                                 .table = static_cast<const Int*>(block_table.data_ptr()),
+                                 .positions = static_cast<const Int*>(positions.data_ptr()),
+                                 .heads = heads,
+                                 .longest = longest,
+                                 .window = window.value_or(longest)};
+  const DType compute = compute_dtype(q.dtype());
+  const Tensor queries = packed(q), p = empty({rows, longest}, compute, q.device());
+  Tensor y = empty_like(queries);
+  launch(q.device(), {rows, longest, compute},
+         kernels::PagedScores{paged, span(queries), span(keys), span(p),
+                              scale.value_or(1 / std::sqrt(q.size(3)))});
+  launch(q.device(), lane_grid(p, 1),
+         kernels::CausalSoftmax{.in = span(p),
                                 .out = span(p),
                                 .positions = span(positions),
-                                .queries = group,
-                                .group = group,
-                                .kv_heads = kv_heads,
-                                .window = window.value_or(max_len)});
-  gemm_into(y, p, filled(values));
-  return view(y, q.shape());
+                                .queries = heads,
+                                .group = heads,
+                                .kv_heads = 1,
+                                .window = paged.window});
+  launch(q.device(), {rows, q.size(3), compute},
+         kernels::PagedValues{paged, span(p), span(values), span(y)});
+  return y;
 }
 
 }  // namespace fusel

@@ -33,27 +33,6 @@ struct CausalSoftmax {
   }
 };
 
-/// to[b, h, position of (b, t)] = from[b, t, h], for the keys and the values. The grid has a row
-/// for each head of each token, and a column for each of its elements.
-struct AppendToCache {
-  std::array<Span, 2> from;  // [batch, time, kv_heads, head_dim]
-  std::array<Span, 2> to;    // [batch, kv_heads, capacity, head_dim]
-  std::array<Index, 2> token_strides;
-  Span positions;  // They repeat after `position_count` tokens.
-  Index position_count, time, kv_heads, capacity, head_dim;
-
-  template <class T, int Width>
-  FUSEL_HD void tile(Tile<T, Width> tile) const {
-    const Index token = tile.row / kv_heads, head = tile.row % kv_heads;
-    const Index place =
-        (token / time * kv_heads + head) * capacity + positions.get<Index>(token % position_count);
-    for (int i = 0; i < 2; ++i) {
-      tile.store(to[i].at(place * head_dim),
-                 tile.load(from[i].at(token * token_strides[i] + head * head_dim)));
-    }
-  }
-};
-
 /// RoPE on [batch, time, heads, head_dim]. With a = x[i] and b = x[i + pairs]:
 ///
 ///   y[i] = a cos - b sin,   y[i + pairs] = b cos + a sin

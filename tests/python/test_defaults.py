@@ -46,14 +46,18 @@ def test_a_gpu_runs_in_bf16_and_the_cpu_in_f32(device, documents):
 
 def test_the_rate_goes_by_the_students_width_and_start():
     save_chat_model("wide", "llama", hidden_size=256, num_hidden_layers=10)
+    Path("few").write_bytes(Path("tokens").read_bytes()[:66])  # two rows of 16
+    distill("prune --model wide --tokens few --layers 9 --out pruned")
     rates = {
         "wide": 0.035,
-        "wide --layers 9": 0.275,
-        "wide --layers 5": 0.7,
+        "wide --layers 9 --batch 2": 0.035 + 0.24 / 16,
+        "pruned --batch 2": 0.035 + 0.24 / 16,
+        "wide --layers 1 --batch 128": 0.035 + 0.665 / 2,
+        "wide --layers 1 --batch 600": 0.7,
         "wide/config.json": 0.35,
     }
     for out, (student, times_width) in enumerate(rates.items()):
-        distill(f"train --tokens tokens --steps 1 --seq-len 16 --student {student} --out {out}")
+        distill(f"train --tokens few --steps 1 --seq-len 16 --student {student} --out {out}")
         assert log(str(out), "lr") == pytest.approx([times_width / 256])
 
 

@@ -166,6 +166,16 @@ def test_cache_and_eval_give_what_one_process_gives(job, documents, tokens):
     assert Path("scores").read_text() == out
 
 
+def test_generate_gives_what_one_process_gives(job, documents):
+    command = (
+        f"generate --model teacher --tokens docs --max-new-tokens 9 --num-answers 2 {F32} --out"
+    )
+    said = job.alone(f"{command} one")
+    out, _ = finish(job.distill(3, f"{command} many --batch 5"))
+    assert Path("many").read_text() == Path("one").read_text()
+    assert out.replace("many", "one") == said
+
+
 def test_a_run_survives_kills_and_other_numbers_of_ranks(job):
     command = f"{NEW} --steps 400 --save-every 7 --lr 1e-4 --resume {F32}"
     job.alone(f"{command} --batch 6 --out one")

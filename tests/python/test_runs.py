@@ -117,13 +117,13 @@ def test_a_cache_with_samples_teaches_as_the_live_teacher_does():
     distill(TRAIN, "--steps", 100, "--lr", 0.01, "--out", "teacher")
 
     def first_step(name, source):
-        distill(
-            f"train {source} --layers 1 --width 8 --steps 1 --seq-len 1000 --batch 3 --clip 1e9 --out {name}"
-        )
+        one_step = "--layers 1 --width 8 --steps 1 --seq-len 1000 --clip 1e9"
+        distill(f"train {source} {one_step} --out {name}")
         state = load_file(f"{name}/checkpoint.safetensors")
         return log(name, "loss")[0], state["optimizer.model.embed_tokens.weight.moment1"]
 
-    cache = "cache --teacher teacher --tokens tokens --seq-len 1001 --max-tokens 1001 --temperature 2 --top-k 1"
+    cache = "cache --teacher teacher --tokens tokens --seq-len 1001 --max-tokens 1001"
+    cache += " --temperature 2 --top-k 1"
     distill(f"{cache} --samples 32 --out sampled")
     distill(f"{cache} --out top")
     Path("few").write_bytes(Path("tokens").read_bytes()[:2002])

@@ -18,16 +18,20 @@ void Command::add_running(const char* batch_help) {
   if (batch_help != nullptr) size("--batch", job.batch_size, may_change, batch_help);
 }
 
-void Command::add_rows() {
+void Command::add_ranks() {
   has_ranks_ = true;
+  number("--timeout", timeout_, local, "The seconds that a rank waits for one that is silent", 0.1,
+         1e9);
+}
+
+void Command::add_rows() {
   add_running("The rows that a rank runs at once (default: from the data and the memory)");
   size("--seq-len", job.seq_len, recipe,
        "The tokens in a row (default: what holds the longest document, up to 16384; 512 for a "
        "stream)",
        2);
   add_token_bits();
-  number("--timeout", timeout_, local, "The seconds that a rank waits for one that is silent", 0.1,
-         1e9);
+  add_ranks();
 }
 
 void Command::add_token_bits() {

@@ -75,9 +75,9 @@ class Command {
     return add(flags::add_choice(app, name, field, std::move(choices), help), field, role);
   }
 
-  // The flags of the commands that run a model, of those that also divide rows among ranks, and of
-  // those that also read the tokens from their start. They go into `job`.
+  // Groups of flags that several commands have. Those without a field go into `job`.
   void add_running(const char* batch_help = nullptr);
+  void add_ranks();
   void add_rows();
   void add_reading();
   void add_token_bits();

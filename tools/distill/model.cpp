@@ -99,14 +99,38 @@ struct Generate : Command {
     size("--vocab-size", job.vocab_size, recipe, "Draw only among this many ids");
     size("--max-new-tokens", g.max_new_tokens, recipe, "The most tokens in an answer");
     add_sampling("--temperature", g.temperature, g.top_p);
+    size("--top-k", g.top_k, recipe, "Sample among this many likeliest tokens; 0 is all", 0);
+    number("--min-p", g.min_p, recipe,
+           "Sample among the tokens that have this share of the likeliest one's probability", 0, 1);
+    number("--repetition-penalty", g.repetition_penalty, recipe,
+           "Above 1, the tokens that a sequence has already are less likely", 1e-3, 1e3);
+    size("--num-answers", g.num_answers, recipe,
+         "The answers to each prompt, which get a line each", 1, 1 << 16);
     value("--seed", g.seed, recipe, "The seed of sampling");
-    add_running("The prompts to continue at once (default: from the memory)");
+    add_running("The most answers that a rank writes at once (default: from the memory)");
+    add_ranks();
+    app.footer(
+        "The model's generation_config.json comes before the defaults of sampling that are shown.");
   }
 
   int run() override {
-    const Json begun = Json::parse(training::recipe_of_completions(to.out));
-    if (!to.overwrite) adopt(to.out + ".unfinished", begun);
+    std::string taken;
+    job.ranks.on_all([&] {
+      const Json begun = Json::parse(training::recipe_of_completions(to.out));
+      if (!to.overwrite) adopt(to.out + ".unfinished", begun);
+      const Json of_model = Json::parse(training::sampling_of_model(job.model));
+      for (const auto& flag : of_model.items()) {
+        if (app.count(flag.key()) > 0) continue;
+        adopt(job.model + "/generation_config.json", {{flag.key(), flag.value()}});
+        taken += fmt::format(" {} {}", flag.key(), flag.value().dump());
+      }
+    });
+    job.on_start = [&, announce = job.on_start] {
+      announce();
+      if (!taken.empty()) std::cerr << "from the model's generation_config.json:" << taken << '\n';
+    };
     const training::Written written = training::write_completions(job, to);
+    if (!job.ranks.is_first()) return 0;
     fmt::print("{}: {} completions, {} tokens; {} ended with a stop token\n", to.out,
                written.sequences, written.tokens, written.stopped);
     return 0;

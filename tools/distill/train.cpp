@@ -181,7 +181,6 @@ struct Train : Command {
     asked.seq_len = job.seq_len;
     asked.allow_tokenizer_mismatch = job.allow_tokenizer_mismatch;
     inputs = std::make_unique<training::Inputs>(asked, resumed);
-    choose(adamw.lr, inputs->learning_rate());
     if (const auto* cache = std::get_if<data::TeacherCache>(&inputs->source))
       choose(loss.objective.temperature, cache->info().temperature);
     inputs->require_cache_fits(loss.objective.temperature, to.out);
@@ -196,6 +195,7 @@ struct Train : Command {
     loader = std::make_unique<training::DataLoader>(inputs->source, steps);
     inputs->require_positions(loader->max_time(), loader->seq_len());
     choose(job.seq_len, loader->seq_len());
+    choose(adamw.lr, inputs->learning_rate(*loader));
     if (steps.on_policy > 0) choose(steps.max_new_tokens, loader->max_new_tokens());
     choose(steps.steps, loader->steps());
     choose(warmup, loader->steps() / 20);
@@ -217,11 +217,15 @@ struct Train : Command {
     to.hashes = inputs->hashes;
 
     std::optional<data::Batches> held_out;
+    std::unique_ptr<training::DataLoader> rollouts;
     std::unique_ptr<nn::Decoder> teacher, student;
     std::unique_ptr<training::Distillation> objective;
     std::unique_ptr<nn::AdamW> optimizer;
     ranks.on_all([&] {
-      if (inputs->held_out) {
+      if (inputs->held_out)
+        rollouts = loader->held_out_rollouts(*inputs->held_out, eval_max_tokens);
+      to.held_out_rollouts = rollouts.get();
+      if (inputs->held_out && !rollouts) {
         to.held_out = &held_out.emplace(*inputs->held_out,
                                         data::BatchOptions{.batch_size = loader->batch_size(),
                                                            .seq_len = loader->seq_len(),

@@ -76,7 +76,11 @@ Json Completions::begun_recipe(const fs::path& path) {
         version != 1 && version != completions_version)
       fail("its format version is {}, and this fusel reads up to {}", brief(version),
            completions_version);
-    return member(header, "recipe");
+    // An older file was drawn without these.
+    Json recipe{{"--top-k", 0}, {"--min-p", 0}, {"--repetition-penalty", 1}, {"--num-answers", 1}};
+    if (!member(header, "recipe").is_object()) fail("its first line has no recipe");
+    recipe.update(header["recipe"]);
+    return recipe;
   });
 }
 

@@ -30,15 +30,12 @@ struct PrunedModel : nn::Pruned {
 };
 PrunedModel prune_on(const data::Source& source, const InferenceOptions& options,
                      const nn::PrunedSize& size);
-
-// These are in memory.cpp.
+/// The share of its original's layer weights that a model from `prune` has. It is 1 for any other.
+double pruned_share(const fs::path& folder);
 
 /// Chooses seq_len and batch_size for running these models over `source`, and refuses at once what
 /// cannot fit the device.
 data::BatchOptions plan_inference(const std::vector<nn::ModelSpec>& models,
                                   const data::TokenFile& source, const InferenceOptions& options);
-/// As many sequences as have room for their keys and values, and as keep the device busy.
-Int sequences_that_fit(const nn::ModelSpec& model, Int longest_prompt, Int max_new_tokens,
-                       const InferenceOptions& options);
 
 }  // namespace fusel::training

@@ -6,7 +6,7 @@
 namespace fusel::nn {
 namespace {
 
-/// Its state is the keys and the values, each [sequences, kv_heads, capacity, head_dim].
+/// Its state is the keys and the values, each [blocks, kv_heads, cache_block, head_dim].
 class Attention : public Mixer {
  public:
   Attention(const Loader& l, const AttentionSpec& a, NormSpec norm)
@@ -16,10 +16,10 @@ class Attention : public Mixer {
         q_norm_(l, a.qk_norm != QkNorm::none ? l.model.names.q_norm : "", norm, normed(queries())),
         k_norm_(l, a.qk_norm != QkNorm::none ? l.model.names.k_norm : "", norm, normed(keys())) {}
 
-  LayerState make_state(Int sequences, Int capacity) const override {
+  LayerState make_state(Int blocks) const override {
     const Tensor like = output_.weights()[0];
-    const Shape shape{sequences, spec_.num_kv_heads, capacity, spec_.head_dim};
-    return {zeros(shape, like.dtype(), like.device()), zeros(shape, like.dtype(), like.device())};
+    const Shape shape{blocks, spec_.num_kv_heads, cache_block, spec_.head_dim};
+    return {empty(shape, like.dtype(), like.device()), empty(shape, like.dtype(), like.device())};
   }
 
   Tensor forward(const Tensor& x, const Residual& residual, const TokenBatch& batch,
@@ -58,9 +58,9 @@ class Attention : public Mixer {
       if (state == nullptr) return packed_attention(all, a.num_kv_heads, a.scale, mask);
       qkv = split_heads(all, a.num_kv_heads);
     }
-    if (state != nullptr) append_to_cache(state->at(0), state->at(1), qkv, batch.positions);
-    if (!batch.decodes) return causal_attention(qkv.q, qkv.k, qkv.v, a.scale, mask);
-    return decode_attention(qkv.q, state->at(0), state->at(1), batch.positions, batch.max_len,
+    if (state != nullptr) append_to_cache(state->at(0), state->at(1), qkv, batch.slots);
+    if (!batch.block_table.defined()) return causal_attention(qkv.q, qkv.k, qkv.v, a.scale, mask);
+    return decode_attention(qkv.q, state->at(0), state->at(1), batch.block_table, batch.positions,
                             a.scale, a.window);
   }
 

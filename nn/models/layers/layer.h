@@ -19,8 +19,9 @@ struct TokenBatch {
   Int max_len = 0;
   /// As in AttentionMask. They stay on the host, where cuDNN's plans are made.
   std::vector<Int> documents{};
-  /// Whether each row is one more token of the sequence in the layers' states.
-  bool decodes = false;
+  Tensor slots{};  // [batch, time]: in generation, where the cache is to have each token
+  /// [batch, blocks]. If it is defined, each row is one more token of the sequence in these blocks.
+  Tensor block_table{};
   /// The forward pass fills this in, since many layers share a RoPE.
   std::map<const Rope*, Rope::Tables> rope{};
 };
@@ -41,8 +42,8 @@ struct Residual {
 
 struct Mixer {
   virtual ~Mixer() = default;
-  /// An empty state for this many sequences of up to `capacity` tokens.
-  virtual LayerState make_state(Int sequences, Int capacity) const = 0;
+  /// An empty state for a cache of this many blocks of tokens.
+  virtual LayerState make_state(Int blocks) const = 0;
   /// `state` is null unless the model is generating. Otherwise the batch's tokens are added to it.
   virtual Tensor forward(const Tensor& x, const Residual& residual, const TokenBatch& batch,
                          const LayerState* state) const = 0;

@@ -3,6 +3,7 @@
 #include <fusel/ops/kernels/embedding.h>
 #include <fusel/ops/kernels/indexing.h>
 #include <fusel/ops/kernels/norm.h>
+#include <fusel/ops/kernels/paged_cache.h>
 #include <fusel/ops/kernels/reduce.h>
 #include <fusel/ops/kernels/softmax.h>
 #include <fusel/tensor/backend/cuda/launch.cuh>
@@ -24,6 +25,8 @@ template void launch_on_gpu(Stream, Grid, const Indexed&);
 template void launch_on_gpu(Stream, Grid, const LookUp&);
 template void launch_on_gpu(Stream, Grid, const Norm&);
 template void launch_on_gpu(Stream, Grid, const NormBackward&);
+template void launch_on_gpu(Stream, Grid, const PagedScores&);
+template void launch_on_gpu(Stream, Grid, const PagedValues&);
 template void launch_on_gpu(Stream, Grid, const Rotate&);
 template void launch_on_gpu(Stream, Grid, const ScanSlabs&);
 template void launch_on_gpu(Stream, Grid, const Softmax&);
