@@ -22,10 +22,10 @@ class Sampler {
     count_ = windows_ ? windows_->rows() : data::documents_in(source);
   }
 
-  /// Documents with about this many tokens in all, or those that are left.
-  std::vector<data::Document> take(Int tokens) {
+  /// Documents with about this many tokens in all, as far as they last, and at most one in `every`.
+  std::vector<data::Document> take(Int tokens, Int every = 1) {
     std::vector<data::Document> taken;
-    while (tokens > 0 && std::ssize(dealt_) < count_) {
+    while (tokens > 0 && std::ssize(dealt_) < count_ && every * std::ssize(taken) < count_) {
       const auto number = static_cast<Int>(random_() % count_);
       if (!dealt_.insert(number).second) continue;
       data::Document next =
@@ -88,11 +88,9 @@ PrunedModel prune_on(const data::Source& source, const InferenceOptions& o,
   // The refit gains from every token. On a GPU, this many fill 1 GiB with a stream in bf16.
   const Int wanted = o.max_tokens.value_or(
       o.device.is_cuda() ? (1 << 29) / std::max<Int>(whole.hidden_size, 512) : 1 << 14);
-  const auto* file = std::get_if<data::TokenFile>(&source);
   Sampler sampler(source, whole);
-  const std::vector<data::Document> held_out = sampler.take(std::clamp<Int>(
-      std::min(wanted, file != nullptr ? file->size() : 8 * data::documents_in(source)) / 8, 1,
-      8192));
+  const std::vector<data::Document> held_out =
+      sampler.take(std::clamp<Int>(wanted / 8, 1, 8192), 8);
   if (held_out.empty()) fail("{}: no document has 2 tokens", data::name_of(source));
   const std::vector<data::Document> others = sampler.take(wanted);
   std::vector<std::vector<Int>> sequences;
