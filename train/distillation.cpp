@@ -64,7 +64,7 @@ Terms Distillation::operator()(const data::Batch& batch, double divisor) const {
   const Outputs outputs = forward(batch, with_states);
   std::optional<Teacher> target = outputs.target(batch, options_.tail);
   LossOptions o = options_.objective;
-  if (batch.samples.defined() && options_.tail == Tail::bucket &&
+  if (target && batch.samples.defined() && options_.tail == Tail::bucket &&
       (o.divergence == Divergence::forward_kl || o.divergence == Divergence::cross_entropy)) {
     target = with_samples(std::get<TopK>(*target));
     o.divergence = Divergence::cross_entropy;  // The gradient is the same, and the value unbiased.

@@ -20,7 +20,7 @@ constexpr Int headroom = 128;
 
 Int blocks_for(Int tokens) { return (tokens + cache_block - 1) / cache_block; }
 
-const GenerateOptions& checked(const GenerateOptions& o, const ModelSpec& spec) {
+GenerateOptions checked(const GenerateOptions& o, const ModelSpec& spec) {
   if (o.max_new_tokens < 0) fail("generate: max_new_tokens cannot be {}", o.max_new_tokens);
   if (!(o.temperature >= 0 && std::isfinite(o.temperature)))
     fail("generate: temperature must be 0 or positive, but is {}", o.temperature);
@@ -123,7 +123,8 @@ struct Engine::Scheduler {
            (room -= blocks_lacking(waiting.front(), headroom)) >= 0) {
       grow(running.emplace_back(std::move(waiting.front())), 1);
       waiting.pop_front();
-      if ((tokens += running.back().length()) < prefill_tokens) continue;
+      tokens += running.back().length();
+      if (tokens < prefill_tokens) continue;
       runner.prefill(std::span(running).subspan(std::exchange(first, running.size())));
       tokens = 0;
     }

@@ -129,7 +129,7 @@ struct Pruner {
     const auto found = energy.find(info.name);
     if (found == energy.end() || found->second.shape() == info.shape()) return 1;
     // A norm now divides by the RMS of the entries that are left.
-    const double share = (mean(cut(found->second, info)) / mean(found->second)).item<double>();
+    const auto share = (mean(cut(found->second, info)) / mean(found->second)).item<double>();
     return std::sqrt(share > 0 ? share : 1) / (whole.tied && !info.layer ? rescale : 1);
   }
 
