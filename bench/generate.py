@@ -5,8 +5,10 @@ kept full. Weights and prompts are random. Loading is not timed, and reading the
 """
 
 import argparse
+import itertools
 import json
 import re
+import statistics
 import subprocess
 import tempfile
 import time
@@ -21,6 +23,7 @@ import transformers as hf
 from safetensors.torch import save_file
 from step_workloads import QWEN, QWEN3, random_model
 from torch import Tensor
+from train_step import run_steps
 
 PROMPT = 128
 
@@ -65,17 +68,23 @@ def floor(model: Any, row: Row, lengths: list[int]) -> float:
     return float(sum(lengths) * reads * data.nbytes / read)
 
 
-def in_fusel(program: Path, model: Any, row: Row, prompts: Tensor) -> tuple[float, list[int]]:
-    documents = {
-        "tokens": prompts.flatten().int(),
-        "counted": torch.zeros(prompts.numel(), dtype=torch.bool),
-        "offsets": torch.arange(0, prompts.numel() + 1, PROMPT),
+def write_documents(path: Path, prompts: Tensor, answers: list[int]) -> None:
+    """Each prompt is followed by that many tokens that count."""
+    parts = [torch.cat([p, p[torch.arange(n) % PROMPT]]) for p, n in zip(prompts, answers, strict=True)]
+    tensors = {
+        "tokens": torch.cat(parts).int(),
+        "counted": torch.cat([torch.arange(len(part)) >= PROMPT for part in parts]),
+        "offsets": torch.tensor([0, *map(len, parts)]).cumsum(0),
     }
+    save_file(tensors, path, {"format": "fusel-documents", "version": "1"})
+
+
+def in_fusel(program: Path, model: Any, row: Row, prompts: Tensor) -> tuple[float, list[int]]:
     flags = "--model model --tokens docs --out out"
     flags += f" --batch {row.batch} --max-new-tokens {row.new_tokens}"
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(f"{folder}/model")
-        save_file(documents, f"{folder}/docs", {"format": "fusel-documents", "version": "1"})
+        write_documents(Path(folder, "docs"), prompts, [0] * len(prompts))
         command = [str(program.resolve()), "generate", *flags.split()]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
         if done.returncode != 0:
@@ -103,45 +112,80 @@ def batched_continuously(model: Any, row: Row, prompts: Tensor) -> int:
     return sum(len(answer.generated_tokens) for answer in found.values())
 
 
-def measure(
-    program: Path, row: Row, peers: list[Callable[[Any, Row, Tensor], int]]
-) -> dict[str, float]:
+PEERS = {"static": with_static_cache, "continuous": batched_continuously}
+
+
+def model_for(row: Row) -> Any:
     torch.manual_seed(0)
-    model, vocab = random_model(row.config).eval(), row.config.vocab_size
+    model = random_model(row.config).eval()
     make: Any = hf.GenerationConfig
     model.generation_config = make(
         do_sample=True,
         top_k=0,
         top_p=row.top_p,
         max_new_tokens=row.new_tokens,
-        eos_token_id=list(range(0, vocab, 300)) if row.uneven else None,
+        eos_token_id=list(range(0, row.config.vocab_size, 300)) if row.uneven else None,
         pad_token_id=0,
     )
-    prompts = torch.randint(vocab, (row.prompts, PROMPT))
+    return model
+
+
+def measure(program: Path, row: Row, peers: list[str]) -> dict[str, float]:
+    """Tokens a second."""
+    model = model_for(row)
+    prompts = torch.randint(row.config.vocab_size, (row.prompts, PROMPT))
     rate, lengths = in_fusel(program, model, row, prompts)
     rates = {"fusel": rate, "floor": floor(model, row, lengths)}
     for peer in peers:
-        rates[peer.__name__] = per_second(partial(peer, model, row, prompts))
-    return rates
+        rates[peer] = per_second(partial(PEERS[peer], model, row, prompts))
+    return rates | {"times_floor": rates["floor"] / rate}
+
+
+def on_policy_step(programs: list[Path]) -> dict[str, float]:
+    """Milliseconds for Qwen3-4B to teach 0.6B on 64 of its answers, and on as many fixed ones."""
+    row = Row(QWEN3["0.6b"], 64, 1024, 1024, uneven=True)
+    student, teacher = model_for(row), model_for(Row(QWEN3["4b"], 0, 0, 1, uneven=True))
+    prompts = torch.randint(row.config.vocab_size, (row.prompts, PROMPT))
+    lengths = torch.empty(row.prompts).geometric_(1 / 300).clamp(max=row.new_tokens).int().tolist()
+    floors = [sum(part) / floor(student, row, part) for part in (lengths[:64], lengths[64:128])]
+    times = {"decoding_floor": 1000 * statistics.fmean(floors)}
+    flags = "train --student student --teacher teacher --dtype bf16 --lr 1e-7"
+    flags += f" --divergence reverse_kl --seq-len {PROMPT + row.new_tokens}"
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        student.save_pretrained(folder / "student")
+        teacher.save_pretrained(folder / "teacher")
+        del student, teacher
+        torch.cuda.empty_cache()
+        write_documents(folder / "prompts", prompts, [0] * row.prompts)
+        write_documents(folder / "fixed", prompts, lengths)
+
+        def step(program: Path, more: str) -> float:
+            log = run_steps([str(program.resolve()), *f"{flags} {more}".split()], folder, 6)
+            ends = [record["seconds"] for record in log]
+            return float(1000 * statistics.median(b - a for a, b in itertools.pairwise(ends)))
+
+        times["fixed"] = step(programs[0], "--tokens fixed --batch 24")
+        for program in programs:
+            own = f"--tokens prompts --on-policy 1 --batch 64 --max-new-tokens {row.new_tokens}"
+            times[str(program)] = step(program, own)
+    return times
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--program", type=Path, default=Path("build/release/bin/fusel-distill"))
-    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
-    parser.add_argument("--no-peers", action="store_true", help="leave out transformers")
+    rows = [*ROWS, "on-policy"]
+    parser.add_argument("--rows", nargs="+", choices=rows, default=rows)
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--beside", type=Path, nargs="+", default=[], help="builds for on-policy")
     args = parser.parse_args()
     for name in args.rows:
-        rates = measure(
-            args.program,
-            ROWS[name],
-            [] if args.no_peers else [with_static_cache, batched_continuously],
-        )
-        times_floor = round(rates["floor"] / rates["fusel"], 2)
-        result = {"row": name, "times_floor": times_floor} | {
-            way: round(x) for way, x in rates.items()
-        }
-        print(json.dumps(result), flush=True)
+        if name in ROWS:
+            found = measure(args.program, ROWS[name], args.peers)
+        else:
+            found = on_policy_step([args.program, *args.beside])
+        print(json.dumps({"row": name} | {key: round(x, 2) for key, x in found.items()}), flush=True)
         torch.cuda.empty_cache()
 
 

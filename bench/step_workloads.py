@@ -40,6 +40,7 @@ class Workload:
     teacher: Any = None  #: A live one, under forward KL. Without it the teacher is a top-k cache.
     labels_only: bool = False
     accumulate: int = 1
+    packed: bool = False  #: The rows are then filled with documents of a median 300 tokens.
 
     def draw(self) -> tuple[Tensor, Tensor, Tensor]:
         """Tokens, with the ids and log-probabilities of a top k for each."""
@@ -48,6 +49,14 @@ class Workload:
         tokens = torch.randint(vocab, (self.batch, self.length + 1))
         ids = (tokens[..., None] + torch.randperm(vocab)[:TOP_K]) % vocab
         return tokens, ids, torch.randn(ids.shape).log_softmax(-1) - 0.1
+
+    def offsets(self) -> Tensor:
+        """Where each document starts among those tokens, and where the last ends."""
+        total = self.batch * (self.length + 1)
+        if not self.packed:
+            return torch.arange(0, total + 1, self.length + 1)
+        ends = torch.empty(total).log_normal_(5.7, 0.8).clamp(8, self.length).long().cumsum(0)
+        return torch.cat([torch.tensor([0]), ends[ends < total - 1], torch.tensor([total])])
 
 
 def random_model(config: Any) -> Any:
@@ -63,7 +72,12 @@ QWEN = {
 }
 QWEN3 = {
     "0.6b": config("qwen3", 151936, 28, (1024, 3072), (16, 8), head_dim=128),
+    "1.7b": config("qwen3", 151936, 28, (2048, 6144), (16, 8), head_dim=128),
     "4b": config("qwen3", 151936, 36, (2560, 9728), (32, 8), head_dim=128),
+}
+GEMMA3 = {
+    size: config("gemma3_text", 262144, layers, widths, (4, 1), head_dim=256, sliding_window=512)
+    for size, layers, widths in [("270m", 18, (640, 2048)), ("1b", 26, (1152, 6912))]
 }
 STANDARD = {
     "6x512": Workload(config("llama", 50304, 6, (512, 1408), (8, 8)), 16, 512),
@@ -72,9 +86,16 @@ STANDARD = {
     "qwen2.5-0.5b-8k": Workload(QWEN["0.5b"], 2, 8192),
     "llama-3.2-1b": Workload(config("llama", 128256, 16, (2048, 8192), (32, 8)), 8, 2048),
     "qwen2.5-0.5b-live": Workload(QWEN["0.5b"], 8, 2048, teacher=QWEN["1.5b"]),
+    "qwen3-0.6b": Workload(QWEN3["0.6b"], 8, 2048),
+    "qwen3-0.6b-packed": Workload(QWEN3["0.6b"], 8, 2048, packed=True),
+    "qwen3-0.6b-live": Workload(QWEN3["0.6b"], 8, 2048, teacher=QWEN3["4b"]),
+    "gemma3-270m": Workload(GEMMA3["270m"], 8, 2048),
+    "gemma3-270m-packed": Workload(GEMMA3["270m"], 8, 2048, packed=True),
+    "gemma3-1b": Workload(GEMMA3["1b"], 8, 2048),
 }
 WORKLOADS = STANDARD | {
     "smollm2-360m": Workload(config("llama", 49152, 32, (960, 2560), (15, 5)), 12, 1500),
+    "qwen3-1.7b": Workload(QWEN3["1.7b"], 6, 1536),
     "qwen2.5-3b": Workload(QWEN["3b"], 8, 2048),
     # These are llmq's published settings: labels alone, and 524,288 tokens a step.
     **{

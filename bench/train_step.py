@@ -30,10 +30,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 OUR_KERNEL = re.compile(r"run_\w+<\w+, fusel::kernels::(?:ForEach<.*?)?(\w+) ?>|(\w+)[<(](?!anon)")
 
 
-def write_cache(folder: Path, tokens: Tensor, ids: Tensor, logprobs: Tensor, vocab: int) -> None:
+def write_cache(folder: Path, work: Workload) -> None:
     """As docs/formats.md describes it."""
+    tokens, ids, logprobs = work.draw()
     tensors = {
-        "offsets": torch.arange(0, tokens.numel() + 1, tokens.shape[1]),
+        "offsets": work.offsets(),
         "tokens": tokens.flatten().int(),
         "ids": ids.flatten(0, 1).int(),
         "logprobs": logprobs.flatten(0, 1),
@@ -41,7 +42,7 @@ def write_cache(folder: Path, tokens: Tensor, ids: Tensor, logprobs: Tensor, voc
     metadata = {
         "format": "fusel-teacher-cache",
         "version": 1,
-        "vocab_size": vocab,
+        "vocab_size": work.student.vocab_size,
         "temperature": 1,
         "alignment": "next_token",
         "shard": 0,
@@ -53,14 +54,13 @@ def write_cache(folder: Path, tokens: Tensor, ids: Tensor, logprobs: Tensor, voc
 
 def write_inputs(work: Workload, folder: Path) -> list[str]:
     """Returns the flags that name them."""
-    tokens, ids, logprobs = work.draw()
     work.student.to_json_file(folder / "student.json")
     flags = ["--student", "student.json", "--dtype", "bf16", "--batch", str(work.batch)]
     flags += ["--seq-len", str(work.length), "--accumulate", str(work.accumulate)]
     if not work.teacher and not work.labels_only:
-        write_cache(folder / "cache", tokens, ids, logprobs, work.student.vocab_size)
+        write_cache(folder / "cache", work)
         return [*flags, "--cache", "cache"]
-    tokens.flatten()[: work.batch * work.length + 1].int().numpy().tofile(folder / "tokens")
+    work.draw()[0].flatten()[: work.batch * work.length + 1].int().numpy().tofile(folder / "tokens")
     flags += ["--tokens", "tokens", "--token-bits", "32"]
     if work.teacher:
         random_model(work.teacher).save_pretrained(folder / "teacher")
@@ -154,6 +154,7 @@ def heads_kl(hidden: Tensor, weight: Tensor, *teacher: Tensor) -> Tensor:
 def pytorch_step(work: Workload, with_fusel: bool) -> Callable[[], None]:
     """`transformers` with each layer compiled, and the loss too unless it is ours."""
     torch.compiler.reset()
+    torch._dynamo.config.recompile_limit = 64
     student = random_model(work.student)
     teacher = random_model(work.teacher).requires_grad_(False) if work.teacher else None
     for layer in [*student.model.layers, *(teacher.model.layers if teacher else [])]:
@@ -203,9 +204,13 @@ def floor_step(work: Workload) -> Callable[[], None]:
         x, weight, g = draw(rows, inputs), draw(outputs, inputs), draw(rows, outputs)
         return lambda: (x @ weight.T, learns and (g @ weight, g.T @ x))
 
-    def attention(heads: int, kv_heads: int, head_dim: int, learns: bool) -> Callable[[], object]:
+    def attention(
+        heads: int, kv_heads: int, head_dim: int, learns: bool, window: int
+    ) -> Callable[[], object]:
+        """A window counts as rows of twice its length, which have as many scores."""
+        length = min(work.length, 2 * window)
         g, q, k, v = (
-            draw(work.batch, work.length, count, head_dim).transpose(1, 2).requires_grad_(learns)
+            draw(rows // length, length, count, head_dim).transpose(1, 2).requires_grad_(learns)
             for count in (heads, heads, kv_heads, kv_heads)
         )
 
@@ -219,15 +224,21 @@ def floor_step(work: Workload) -> Callable[[], None]:
     for model in filter(None, (work.teacher, work.student)):
         learns = model is work.student
         hidden, inner, heads = model.hidden_size, model.intermediate_size, model.num_attention_heads
-        kv_heads, head_dim = model.num_key_value_heads, hidden // heads
+        kv_heads, head_dim = model.num_key_value_heads, getattr(model, "head_dim", hidden // heads)
         shapes = [
             (hidden, (heads + 2 * kv_heads) * head_dim),
-            (hidden, hidden),
+            (heads * head_dim, hidden),
             (hidden, 2 * inner),
             (inner, hidden),
         ]
-        layer = [attention(heads, kv_heads, head_dim, learns), *(gemms(*s, learns) for s in shapes)]
-        jobs += [*layer * model.num_hidden_layers, gemms(hidden, model.vocab_size, learns)]
+        windowed = getattr(model, "layer_types", []).count("sliding_attention")
+        counts = {work.length: model.num_hidden_layers - windowed}
+        if windowed:
+            counts[model.sliding_window] = windowed
+        for window, count in counts.items():
+            jobs += [attention(heads, kv_heads, head_dim, learns, window)] * count
+        jobs += [gemms(*shape, learns) for shape in shapes] * model.num_hidden_layers
+        jobs.append(gemms(hidden, model.vocab_size, learns))
         if learns:
             in_layers = model.num_hidden_layers * sum(a * b for a, b in shapes)
             weight_count = in_layers + hidden * model.vocab_size
@@ -244,7 +255,7 @@ def floor_step(work: Workload) -> Callable[[], None]:
 def measure(work: Workload, way: str, args: argparse.Namespace) -> dict[str, Any]:
     if way == "fusel":
         return in_fusel(work, args)
-    if work.labels_only:
+    if work.labels_only or work.packed:
         return {}
     if way == "floor":
         return {way: {"ms": milliseconds(floor_step(work), args.warm_ups, args.steps)}}

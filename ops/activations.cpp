@@ -44,14 +44,18 @@ Tensor glu(const char* op, const Tensor& x, Activation activation) {
   return record_glu(op, y, both, activation);
 }
 
-bool suits_epilogue(const Tensor& x, const Tensor& gate, const Tensor& up) {
+/// The weights must be the gate and the up projection, or one that has both.
+bool suits_epilogue(const Tensor& x, const Tensors& weights) {
   const auto suits_tma = [&](const Tensor& t) {
-    return t.device() == x.device() && t.dtype() == DType::bf16 && t.dim() > 1 && t.numel() > 0 &&
-           t.is_contiguous() && t.size(-1) == x.size(-1) && t.size(-1) % 8 == 0 && is_aligned(t);
+    return t.defined() && t.device() == x.device() && t.dtype() == DType::bf16 && t.dim() > 1 &&
+           t.numel() > 0 && t.is_contiguous() && t.size(-1) == x.size(-1) && t.size(-1) % 8 == 0 &&
+           is_aligned(t);
   };
   // Fewer rows would leave most of the GEMM's tiles idle.
-  return runtime::hopper_kernels(x.device()) && suits_tma(x) && suits_tma(gate) && suits_tma(up) &&
-         gate.dim() == 2 && gate.size(0) % 8 == 0 && x.numel() / x.size(-1) >= 256;
+  return runtime::hopper_kernels(x.device()) && suits_tma(x) && x.numel() / x.size(-1) >= 256 &&
+         (weights.size() == 1 || weights.size() == 2) && std::ranges::all_of(weights, suits_tma) &&
+         weights[0].dim() == 2 && weights[0].shape() == weights.back().shape() &&
+         weights[0].size(0) * weights.size() % 16 == 0;
 }
 
 }  // namespace
@@ -66,38 +70,39 @@ Tensor swiglu(const Tensor& x) { return glu("swiglu", x, Activation::silu); }
 
 Tensor linear_glu(const Tensor& x, const Tensors& weights, const Tensors& biases,
                   Activation activation) {
-  if (activation == Activation::silu && weights.size() == 2 && biases.empty())
-    return linear_swiglu(x, weights[0], weights[1]);
-  return glu("linear_glu", packed_linear(x, weights, biases), activation);
-}
-
-Tensor linear_swiglu(const Tensor& x, const Tensor& gate_weight, const Tensor& up_weight) {
-  const char* op = "linear_swiglu";
+  const char* op = "linear_glu";
   require_floating(op, x);
-  require_floating(op, gate_weight, "gate_weight");
-  require_shape(op, up_weight, "up_weight", gate_weight.shape());
-  if (!suits_epilogue(x, gate_weight, up_weight))
-    return swiglu(packed_linear(x, {gate_weight, up_weight}));
+  const bool gelu = activation == Activation::gelu_tanh;
+  if ((!gelu && activation != Activation::silu) || !biases.empty() || !suits_epilogue(x, weights))
+    return glu(op, packed_linear(x, weights, biases), activation);
 
-  const Int size = gate_weight.size(0);
+  const Int size = weights[0].size(0) * std::ssize(weights) / 2;
   const auto rows_of = [&](Int width) {
     return empty(x.shape().with(x.dim() - 1, width), x.dtype(), x.device());
   };
-  const bool differentiable = needs_grad(x) || needs_grad(gate_weight) || needs_grad(up_weight);
+  const bool differentiable = needs_grad(x) || std::ranges::any_of(weights, needs_grad);
   Tensor y = rows_of(size), both = differentiable ? rows_of(2 * size) : Tensor{};
   if constexpr (runtime::built_with_cuda) {
-    kernels::swiglu_gemm(current_stream(x.device()), {.x = span(x),
-                                                      .gate = span(gate_weight),
-                                                      .up = span(up_weight),
-                                                      .both = span(both),
-                                                      .out = span(y),
-                                                      .rows = y.numel() / size,
-                                                      .hidden_size = x.size(-1),
-                                                      .size = size});
+    kernels::glu_gemm(current_stream(x.device()),
+                      {.x = span(x),
+                       .gate = span(weights[0]),
+                       .up = span(weights.back()).at(weights.back().numel() - size * x.size(-1)),
+                       .both = span(both),
+                       .out = span(y),
+                       .rows = y.numel() / size,
+                       .hidden_size = x.size(-1),
+                       .size = size,
+                       .gelu = gelu});
   }
   if (!differentiable) return y;
-  return record_glu("swiglu", y, record_linear(op, both, x, {gate_weight, up_weight}),
-                    Activation::silu);
+  return record_glu(op, y, record_linear("glu_gemm", both, x, weights), activation);
+}
+
+Tensor linear_swiglu(const Tensor& x, const Tensor& gate_weight, const Tensor& up_weight) {
+  require_floating("linear_swiglu", x);
+  require_floating("linear_swiglu", gate_weight, "gate_weight");
+  require_shape("linear_swiglu", up_weight, "up_weight", gate_weight.shape());
+  return linear_glu(x, {gate_weight, up_weight}, {}, Activation::silu);
 }
 
 }  // namespace fusel

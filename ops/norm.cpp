@@ -22,7 +22,7 @@ void launch_norm(Device device, kernels::Grid grid, const Kernel& kernel) {
   launch(device, grid, kernel);
 }
 
-Grads normalize_backward(const Backward& pass, kernels::Grid grid, bool centred) {
+Grads normalize_backward(const Backward& pass, kernels::Grid grid, bool centred, double offset) {
   const Tensor g = packed(pass.grad()), &x = pass.saved(0);
   // This many slabs fill a large GPU, and their sums still fit its L2 cache.
   constexpr Int most_slabs = 1024;
@@ -31,14 +31,15 @@ Grads normalize_backward(const Backward& pass, kernels::Grid grid, bool centred)
   const Tensor sums =
       pass.needs_grad(1) ? empty({slabs.rows, grid.cols}, grid.compute, x.device()) : Tensor{};
   const auto run = [&](const Tensor& dx, bool adds) {
-    launch_norm(x.device(), slabs,
-                kernels::NormBackward{{span(x), span(pass.saved(1)), span(pass.saved(2)), centred},
-                                      span(g),
-                                      span(dx),
-                                      span(sums),
-                                      adds,
-                                      grid.rows,
-                                      depth});
+    launch_norm(
+        x.device(), slabs,
+        kernels::NormBackward{{span(x), span(pass.saved(1)), span(pass.saved(2)), centred, offset},
+                              span(g),
+                              span(dx),
+                              span(sums),
+                              adds,
+                              grid.rows,
+                              depth});
     return true;
   };
   Grads grads(3);
@@ -47,34 +48,47 @@ Grads normalize_backward(const Backward& pass, kernels::Grid grid, bool centred)
     run(grads[0], false);
   }
   if (pass.needs_grad(1)) grads[1] = sum_of_rows(sums);
-  if (pass.needs_grad(2)) grads[2] = sum_of_rows(view(g, {grid.rows, grid.cols}));
+  if (pass.needs_grad(2)) grads[2] = centred ? sum_of_rows(view(g, {grid.rows, grid.cols})) : g;
   return grads;
 }
 
-Tensor normalize(const char* op, const Tensor& input, const Tensor& weight, const Tensor& bias,
-                 bool centred, double eps) {
+/// The addend is a bias if the norm is centred, and else a residual.
+Tensor normalize(const char* op, const Tensor& input, const Tensor& weight, const Tensor& addend,
+                 bool centred, double eps, double offset) {
   require_floating(op, input);
   if (!(eps >= 0)) fail("{}: eps must not be negative, but is {}", op, eps);
   const kernels::Grid grid = lane_grid(input, wrap_dim(op, -1, input));
   const Tensor w = checked_vector(op, input, weight, "weight");
-  const Tensor b = checked_vector(op, input, bias, "bias");
+  if (addend.defined() && !centred) {
+    require_alike(op, input, "input", addend, "residual");
+    require_shape(op, addend, "residual", input.shape());
+  }
+  const Tensor b = !addend.defined() ? addend
+                   : centred         ? checked_vector(op, input, addend, "bias")
+                                     : packed(addend);
   const Tensor x = packed(input), y = empty_like(x);
-  const bool recorded = needs_grad(input) || needs_grad(weight) || needs_grad(bias);
+  const bool recorded = needs_grad(input) || needs_grad(weight) || needs_grad(addend);
   const Tensor moments = recorded ? empty({grid.rows, 2}, grid.compute, x.device()) : Tensor{};
-  launch_norm(x.device(), grid,
-              kernels::Norm{{span(x), span(w), span(moments), centred}, span(b), span(y), eps});
-  return record(op, y, {.inputs = {input, weight, bias}, .saved = {x, w, moments}},
-                [=](const Backward& pass) { return normalize_backward(pass, grid, centred); });
+  launch_norm(
+      x.device(), grid,
+      kernels::Norm{{span(x), span(w), span(moments), centred, offset}, span(b), span(y), eps});
+  return record(
+      op, y, {.inputs = {input, weight, addend}, .saved = {x, w, moments}},
+      [=](const Backward& pass) { return normalize_backward(pass, grid, centred, offset); });
 }
 
 }  // namespace
 
 Tensor layer_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, double eps) {
-  return normalize("layer_norm", x, weight, bias, true, eps);
+  return normalize("layer_norm", x, weight, bias, true, eps, 0);
 }
 
 Tensor rms_norm(const Tensor& x, const Tensor& weight, double eps) {
-  return normalize("rms_norm", x, weight, {}, false, eps);
+  return normalize("rms_norm", x, weight, {}, false, eps, 0);
+}
+
+Tensor rms_norm(const Tensor& x, const Tensor& weight, const RmsNormOptions& o) {
+  return normalize("rms_norm", x, weight, o.residual, false, o.eps, o.offset);
 }
 
 }  // namespace fusel

@@ -57,6 +57,7 @@ struct CachingAllocator::State {
   Regions regions;
   std::set<Key> free;
   std::vector<At> draining;
+  std::set<void*> held;
   MemoryStats stats;
   std::size_t most_ever_allocated = 0;
   std::size_t limit = unlimited;
@@ -65,6 +66,8 @@ struct CachingAllocator::State {
   static Key key(At at) {
     return {at->second.segment->stream, at->second.segment->small, at->second.bytes, at->first};
   }
+
+  bool caches(void* stream) const { return caching || held.contains(stream); }
 
   At find_live(const char* op, void* data) {
     const auto at = regions.find(static_cast<std::byte*>(data));
@@ -91,7 +94,8 @@ struct CachingAllocator::State {
     ++stats.upstream_allocations;
     stats.reserved_bytes += bytes;
     stats.peak_reserved_bytes = std::max(stats.peak_reserved_bytes, stats.reserved_bytes);
-    auto segment = std::make_shared<Segment>(Segment{upstream, bytes, stream, small, caching});
+    auto segment =
+        std::make_shared<Segment>(Segment{upstream, bytes, stream, small, caches(stream)});
     return regions.emplace(data, Region{std::move(segment), bytes}).first;
   }
 
@@ -104,20 +108,21 @@ struct CachingAllocator::State {
 
   At obtain(std::size_t requested, void* stream) {
     const std::size_t bytes = round_up(requested, granule);
-    const auto reuse = [&] { return caching ? best_fit(bytes, stream) : regions.end(); };
+    const bool cached = caches(stream);
+    const auto reuse = [&] { return cached ? best_fit(bytes, stream) : regions.end(); };
     collect(/*wait=*/false);
     if (const auto at = reuse(); at != regions.end()) return at;
 
     if (upstream->overcommits() && stats.reserved_bytes > 2 * most_ever_allocated + 64 * mib) {
       empty_cache();
     }
-    const std::size_t usual = caching ? segment_size(bytes) : requested;
+    const std::size_t usual = cached ? segment_size(bytes) : requested;
     if (const auto at = add_segment(usual, is_small(bytes), stream); at != regions.end()) return at;
 
     // The last try asks for no more than it needs.
     empty_cache();
     if (const auto at = reuse(); at != regions.end()) return at;
-    return add_segment(caching ? bytes : requested, is_small(bytes), stream);
+    return add_segment(cached ? bytes : requested, is_small(bytes), stream);
   }
 
   void split(At at, std::size_t bytes) {
@@ -168,9 +173,10 @@ struct CachingAllocator::State {
     collect(/*wait=*/true);
     std::erase_if(free, [&](const Key& entry) {
       const auto at = regions.find(std::get<3>(entry));
-      const bool whole = at->second.bytes == at->second.segment->bytes;
-      if (whole) release_segment(at);
-      return whole;
+      const Segment& segment = *at->second.segment;
+      if (at->second.bytes < segment.bytes || held.contains(segment.stream)) return false;
+      release_segment(at);
+      return true;
     });
   }
 
@@ -240,6 +246,12 @@ void CachingAllocator::record_stream(void* data, void* stream) {
 void CachingAllocator::empty_cache() {
   const std::scoped_lock lock(state_->mutex);
   state_->empty_cache();
+}
+
+void CachingAllocator::hold(void* stream, bool held) {
+  const std::scoped_lock lock(state_->mutex);
+  state_->held.erase(stream);
+  if (held) state_->held.insert(stream);
 }
 
 MemoryStats CachingAllocator::stats() const {

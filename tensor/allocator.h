@@ -54,6 +54,8 @@ class CachingAllocator {
   void record_stream(void* data, void* stream);
   /// Returns every wholly free segment to upstream.
   void empty_cache();
+  /// While a stream is held, its free memory stays cached, as a CUDA graph needs.
+  void hold(void* stream, bool held);
 
   MemoryStats stats() const;
   void reset_peak();

@@ -57,6 +57,17 @@ struct Allocator : testing::Test {
   CachingAllocator allocator{upstream};
 };
 
+TEST_F(Allocator, AHeldStreamKeepsItsFreeMemory) {
+  allocator.set_caching(false);
+  allocator.hold(pointer(7), true);
+  for (const int stream : {7, 8}) allocator.deallocate(allocator.allocate(mib, pointer(stream)));
+  allocator.empty_cache();
+  EXPECT_EQ(upstream->held, 2 * mib);
+  allocator.hold(pointer(7), false);
+  allocator.empty_cache();
+  EXPECT_EQ(upstream->held, 0);
+}
+
 /// What a trace believes of the allocator, checked at each step.
 class Model {
  public:

@@ -1,3 +1,5 @@
+#include <fusel/ops/detail/attention.h>
+
 #include "support.h"
 
 #include <fmt/core.h>
@@ -100,6 +102,37 @@ TEST_P(Attention, DeterministicBackwardGivesTheSameBits) {
     for (int i = 0; i < 3; ++i) EXPECT_TRUE(gradient() == first);
   }
   set_deterministic(false);
+}
+
+// The blocks lie in any order, and the rest of the cache is NaN.
+TEST_P(Attention, DecodingIsTheLastRowOfCausalAttention) {
+  for (const Case& c :
+       {Case{700, 4, 2, 128}, Case{90, 9, 3, 64, {.window = 21}}, Case{40, 20, 2, 40},
+        Case{70, 4, 1, 256, {.window = 1}}, Case{70, 4, 1, 256}}) {
+    const Ids lengths{c.time, 1, 16, 17, 33};
+    const Int width = c.time / cache_block + 1, blocks = 5 * width;
+    const Tensor keys = full({blocks, c.kv_heads, cache_block, c.head_dim}, not_a_number,
+                             DType::bf16, device),
+                 cached_values = keys.clone(),
+                 table = view(topk(normal({blocks}), blocks).indices, {5, width}),
+                 slots = flatten(
+                     unsqueeze(table, 2) * cache_block + arange(cache_block, DType::i64, device),
+                     1);
+    Tensors last, expected;
+    for (Int row = 0; const Int length : lengths) {
+      const Tensor qkv =
+          normal({1, length, c.heads + 2 * c.kv_heads, c.head_dim}, 1.5, DType::bf16);
+      append_to_cache(keys, cached_values, split_heads(qkv, c.kv_heads), select(slots, 0, row++));
+      last.push_back(narrow(qkv, 1, -1, 1));
+      expected.push_back(
+          narrow(packed_attention(qkv.to(DType::f32), c.kv_heads, {}, c.mask), 1, -1, 1));
+    }
+    const Tensor y = decode_attention(split_heads(cat(last), c.kv_heads).q, keys, cached_values,
+                                      table, ids(lengths) - 1, {}, c.mask.window);
+    for (int row = 0; row < 5; ++row)
+      EXPECT_LT(relative_error(select(y, 0, row), values(expected[row])), 3e-3)
+          << c.head_dim << " " << row;
+  }
 }
 
 TEST_P(Attention, BadMasksAreNamed) {

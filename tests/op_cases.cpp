@@ -2,6 +2,8 @@
 
 #include "op_cases.h"
 
+#include <fusel/ops/detail/attention.h>
+
 namespace fusel::test {
 namespace {
 
@@ -33,6 +35,31 @@ void add_norms(Cases& cases, Int r, Int c) {
                    {{{r, c}}, {{c}}},
                    [](T x) { return rms_norm(x[0], x[1], 0.01); },
                    [=](A x) { return normalized(x, false); }});
+  cases.push_back(
+      {"rms_norm with an offset and a residual",
+       {{{r, c}}, {{c}}, {{r, c}}},
+       [](T x) { return rms_norm(x[0], x[1], {.eps = 0.01, .offset = 1, .residual = x[2]}); },
+       [=](A x) {
+         const Array n = normalized({x[0]}, false);
+         return generate({r, c}, [&](At i) { return n.at(i) * (1 + x[1].at(i)) + x[2].at(i); });
+       }});
+  // Two query heads, a key head and a value head, each of two pairs.
+  const Ids shape{1, r, 4, 4};
+  cases.push_back({"norm_rotary",
+                   {{shape}, {{4}}, {{4}}, {{r, 2}, Draw::whole}, {{r, 2}, Draw::whole}},
+                   [](T x) { return norm_rotary(x[0], {1, x[1], x[2], 0.01, 0, x[3], x[4]}); },
+                   [=](A x) {
+                     return generate(shape, [&](At i) {
+                       if (i[2] == 3) return x[0].at(i);
+                       const Values head = x[0].lane(i, 3), &weight = x[i[2] < 2 ? 1 : 2].data;
+                       const auto n = [&](Int j) {
+                         return head[j] * weight[j] / std::sqrt(dot(head, head) / 4 + 0.01);
+                       };
+                       const Ids angle{i[1], i[3] % 2};
+                       return n(i[3]) * x[3].at(angle) +
+                              (i[3] < 2 ? -1 : 1) * n(i[3] ^ 2) * x[4].at(angle);
+                     });
+                   }});
 }
 
 void add_products(Cases& cases, Int r, Int c) {

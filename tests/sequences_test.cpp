@@ -133,6 +133,25 @@ TEST_P(Sequences, AnEngineRefillsItsBatchAndGivesItsMemoryBack) {
       throws([&] { model.generate({{1}}, {.cache_tokens = 64}); }, {"80 tokens", "room for 64"}));
 }
 
+TEST_P(Sequences, AnEngineReadsTheWeightsAsTheyAreNow) {
+  nn::Decoder model(configs[2], DType::f32, device);
+  const nn::GenerateOptions options{.max_new_tokens = 20, .temperature = 0};
+  nn::Engine engine(model, options, 1, 3);
+  std::set<Ids> seen;
+  for (int round = 0; round < 3; ++round) {
+    engine.submit(0, {1, 2, 3});
+    std::vector<nn::Answer> ended;
+    while (ended.empty()) ended = engine.step();
+    EXPECT_EQ(ended[0].tokens, model.generate({{1, 2, 3}}, options)[0]);
+    seen.insert(ended[0].tokens);
+    if (round == 1) model.to(DType::f64), model.to(DType::f32);  // That moves them.
+    for (const Tensor& p : model.parameters()) p.detach().add_(normal(p.shape(), 0.3));
+    model.logits(row_of(Ids(40, 1), device));  // RoPE's table grows.
+    empty_cache(device);
+  }
+  EXPECT_EQ(seen.size(), 3);
+}
+
 TEST_P(Sequences, FurtherAnswersLeaveTheFirstAsItIs) {
   const nn::Decoder model(configs[1], DType::f64, device);
   const Lists prompts{{4, 2}, {5}},

@@ -1,5 +1,6 @@
 // What a training step relies on at sizes that the case table does not reach.
 
+#include <fusel/ops/detail/attention.h>
 #include <fusel/tensor/backend/runtime.h>
 
 #include "support.h"
@@ -33,27 +34,74 @@ TEST_P(Step, LinearWithEpiloguesAndAnOddVocabulary) {
   }
 }
 
-TEST_P(Step, SwiGluInTheEpilogue) {
+TEST_P(Step, GluInTheEpilogue) {
   std::vector<std::array<Int, 3>> sizes{{300, 40, 72}};
   // These give each block several tiles, with fewer steps than boxes to send and with more.
   if (device.is_cuda()) sizes.insert(sizes.end(), {{4099, 136, 1416}, {4096, 896, 1280}});
   for (const auto& [rows, hidden, size] : sizes) {
-    Tensors own{leaf(normal({1, rows, hidden}, 1, DType::bf16))}, exact;
-    for (int i = 0; i < 2; ++i)
-      own.push_back(leaf(normal({size, hidden}, 2 / std::sqrt(hidden), DType::bf16)));
+    for (const Activation activation : {Activation::silu, Activation::gelu_tanh}) {
+      Tensors own{leaf(normal({1, rows, hidden}, 1, DType::bf16))}, exact;
+      for (int i = 0; i < 2; ++i)
+        own.push_back(leaf(normal({size, hidden}, 2 / std::sqrt(hidden), DType::bf16)));
+      for (const Tensor& x : own) exact.push_back(leaf(x.to(DType::f32)));
+      const Tensor y = linear_glu(own[0], {own[1], own[2]}, {}, activation),
+                   upstream = normal(y.shape(), 1, DType::bf16);
+      const Tensor expected =
+          activate(linear(exact[0], exact[1]), activation) * linear(exact[0], exact[2]);
+      const bool on_hopper = runtime::hopper_kernels(device);
+      EXPECT_EQ(to_string(Tape(y)).find("glu_gemm") != std::string::npos, on_hopper);
+      EXPECT_LT(relative_error(y, values(expected)), 4e-3);
+      y.backward(upstream);
+      expected.backward(upstream);
+      for (int i = 0; i < 3; ++i)
+        EXPECT_LT(relative_error(own[i].grad(), values(exact[i].grad())), 4e-3) << i;
+      const NoGrad no_grad;
+      EXPECT_TRUE(values(linear_glu(own[0], {cat({own[1], own[2]})}, {}, activation)) == values(y));
+    }
+  }
+}
+
+TEST_P(Step, NormAndRotaryInOneKernel) {
+  struct Case {
+    Int heads, kv_heads, head_dim, pairs, normed;  // The last is 0, 1 or all of the query heads.
+  };
+  for (const Case c : {Case{16, 8, 128, 64, 1}, Case{4, 1, 256, 32, 1}, Case{3, 2, 48, 24, 3},
+                       Case{9, 3, 64, 32, 0}, Case{2, 1, 16, 0, 1}}) {
+    const Int time = device.is_cuda() ? 1001 : 11;
+    const Shape shape{2, time, c.heads + 2 * c.kv_heads, c.head_dim};
+    Tensors own{leaf(normal(shape, 3, DType::bf16))}, exact;
+    for (const Int heads : {c.normed, std::min(c.normed, c.kv_heads)}) {
+      if (heads > 0) own.push_back(leaf(normal({heads * c.head_dim}, 0.3, DType::bf16)));
+    }
     for (const Tensor& x : own) exact.push_back(leaf(x.to(DType::f32)));
-    const Tensor y = linear_swiglu(own[0], own[1], own[2]),
-                 upstream = normal(y.shape(), 1, DType::bf16);
-    const Tensor expected = silu(linear(exact[0], exact[1])) * linear(exact[0], exact[2]);
-    const bool on_hopper = runtime::hopper_kernels(device);
-    EXPECT_EQ(to_string(Tape(y)).find("linear_swiglu") != std::string::npos, on_hopper);
-    EXPECT_LT(relative_error(y, values(expected)), 4e-3);
-    y.backward(upstream);
-    expected.backward(upstream);
-    for (int i = 0; i < 3; ++i)
-      EXPECT_LT(relative_error(own[i].grad(), values(exact[i].grad())), 4e-3) << i;
+    const Tensor angles = normal({time, c.pairs}), upstream = normal(shape, 1, DType::bf16);
+    const auto run = [&](const Tensors& x, NormRotaryOptions o) {
+      if (c.normed > 0) o.q_weight = x[1], o.k_weight = x[2], o.eps = 0.5, o.offset = 1;
+      if (c.pairs > 0) o.cos = cos(angles), o.sin = sin(angles);
+      Tensor input = x[0] * 1;  // Nothing else holds it, so it may be overwritten.
+      return norm_rotary(std::move(input), o);
+    };
+    const Tensor y = run(own, {c.kv_heads}), expected = run(exact, {c.kv_heads});
+    EXPECT_EQ(to_string(Tape(y)).find("norm_rotary") != std::string::npos, device.is_cuda());
+    EXPECT_LT(relative_error(y, values(expected)), 3e-3);
+    for (const Tensor& result : {y, expected}) result.backward(upstream);
+    for (std::size_t i = 0; i < own.size(); ++i)
+      EXPECT_LT(relative_error(own[i].grad(), values(exact[i].grad())), 4e-3) << c.head_dim << i;
+
     const NoGrad no_grad;
-    EXPECT_TRUE(values(linear_swiglu(own[0], own[1], own[2])) == values(y));
+    const Tensor keys =
+                     zeros({time / 8 + 1, c.kv_heads, cache_block, c.head_dim}, y.dtype(), device),
+                 cached_values = zeros_like(keys),
+                 slots = 2 * time - arange(2 * time, DType::i64, device);
+    EXPECT_TRUE(values(run(own, {.kv_heads = c.kv_heads,
+                                 .keys = keys,
+                                 .values = cached_values,
+                                 .slots = slots})) == values(y));
+    const auto stored = [&](const Tensor& cache) {
+      return values(index_select(flatten(transpose(cache, 1, 2), 0, 1), 0, slots));
+    };
+    EXPECT_TRUE(stored(keys) == values(split_heads(y, c.kv_heads).k));
+    EXPECT_TRUE(stored(cached_values) == values(split_heads(y, c.kv_heads).v));
   }
 }
 
@@ -96,6 +144,12 @@ TEST_P(Step, NormInBf16AtAModelsWidth) {
       EXPECT_LT(relative_error(x.grad(), values(passes * wide[0].grad())), 3e-3);
       EXPECT_LT(relative_error(weight.grad(), values(passes * wide[1].grad())), 3e-3);
     }
+    const auto as_in_gemma = [&](const Tensors& in) {
+      const Tensor y = rms_norm(in[0], in[1], {.offset = 1, .residual = in[0]});
+      return Tensors{y, grad(y, {in[0]}, {.grad_output = upstream})[0]};
+    };
+    const Tensors found = as_in_gemma({x, weight}), wanted = as_in_gemma(wide);
+    for (int i = 0; i < 2; ++i) EXPECT_LT(relative_error(found[i], values(wanted[i])), 3e-3);
   }
 }
 

@@ -18,7 +18,7 @@ constexpr Int prefill_tokens = 8192;
 /// A sequence is admitted only if each that runs then has room for this many more tokens.
 constexpr Int headroom = 128;
 
-Int blocks_for(Int tokens) { return (tokens + cache_block - 1) / cache_block; }
+Int blocks_for(Int tokens) { return kernels::ceil_div(tokens, cache_block); }
 
 GenerateOptions checked(const GenerateOptions& o, const ModelSpec& spec) {
   if (o.max_new_tokens < 0) fail("generate: max_new_tokens cannot be {}", o.max_new_tokens);
@@ -38,7 +38,7 @@ GenerateOptions checked(const GenerateOptions& o, const ModelSpec& spec) {
 }
 
 struct Capacity {
-  Int sequences, blocks;
+  Int sequences, blocks, longest;
 };
 
 Capacity plan_capacity(const Decoder::Network& network, const GenerateOptions& o, Int sequences,
@@ -70,18 +70,18 @@ Capacity plan_capacity(const Decoder::Network& network, const GenerateOptions& o
         "generate: a prompt and its answer may have {} tokens, but the cache has room for {}",
         longest, blocks * cache_block);
   }
-  return {sequences, std::min(blocks, sequences * blocks_for(longest))};
+  return {sequences, std::min(blocks, sequences * blocks_for(longest)), longest};
 }
 
 }  // namespace
 
 struct Engine::Scheduler {
-  Scheduler(const Decoder::Network& model, const GenerateOptions& given, Int sequences, Int longest)
-      : network(model),
-        options(checked(given, model.spec)),
+  Scheduler(const Decoder& model, const GenerateOptions& given, Int sequences, Int longest)
+      : network(*model.network_),
+        options(checked(given, network.spec)),
         longest_prompt(longest),
-        capacity(plan_capacity(model, options, sequences, longest)),
-        runner(model, options, capacity.blocks),
+        capacity(plan_capacity(network, options, sequences, longest)),
+        runner(model, network, options, capacity.blocks, capacity.sequences, capacity.longest),
         free_blocks(capacity.blocks) {
     std::iota(free_blocks.rbegin(), free_blocks.rend(), 0);
   }
@@ -172,8 +172,8 @@ struct Engine::Scheduler {
       if (extend(s, drawn, column++)) {
         ended.push_back({s.number, s.index, {s.tokens.begin() + s.prompt_length, s.tokens.end()}});
         release(s);
-      } else if (changes_rope(
-                     s.length())) {  // All that is cached has LongRoPE's short frequencies.
+      } else if (changes_rope(s.length())) {
+        // All that is cached has LongRoPE's short frequencies.
         s.rope_length = s.length();
         requeue(s);
       } else {
@@ -188,7 +188,7 @@ struct Engine::Scheduler {
   const GenerateOptions options;
   const Int longest_prompt;
   const Capacity capacity;
-  const Runner runner;
+  Runner runner;
   std::vector<Int> free_blocks;
   std::deque<Sequence> waiting;
   std::vector<Sequence> running;  // from the oldest to the youngest
@@ -196,8 +196,7 @@ struct Engine::Scheduler {
 
 Engine::Engine(const Decoder& model, const GenerateOptions& options, Int sequences,
                Int longest_prompt)
-    : scheduler_(std::make_unique<Scheduler>(*model.network_, options, sequences, longest_prompt)) {
-}
+    : scheduler_(std::make_unique<Scheduler>(model, options, sequences, longest_prompt)) {}
 Engine::~Engine() = default;
 
 Int Engine::batch_size() const { return scheduler_->capacity.sequences; }

@@ -2,11 +2,12 @@
 #include <fusel/nn/generate/runner.h>
 #include <fusel/nn/kernels/sample.h>
 #include <fusel/ops/arithmetic.h>
-#include <fusel/ops/copies.h>
 #include <fusel/ops/detail/attention.h>
 #include <fusel/ops/detail/raw.h>
 #include <fusel/ops/indexing.h>
 #include <fusel/ops/reduce.h>
+
+#include <bit>
 
 namespace fusel::nn {
 namespace {
@@ -21,26 +22,54 @@ Tensor penalised(const Tensor& logits, const Tensor& history, double penalty) {
   return scatter(logits, 1, history, where(seen < 0, seen * penalty, seen / penalty));
 }
 
+/// A few sizes of batch, each with its graph, serve all. An idle row costs little.
+Int bucket_of(Int rows) {
+  const auto whole = static_cast<Int>(std::bit_ceil(static_cast<std::uint64_t>(rows)));
+  return kernels::round_up(rows, std::max<Int>(16, whole / 4));
+}
+
 }  // namespace
 
-Runner::Runner(const Decoder::Network& network, const GenerateOptions& options, Int blocks)
-    : network_(network), options_(options), device_(network.tokens->weight.device()) {
-  for (const auto& layer : network.layers) states_.push_back(layer->mixer().make_state(blocks));
+Runner::Runner(const Decoder& model, const Decoder::Network& network,
+               const GenerateOptions& options, Int blocks, Int sequences, Int longest)
+    : network_(network),
+      options_(options),
+      device_(network.tokens->weight.device()),
+      longest_(longest),
+      idle_{0, 0, 1, {0}, 1, {blocks}},
+      ids_(empty({sequences, 1}, DType::i64, device_)),
+      places_(empty({4, sequences, 1}, DType::i64, device_)),
+      table_(empty({sequences, kernels::ceil_div(longest, cache_block)}, DType::i64, device_)),
+      graphs_(device_) {
+  for (const auto& layer : network.layers) states_.push_back(layer->mixer().make_state(blocks + 1));
+  for (const Tensor& weight : model.parameters()) weights_.emplace_back(weight, weight.data_ptr());
+  if (options.repetition_penalty != 1) history_ = empty({sequences, longest}, DType::i64, device_);
 }
 
 Tensor Runner::on_device(const std::vector<Int>& values, const Shape& shape) const {
   return from_vector(values, shape).to(device_);
 }
 
-Tensor Runner::padded(std::span<const Sequence> sequences, std::vector<Int> Sequence::* list,
-                      Int width) const {
+/// Each list is a row, filled up with its first value.
+void Runner::write_lists(const Tensor& to, const std::vector<const Sequence*>& rows,
+                         std::vector<Int> Sequence::* list) const {
+  std::size_t width = 0;
+  for (const Sequence* s : rows) width = std::max(width, (s->*list).size());
   std::vector<Int> all;
-  for (const Sequence& s : sequences) {
-    const Int end = std::ssize(all) + width;
-    all.insert(all.end(), (s.*list).begin(), (s.*list).end());
-    all.resize(end, (s.*list)[0]);
+  for (const Sequence* s : rows) {
+    all.insert(all.end(), (s->*list).begin(), (s->*list).end());
+    all.resize(all.size() + width - (s->*list).size(), (s->*list)[0]);
   }
-  return on_device(all, {std::ssize(sequences), width});
+  const Tensor lists = on_device(all, {std::ssize(rows), std::ssize(all) / std::ssize(rows)}),
+               own = narrow(to, 0, 0, lists.size(0));
+  own.copy_(narrow(lists, 1, 0, 1));
+  narrow(own, 1, 0, lists.size(1)).copy_(lists);
+}
+
+void Runner::forget_graphs_of_moved_weights() {
+  for (auto& [weight, address] : weights_) {
+    if (std::exchange(address, weight.data_ptr()) != weight.data_ptr()) graphs_.clear();
+  }
 }
 
 void Runner::prefill(std::span<const Sequence> sequences) const {
@@ -62,73 +91,73 @@ void Runner::prefill(std::span<const Sequence> sequences) const {
   network_(std::move(batch), states_);
 }
 
-Tensor Runner::sample(const Tensor& logits, const Tensor& streams, const Tensor& positions) const {
+void Runner::sample(const Tensor& logits) const {
   const GenerateOptions& o = options_;
-  const Tensor scores = empty_like(logits), ids = empty({logits.size(0), 1}, DType::i64, device_);
   const bool cuts = o.temperature > 0 && o.top_k > 0 && o.top_k < logits.size(1);
   const Tensor kth = cuts ? packed(select(topk(logits, o.top_k).values, 1, -1)) : Tensor{};
-  launch(device_, lane_grid(logits, 1),
-         kernels::Sample{.logits = lanes(logits, 1),
-                         .scores = lanes(scores, 1),
-                         .kth = cuts ? span(kth) : kernels::Span{},
-                         .streams = static_cast<const Int*>(streams.data_ptr()),
-                         .positions = static_cast<const Int*>(positions.data_ptr()),
-                         .out = static_cast<Int*>(ids.data_ptr()),
-                         .inv_temperature = 1 / std::clamp(o.temperature, 1e-30, 1e30),
-                         .top_p = o.top_p,
-                         .log_min_p = std::log(o.min_p),
-                         .greedy = o.temperature == 0});
-  return ids;
+  launch(
+      device_, lane_grid(logits, 1),
+      kernels::Sample{.logits = lanes(logits, 1),
+                      .kth = span(kth),
+                      .streams = data_of<Int>(select(places_, 0, 3)),
+                      .out = data_of<Int>(ids_),
+                      .temperature = o.temperature > 0 ? std::clamp(o.temperature, 1e-30, 1e30) : 0,
+                      .top_p = o.top_p,
+                      .log_min_p = std::log(o.min_p)});
 }
 
-std::vector<Int> Runner::decode(std::span<const Sequence> sequences, Int steps) const {
-  const Int rows = std::ssize(sequences);
-  std::vector<Int> last, streams, places, slots;
-  Int longest = 0;
-  for (const Sequence& s : sequences) {
-    last.push_back(s.tokens.back());
-    longest = std::max(longest, s.length());
-    // The kernel adds the position, so an answer's first token has its stream's first number.
-    const std::uint64_t stream = kernels::scramble(kernels::scramble(options_.seed) + s.number);
-    streams.push_back(static_cast<Int>(stream + (static_cast<std::uint64_t>(s.index) << 32) -
-                                       (s.prompt_length - 1)));
+void Runner::step(Int rows) const {
+  const auto own = [&](const Tensor& all) { return narrow(all, 0, 0, rows); };
+  const Tensor ids = maximum(own(ids_), 0), positions = own(select(places_, 0, 0));
+  Head head = network_({.ids = ids,
+                        .positions = positions,
+                        .seq_lens = own(select(places_, 0, 1)),
+                        .max_len = longest_,
+                        .slots = own(select(places_, 0, 2)),
+                        .block_table = own(table_)},
+                       states_)
+                  .head;
+  const Int vocab = options_.vocab_size.value_or(network_.spec.vocab_size);
+  // A prompt may have ids that cannot be drawn, and a penalty needs a logit for each.
+  if (!history_.defined()) head.weight = narrow(head.weight, 0, 0, vocab);
+  Tensor z = squeeze(logits(head), 1);
+  if (history_.defined()) {
+    own(history_).copy_(scatter(own(history_), 1, positions, ids));
+    z = narrow(penalised(z, own(history_), options_.repetition_penalty), 1, 0, vocab);
   }
-  for (Int step = 0; step < steps; ++step) {
-    for (const Sequence& s : sequences) {
-      places.push_back(s.length() - 1 + step);
-      slots.push_back(slot_of(s, places.back()));
+  sample(packed(z));
+}
+
+std::vector<Int> Runner::decode(std::span<const Sequence> sequences, Int steps) {
+  const Int used = std::ssize(sequences),
+            rows = device_.is_cuda() ? std::min(bucket_of(used), ids_.size(0)) : used;
+  std::vector<const Sequence*> all(rows, &idle_);
+  std::vector<Int> last(rows), places(steps * 4 * rows);
+  for (Int row = 0; row < rows; ++row) {
+    if (row < used) all[row] = &sequences[row];
+    const Sequence& s = *all[row];
+    last[row] = s.tokens.back();
+    const std::uint64_t stream = kernels::scramble(kernels::scramble(options_.seed) + s.number) +
+                                 (static_cast<std::uint64_t>(s.index) << 32);
+    for (Int step = 0, at = row; step < steps; ++step) {
+      const Int length = s.length() + step;
+      for (const Int value : {length - 1, length, slot_of(s, length - 1),
+                              static_cast<Int>(stream + (length - s.prompt_length))})
+        places[std::exchange(at, at + rows)] = value;
     }
   }
-  const Int max_len = longest + steps - 1,
-            vocab = options_.vocab_size.value_or(network_.spec.vocab_size);
-  const Tensor positions = on_device(places, {steps, rows, 1}), seq_lens = positions + 1,
-               all_slots = on_device(slots, positions.shape()),
-               all_streams = on_device(streams, {rows}),
-               table =
-                   padded(sequences, &Sequence::blocks, kernels::ceil_div(max_len, cache_block));
-  Tensor ids = on_device(last, {rows, 1}), history;
-  if (options_.repetition_penalty != 1) history = padded(sequences, &Sequence::tokens, longest);
-
-  std::vector<Tensor> drawn;
-  for (Int step = 0; step < steps; ++step) {
-    Head head = network_({.ids = ids,
-                          .positions = select(positions, 0, step),
-                          .seq_lens = select(seq_lens, 0, step),
-                          .max_len = max_len,
-                          .slots = select(all_slots, 0, step),
-                          .block_table = table},
-                         states_)
-                    .head;
-    // A prompt may have ids that cannot be drawn, and a penalty needs a logit for each.
-    if (!history.defined()) head.weight = narrow(head.weight, 0, 0, vocab);
-    Tensor z = squeeze(logits(head), 1);
-    if (history.defined())
-      z = narrow(penalised(z, history, options_.repetition_penalty), 1, 0, vocab);
-    drawn.push_back(sample(packed(z), all_streams, select(positions, 0, step)));
-    ids = maximum(drawn.back(), 0);
-    if (history.defined()) history = cat({history, ids}, 1);
+  narrow(ids_, 0, 0, rows).copy_(from_vector(last, {rows, 1}));
+  write_lists(table_, all, &Sequence::blocks);
+  if (history_.defined()) write_lists(history_, all, &Sequence::tokens);
+  const Tensor plan = on_device(places, {steps, 4, rows, 1}),
+               drawn = empty({steps, used, 1}, DType::i64, device_);
+  forget_graphs_of_moved_weights();
+  for (Int i = 0; i < steps; ++i) {
+    narrow(places_, 1, 0, rows).copy_(select(plan, 0, i));
+    graphs_.run(rows, [&] { step(rows); });
+    select(drawn, 0, i).copy_(narrow(ids_, 0, 0, used));
   }
-  return stack(drawn).to_vector<Int>();
+  return drawn.to_vector<Int>();
 }
 
 }  // namespace fusel::nn

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <fusel/nn/models/network.h>
+#include <fusel/tensor/detail/graphs.h>
 
 namespace fusel::nn {
 
@@ -19,25 +20,37 @@ struct Sequence {
 /// The device's side of the engine. It holds the cache, and runs the model on it.
 class Runner {
  public:
-  Runner(const Decoder::Network& network, const GenerateOptions& options, Int blocks);
+  /// It decodes up to `sequences` at once, of up to `longest` tokens each.
+  Runner(const Decoder& model, const Decoder::Network& network, const GenerateOptions& options,
+         Int blocks, Int sequences, Int longest);
 
   /// Fills the cache for sequences that have just been given their blocks.
   void prefill(std::span<const Sequence> sequences) const;
   /// Draws [steps, sequences] tokens, and waits for the device once. After logits that are not
-  /// finite, a token is -1.
-  std::vector<Int> decode(std::span<const Sequence> sequences, Int steps) const;
+  /// finite, a token is -1. There are at most cache_block steps.
+  std::vector<Int> decode(std::span<const Sequence> sequences, Int steps);
 
  private:
   Tensor on_device(const std::vector<Int>& values, const Shape& shape) const;
-  /// Each list is a row, filled up with its first value.
-  Tensor padded(std::span<const Sequence> sequences, std::vector<Int> Sequence::* list,
-                Int width) const;
-  Tensor sample(const Tensor& logits, const Tensor& streams, const Tensor& positions) const;
+  void write_lists(const Tensor& to, const std::vector<const Sequence*>& rows,
+                   std::vector<Int> Sequence::* list) const;
+  void forget_graphs_of_moved_weights();
+  void step(Int rows) const;
+  void sample(const Tensor& logits) const;
 
   const Decoder::Network& network_;
   const GenerateOptions& options_;
   Device device_;
+  Int longest_;
+  Sequence idle_;  // It fills up a batch, and has the cache's last block to itself.
   std::vector<LayerState> states_;
+  std::vector<std::pair<Tensor, void*>> weights_;  // each with the address that the graphs read
+  // A step reads and writes the first rows of these.
+  Tensor ids_;      // [sequences, 1]: the tokens that were drawn last
+  Tensor places_;   // [4, sequences, 1]: positions, lengths, slots and random streams
+  Tensor table_;    // [sequences, blocks]
+  Tensor history_;  // [sequences, longest], for a repetition penalty
+  Graphs graphs_;
 };
 
 }  // namespace fusel::nn

@@ -13,7 +13,9 @@ namespace fusel::nn {
 
 Tensor Rope::table_for(Int length, Device device) const {
   const std::scoped_lock lock(mutex_);
-  if (table_.defined() && table_.size(2) >= length && table_.device() == device) return table_;
+  for (const Tensor& table : tables_) {
+    if (table.size(2) >= length && table.device() == device) return table;
+  }
   const auto& [inv_freq, magnitude, longest_short, long_inv_freq, inv_freq_at, most] = frequencies_;
   const auto positions = static_cast<Int>(std::bit_ceil<std::uint64_t>(length));
   std::vector<float> values;
@@ -29,7 +31,7 @@ Tensor Rope::table_for(Int length, Device device) const {
     }
   }
   const Shape shape{2, long_inv_freq.empty() ? 1 : 2, positions, std::ssize(inv_freq)};
-  return table_ = copy_of(from_vector(values, shape), DType::f32, device);
+  return tables_.emplace_back(copy_of(from_vector(values, shape), DType::f32, device));
 }
 
 Rope::Tables Rope::tables(const Tensor& positions, const Tensor& seq_lens, Int max_len) const {

@@ -58,7 +58,9 @@ class Rope {
 
   RopeFrequencies frequencies_;
   mutable std::mutex mutex_;
-  mutable Tensor table_;  // It is [cos and sin, short and long, positions, pairs].
+  /// Each is [cos and sin, short and long, positions, pairs]. A CUDA graph may still read an older
+  /// one.
+  mutable std::vector<Tensor> tables_;
 };
 
 }  // namespace fusel::nn

@@ -1,6 +1,7 @@
 #pragma once
 // The two back ends of attention.
 
+#include <fusel/ops/kernels/paged_cache.h>
 #include <fusel/tensor/detail/fail.h>
 #include <fusel/tensor/tensor.h>
 
@@ -35,11 +36,24 @@ Qkv split_heads(const Tensor& qkv, Int kv_heads);
 
 // A paged KV cache has `keys` and `values` of [blocks, kv_heads, cache_block, head_dim]. The
 // indices below are contiguous i64, and are not checked. Autograd sees neither op.
-inline constexpr Int cache_block = 16;
+inline constexpr Int cache_block = kernels::CacheLayout::block;
 
 /// Stores each token's key and value. Its slot is its block times cache_block, plus its place
 /// there.
 void append_to_cache(const Tensor& keys, const Tensor& values, const Qkv& qkv, const Tensor& slots);
+
+/// Each group of tensors is optional.
+struct NormRotaryOptions {
+  Int kv_heads;
+  Tensor q_weight{}, k_weight{};  // of one head's size, or of all heads' for one norm over them
+  double eps = 0, offset = 0;     // as in rms_norm()
+  Tensor cos{}, sin{};            // as in rotary()
+  Tensor keys{}, values{}, slots{};
+};
+
+/// Normalises and then turns the queries and keys of a packed projection, and appends to the cache.
+/// It works in place if nothing else holds `qkv`, and backward will not need it.
+Tensor norm_rotary(Tensor qkv, const NormRotaryOptions& options);
 
 /// One query for each sequence, [sequences, 1, heads, head_dim], attends to that sequence's tokens
 /// up to its position. A row of `block_table` lists the blocks that hold them.

@@ -15,7 +15,7 @@ void append_to_cache(const Tensor& keys, const Tensor& values, const Qkv& qkv,
                                 .to = {span(keys), span(values)},
                                 .token_strides = {k.stride(0), v.stride(0)},
                                 .slots = static_cast<const Int*>(slots.data_ptr()),
-                                .layout = {keys.size(1), keys.size(2), keys.size(3)}});
+                                .layout = {keys.size(1), keys.size(3)}});
 }
 
 Tensor decode_attention(const Tensor& q, const Tensor& keys, const Tensor& values,
@@ -23,18 +23,27 @@ Tensor decode_attention(const Tensor& q, const Tensor& keys, const Tensor& value
                         std::optional<double> scale, std::optional<Int> window) {
   const Int heads = q.size(2), rows = q.size(0) * heads,
             longest = block_table.size(1) * keys.size(2);
-  const kernels::PagedRows paged{.layout = {keys.size(1), keys.size(2), keys.size(3)},
+  const kernels::PagedRows paged{.layout = {keys.size(1), keys.size(3)},
                                  .table = static_cast<const Int*>(block_table.data_ptr()),
                                  .positions = static_cast<const Int*>(positions.data_ptr()),
                                  .heads = heads,
                                  .longest = longest,
                                  .window = window.value_or(longest)};
+  const double factor = scale.value_or(1 / std::sqrt(q.size(3)));
+  Tensor y = empty_like(q);
+  if constexpr (runtime::built_with_cuda) {
+    if (q.device().is_cuda() && !portable_kernels() && q.dtype() == DType::bf16 &&
+        q.size(3) % 8 == 0 && q.size(3) <= 256) {
+      kernels::attend_on_tensor_cores(current_stream(q.device()), q.size(0),
+                                      {paged, span(q), span(keys), span(values), span(y),
+                                       q.stride(0), static_cast<float>(factor)});
+      return y;
+    }
+  }
   const DType compute = compute_dtype(q.dtype());
   const Tensor queries = packed(q), p = empty({rows, longest}, compute, q.device());
-  Tensor y = empty_like(queries);
   launch(q.device(), {rows, longest, compute},
-         kernels::PagedScores{paged, span(queries), span(keys), span(p),
-                              scale.value_or(1 / std::sqrt(q.size(3)))});
+         kernels::PagedScores{paged, span(queries), span(keys), span(p), factor});
   launch(q.device(), lane_grid(p, 1),
          kernels::CausalSoftmax{.in = span(p),
                                 .out = span(p),

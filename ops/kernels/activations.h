@@ -40,14 +40,15 @@ struct GluBackward {
   }
 };
 
-/// SwiGLU of both = x · [gate; up]ᵀ in one GEMM, for Hopper. All are contiguous bf16, and their
-/// rows are aligned to 16 bytes.
-struct SwiGluGemm {
+/// SwiGLU or GeGLU of both = x · [gate; up]ᵀ in one GEMM, for Hopper. All are contiguous bf16, and
+/// their rows are aligned to 16 bytes.
+struct GluGemm {
   Span x, gate, up;
   Span both, out;  // `both` may be null.
   Index rows, hidden_size, size;
+  bool gelu;  // in its tanh form
 };
 
-void swiglu_gemm(Stream stream, const SwiGluGemm& args);
+void glu_gemm(Stream stream, const GluGemm& args);
 
 }  // namespace fusel::kernels

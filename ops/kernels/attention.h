@@ -1,5 +1,6 @@
 #pragma once
 
+#include <fusel/ops/kernels/paged_cache.h>
 #include <fusel/ops/kernels/softmax.h>
 
 namespace fusel::kernels {
@@ -60,6 +61,34 @@ struct Rotate {
     tile.store(out.at(low), a);
     tile.store(out.at(low + pairs), b);
   }
+};
+
+/// norm_rotary() for bf16 on a GPU. All spans are contiguous, and aligned to 16 bytes.
+struct NormRotary {
+  static constexpr int most_threads = 640;
+
+  Span in{}, out{};         // [tokens, heads + 2 · kv_heads, head_dim]; they may be the same
+  Span q_weight, k_weight;  // null without a norm
+  const float *cos, *sin;   // [table_rows, pairs]
+  Span keys, values;
+  const Index* slots;  // [tokens], or null without a cache
+  CacheLayout cache;
+  Index tokens;
+  int heads, kv_heads, head_dim, pairs;
+  unsigned table_rows;
+  float eps, offset;
+  bool over_all_heads;
+
+  int threads() const { return static_cast<int>(round_up((heads + kv_heads) * head_dim / 16, 32)); }
+  bool has_kernel() const {
+    const bool within_warp = head_dim <= 512 && (head_dim & (head_dim - 1)) == 0;
+    return tokens > 0 && head_dim % 16 == 0 && pairs % 8 == 0 && threads() <= most_threads &&
+           (!q_weight || over_all_heads || within_warp);
+  }
+
+  void forward(Stream stream) const;
+  /// `weight_sums` is f32 [slabs, heads + kv_heads, head_dim], or null.
+  void backward(Stream stream, Index slabs, Span weight_sums) const;
 };
 
 }  // namespace fusel::kernels

@@ -10,6 +10,7 @@ struct Normalizer {
   Span in, weight;  // The weight may be null.
   Span moments;     // It is [rows, 2], with each row's mean and 1 / σ. Forward may be without it.
   bool centred;
+  double offset;  // It is added to the weight.
 
   template <class AnyTile, class T = typename AnyTile::Value>
   FUSEL_HD static auto load_or(const AnyTile& tile, Span from, T otherwise) {
@@ -19,10 +20,10 @@ struct Normalizer {
   }
 };
 
-/// y = (x - mean) / σ · weight + bias over each row of [rows, width], with σ = √(variance + eps).
+/// y = (x - mean) / σ · weight + addend over each row of [rows, width], with σ = √(variance + eps).
 /// RMSNorm takes the mean as 0.
 struct Norm : Normalizer {
-  Span bias, out;  // The bias may be null.
+  Span addend, out;  // The addend is LayerNorm's bias, RMSNorm's residual, or null.
   double eps;
 
   template <class R, class T = typename R::Value>
@@ -34,8 +35,9 @@ struct Norm : Normalizer {
     if (moments && row.is_leader()) static_cast<Pair<T>*>(moments.data)[row.index] = m;
     row.each_tile([&](const auto& tile) {
       auto y = tile.load(x);
-      const auto w = load_or(tile, weight, T{1}), b = load_or(tile, bias, T{0});
-      tile.each([&](int k) { y[k] = (y[k] - m.first) * m.second * w[k] + b[k]; });
+      const auto w = load_or(tile, weight, T{1}),
+                 b = load_or(tile, addend.at(addend && !centred ? row.index * row.cols : 0), T{0});
+      tile.each([&](int k) { y[k] = (y[k] - m.first) * m.second * (w[k] + T(offset)) + b[k]; });
       tile.store(out.at(row.index * row.cols), y);
     });
   }
@@ -61,15 +63,15 @@ struct NormBackward : Normalizer {
 
   template <class R, class T = typename R::Value>
   FUSEL_HD void one_row(R row, Index index, bool starts_slab) const {
-    const Index offset = index * row.cols;
+    const Index start = index * row.cols;
     const Pair<T> m = static_cast<const Pair<T>*>(moments.data)[index];
     const auto each_tile = [&](auto f) {
       row.each_tile([&](const auto& tile) {
-        auto n = tile.load(in.at(offset)), u = load_or(tile, weight, T{1});
-        auto g = tile.load(upstream.at(offset));
+        auto n = tile.load(in.at(start)), u = load_or(tile, weight, T{1});
+        auto g = tile.load(upstream.at(start));
         tile.each([&](int k) {
           n[k] = (n[k] - m.first) * m.second;
-          u[k] *= g[k];
+          u[k] = (u[k] + T(offset)) * g[k];
         });
         f(tile, n, u, g);
       });
@@ -85,7 +87,7 @@ struct NormBackward : Normalizer {
         u[k] = (u[k] - mean_u - n[k] * mean_un) * m.second;
         g[k] *= n[k];
       });
-      if (dx) adds ? tile.add(dx.at(offset), u) : tile.store(dx.at(offset), u);
+      if (dx) adds ? tile.add(dx.at(start), u) : tile.store(dx.at(start), u);
       if (!weight_sums) return;
       const Span own = weight_sums.at(row.index * row.cols);
       starts_slab ? tile.store(own, g) : tile.add(own, g);

@@ -3,14 +3,19 @@
 // its block's number times `block`, plus its place there.
 
 #include <fusel/tensor/backend/tile.h>
+#include <fusel/tensor/stream.h>
 
 namespace fusel::kernels {
 
 struct CacheLayout {
-  Index kv_heads, block, head_dim;
+  static constexpr Index block = 16;
+  Index kv_heads, head_dim;
 
   FUSEL_HD Index offset(Index number, Index place, Index kv_head) const {
     return ((number * kv_heads + kv_head) * block + place) * head_dim;
+  }
+  FUSEL_HD Index offset_of_slot(Index slot, Index kv_head) const {
+    return offset(slot / block, slot % block, kv_head);
   }
 };
 
@@ -26,7 +31,7 @@ struct AppendToCache {
   template <class T, int Width>
   FUSEL_HD void tile(Tile<T, Width> tile) const {
     const Index token = tile.row / layout.kv_heads, head = tile.row % layout.kv_heads;
-    const Index at = layout.offset(slots[token] / layout.block, slots[token] % layout.block, head);
+    const Index at = layout.offset_of_slot(slots[token], head);
     for (int i = 0; i < 2; ++i)
       tile.store(to[i].at(at),
                  tile.load(from[i].at(token * token_strides[i] + head * layout.head_dim)));
@@ -44,11 +49,11 @@ struct PagedRows {
   template <class F>
   FUSEL_HD void each_seen(Index row, Index begin, Index end, F f) const {
     const Index sequence = row / heads, kv_head = row % heads / (heads / layout.kv_heads);
-    const Index* blocks = table + sequence * (longest / layout.block);
+    const Index* blocks = table + sequence * (longest / CacheLayout::block);
     const Index last = end <= positions[sequence] ? end - 1 : positions[sequence];
     for (Index t = larger(begin, positions[sequence] - window + 1); t <= last;) {
-      Index at = layout.offset(blocks[t / layout.block], t % layout.block, kv_head);
-      for (const Index next = round_up(t + 1, layout.block); t < next && t <= last;
+      Index at = layout.offset(blocks[t / CacheLayout::block], t % CacheLayout::block, kv_head);
+      for (const Index next = round_up(t + 1, CacheLayout::block); t < next && t <= last;
            at += layout.head_dim)
         f(t++, at);
     }
@@ -94,5 +99,16 @@ struct PagedValues {
     tile.store(out.at(tile.row * rows.layout.head_dim), sum);
   }
 };
+
+/// All of decoding's attention, for bf16 on a GPU. Heads are aligned to 16 bytes, and have at most
+/// 256 elements.
+struct PagedAttention {
+  PagedRows rows;
+  Span q, keys, values, out;
+  Index q_stride;  // from one sequence to the next
+  float scale;
+};
+
+void attend_on_tensor_cores(Stream stream, Index sequences, const PagedAttention& args);
 
 }  // namespace fusel::kernels

@@ -6,6 +6,7 @@
 #include <fusel/tensor/stream.h>
 
 #include <cstddef>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -59,6 +60,10 @@ void copy(Stream stream, void* to, const void* from, std::size_t bytes);
 void* create_stream(Device device);
 void synchronize(Stream stream);
 void synchronize(Device device);
+
+/// A graph of the kernels that `work` queues on the stream. They do not run.
+std::shared_ptr<void> capture_graph(Stream stream, const std::function<void()>& work);
+void launch_graph(Stream stream, void* graph);
 
 void* record_event(Stream stream);
 bool event_done(Device device, void* event);

@@ -30,6 +30,8 @@ void copy(Stream, void*, const void*, std::size_t) { unavailable(); }
 void* create_stream(Device) { unavailable(); }
 void synchronize(Stream) { unavailable(); }
 void synchronize(Device) { unavailable(); }
+std::shared_ptr<void> capture_graph(Stream, const std::function<void()>&) { unavailable(); }
+void launch_graph(Stream, void*) { unavailable(); }
 void* record_event(Stream) { unavailable(); }
 bool event_done(Device, void*) { unavailable(); }
 void wait_for_event(Device, void*) { unavailable(); }

@@ -37,31 +37,22 @@ class Attention : public Mixer {
   Tensor attend(const Tensor& x, const TokenBatch& batch, const LayerState* state,
                 Trace* trace) const {
     const AttentionSpec& a = spec_;
-    const AttentionMask mask{a.window, batch.documents};
-    const auto split = [&](const Tensor& y, Int last) {
-      return view(y, {x.size(0), x.size(1), extent(y, 2, y.dim()) / last, last});
-    };
-    const auto rotated = [&](const Tensor& y, Int heads) {
-      Tensor by_head = split(y, a.head_dim);
-      if (!a.rope) return by_head;
-      const auto& [cos, sin] = batch.rope.at(a.rope.get());
-      return rotary(by_head, cos, sin, heads);
-    };
-    Qkv qkv;
-    if (q_norm_.exists()) {
-      // A norm would have to copy its heads out of one projection, and their gradient back in.
-      qkv = {rotated(q_norm_(split(qkv_(x, 0), normed(queries()).size), trace), a.num_heads),
-             rotated(k_norm_(split(qkv_(x, 1), normed(keys()).size), trace), a.num_kv_heads),
-             split(qkv_(x, 2), a.head_dim)};
-    } else {
-      const Tensor all = rotated(qkv_(x), a.num_heads + a.num_kv_heads);
-      if (state == nullptr) return packed_attention(all, a.num_kv_heads, a.scale, mask);
-      qkv = split_heads(all, a.num_kv_heads);
+    Tensor qkv =
+        view(qkv_(x), {x.size(0), x.size(1), a.num_heads + 2 * a.num_kv_heads, a.head_dim});
+    if (trace != nullptr && a.qk_norm == QkNorm::all_heads) {
+      const Qkv parts = split_heads(qkv, a.num_kv_heads);
+      trace->norms.insert(trace->norms.end(),
+                          {{&q_norm_, flatten(parts.q, 2)}, {&k_norm_, flatten(parts.k, 2)}});
     }
-    if (state != nullptr) append_to_cache(state->at(0), state->at(1), qkv, batch.slots);
-    if (!batch.block_table.defined()) return causal_attention(qkv.q, qkv.k, qkv.v, a.scale, mask);
-    return decode_attention(qkv.q, state->at(0), state->at(1), batch.block_table, batch.positions,
-                            a.scale, a.window);
+    NormRotaryOptions o{a.num_kv_heads, q_norm_.weight(), k_norm_.weight(), q_norm_.eps(),
+                        q_norm_.offset()};
+    if (a.rope) o.cos = batch.rope.at(a.rope.get()).cos, o.sin = batch.rope.at(a.rope.get()).sin;
+    if (state != nullptr) o.keys = state->at(0), o.values = state->at(1), o.slots = batch.slots;
+    qkv = norm_rotary(std::move(qkv), o);
+    if (!batch.block_table.defined())
+      return packed_attention(qkv, a.num_kv_heads, a.scale, {a.window, batch.documents});
+    return decode_attention(split_heads(qkv, a.num_kv_heads).q, o.keys, o.values, batch.block_table,
+                            batch.positions, a.scale, a.window);
   }
 
   AttentionSpec spec_;

@@ -1,5 +1,4 @@
 #include <fusel/nn/models/layers/layer.h>
-#include <fusel/ops/arithmetic.h>
 #include <fusel/ops/linear.h>
 
 namespace fusel::nn {
@@ -11,8 +10,7 @@ Tensor Residual::add(const Projection& output, const Tensor& x) const {
     sum = add_linear(stream, x, output.weights()[0], biases.empty() ? Tensor{} : biases[0]);
   } else {
     projected = output(x);
-    const Tensor update = norm(projected, trace);
-    sum = stream + (scale == 1 ? update : update * scale);
+    sum = norm.add_to(stream, scale, projected, trace);
   }
   if (trace != nullptr) {
     *trace = norm.exists() ? Trace{trace->norms, &output, x, projected, 1, false}

@@ -35,8 +35,7 @@ Shape WeightInfo::shape() const {
 Norm::Norm(const Loader& loader, const std::string& name, NormSpec spec, Dim width)
     : spec_(spec), weight_name_(loader.prefix + name + ".weight"), axis_(width.axis) {
   if (name.empty()) return;
-  const double start = spec.kind == NormSpec::Kind::rms_plus_one ? 0 : 1;
-  weight_ = loader.parameter(name + ".weight", {{width}}, {.mean = start});
+  weight_ = loader.parameter(name + ".weight", {{width}}, {.mean = 1 - offset()});
   if (spec.kind == NormSpec::Kind::layer) bias_ = loader.parameter(name + ".bias", {{width}}, {});
   register_parameter("weight", &weight_);
   register_parameter("bias", &bias_);
@@ -47,9 +46,14 @@ Tensor Norm::operator()(const Tensor& x, Trace* trace) const {
   if (!exists()) return x;
   if (trace != nullptr) trace->norms.emplace_back(this, x);
   if (spec_.kind == NormSpec::Kind::layer) return layer_norm(x, weight_, bias_, spec_.eps);
-  if (spec_.kind == NormSpec::Kind::rms) return rms_norm(x, weight_, spec_.eps);
-  // In 16 bits, adding 1 would round a small weight away.
-  return rms_norm(x, weight_.to(compute_dtype(x.dtype())) + 1, spec_.eps);
+  return rms_norm(x, weight_, {.eps = eps(), .offset = offset()});
+}
+
+Tensor Norm::add_to(const Tensor& stream, double scale, const Tensor& x, Trace* trace) const {
+  if (!exists() || spec_.kind == NormSpec::Kind::layer || scale != 1)
+    return stream + (*this)(x, trace) * scale;
+  if (trace != nullptr) trace->norms.emplace_back(this, x);
+  return rms_norm(x, weight_, {.eps = eps(), .offset = offset(), .residual = stream});
 }
 
 Projection::Projection(const Loader& loader, const std::vector<std::string>& names,

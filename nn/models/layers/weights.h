@@ -69,7 +69,12 @@ class Norm : public Module {
   bool exists() const { return weight_.defined(); }
   const std::string& weight_name() const { return weight_name_; }
   Axis axis() const { return axis_; }
+  const Tensor& weight() const { return weight_; }
+  double eps() const { return spec_.eps; }
+  double offset() const { return spec_.kind == NormSpec::Kind::rms_plus_one ? 1 : 0; }
   Tensor operator()(const Tensor& x, Trace* trace = nullptr) const;
+  /// stream + scale · norm(x), in one kernel for an RMSNorm without a scale.
+  Tensor add_to(const Tensor& stream, double scale, const Tensor& x, Trace* trace) const;
 
  private:
   NormSpec spec_;
@@ -97,8 +102,6 @@ class Projection {
 
   /// The results side by side.
   Tensor operator()(const Tensor& x) const;
-  /// The result of one map, which must have a name of its own.
-  Tensor operator()(const Tensor& x, std::size_t map) const { return linears_.at(map)(x); }
 
  private:
   std::deque<Linear> linears_;

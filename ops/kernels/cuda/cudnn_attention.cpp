@@ -21,7 +21,6 @@
 #include <cudnn_frontend.h>
 #include <dlfcn.h>
 
-#include <bit>
 #include <map>
 #include <mutex>
 #include <numeric>
@@ -257,8 +256,10 @@ class Plan : public FlashAttention {
   Tensor lengths_, offsets_;
 };
 
-Int power_of_two_from(Int size) {
-  return static_cast<Int>(std::bit_ceil(static_cast<std::uint64_t>(size)));
+/// The first of least, least · factor, least · factor² and so on that reaches `size`.
+Int step_up(Int size, Int least, Int factor = 2) {
+  while (least < size) least *= factor;
+  return least;
 }
 
 /// The key of a ragged graph for these documents, which fill `exact`'s rows.
@@ -266,12 +267,15 @@ Key ragged_key(Key exact, const std::vector<Int>& documents, bool padded_statist
   Key key = exact;
   key.ragged = true;
   key.padded_statistics = padded_statistics;
-  key.sequences = power_of_two_from(std::ssize(documents));
-  key.time = std::max<Int>(128, power_of_two_from(exact.time));
+  key.sequences = step_up(std::ssize(documents), 1);
+  key.time = step_up(exact.time, 128);
   key.tokens = key.differentiable ? exact.sequences * key.time : 0;  // Forward needs no such bound.
+  if (!key.differentiable) {  // Prefill meets every size, and an empty sequence costs little.
+    key.sequences = step_up(std::ssize(documents), 16, 8);
+    key.time = step_up(std::ranges::max(documents), 512, 4);
+  }
   // These two take memory by sequences × time, which is worth a few more graphs.
-  if (padded_statistics || key.deterministic)
-    key.time = std::max<Int>(128, power_of_two_from(std::ranges::max(documents)));
+  if (padded_statistics || key.deterministic) key.time = step_up(std::ranges::max(documents), 128);
   if (key.window >= key.time) key.window = 0;
   return key;
 }

@@ -31,6 +31,10 @@ cublasHandle_t handle_for(Stream stream) {
   if (handle == nullptr) {
     check(cublasCreate(&handle));
     check(cublasSetStream(handle, runtime::handle(stream)));
+    // Without a workspace, cuBLAS would put allocations into a CUDA graph.
+    constexpr std::size_t bytes = 32 << 20;
+    void* workspace = runtime::allocate(stream.device(), bytes);
+    if (workspace != nullptr) check(cublasSetWorkspace(handle, workspace, bytes));
     check(cublasSetMathMode(handle, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION));
   }
   return handle;

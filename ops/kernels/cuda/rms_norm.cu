@@ -33,20 +33,14 @@ struct Columns {
   }
 };
 
-__device__ Floats widened(uint4 raw) {
+__device__ Floats widened(uint4 raw, float offset = -0.F) {
   const unsigned pairs[] = {raw.x, raw.y, raw.z, raw.w};
   Floats values;
 #pragma unroll
   for (int k = 0; k < width; ++k)
-    values[k] = __uint_as_float(k % 2 == 0 ? pairs[k / 2] << 16 : pairs[k / 2] & 0xffff0000);
+    values[k] =
+        __uint_as_float(k % 2 == 0 ? pairs[k / 2] << 16 : pairs[k / 2] & 0xffff0000) + offset;
   return values;
-}
-
-/// Calls f(i) for i below Count, unrolled so that arrays stay in registers.
-template <int Count, class F>
-__device__ void each(F f) {
-#pragma unroll
-  for (int i = 0; i < Count; ++i) f(i);
 }
 
 __device__ Sums block_sums(Sums own) {
@@ -56,14 +50,17 @@ __device__ Sums block_sums(Sums own) {
   });
 }
 
-/// y = x / σ · weight, with σ = √(mean(x²) + eps). Each block takes four rows.
+/// y = x / σ · weight + residual, with σ = √(mean(x²) + eps). Each block takes four rows.
 __global__ void __launch_bounds__(most_threads) rms_norm_forward(const Norm args, Grid grid) {
   wait_for_prior_grid();
   const Columns own{grid.cols, grid.rows};
   const Index first = Index{blockIdx.x} * together;
-  uint4 x[together];
-  each<together>([&](int i) { x[i] = own.load(args.in, first + i); });
-  const Floats weight = widened(own.load(args.weight, 0));
+  uint4 x[together], residual[together];
+  each<together>([&](int i) {
+    x[i] = own.load(args.in, first + i);
+    residual[i] = args.addend ? own.load(args.addend, first + i) : uint4{};
+  });
+  const Floats weight = widened(own.load(args.weight, 0), args.offset);
   Sums squares{};
   each<together>([&](int i) {
     const Floats v = widened(x[i]);
@@ -73,8 +70,9 @@ __global__ void __launch_bounds__(most_threads) rms_norm_forward(const Norm args
   each<together>([&](int i) {
     const float inverse =
         1 / std::sqrt(squares[i] / static_cast<float>(grid.cols) + static_cast<float>(args.eps));
-    Floats y = widened(x[i]);
-    each<width>([&](int k) { y[k] = y[k] * inverse * weight[k]; });
+    const Floats v = widened(x[i]);
+    Floats y = widened(residual[i]);
+    each<width>([&](int k) { y[k] += v[k] * inverse * weight[k]; });
     own.store(args.out, first + i, y);
     if (args.moments && threadIdx.x == 0 && first + i < grid.rows)
       static_cast<Pair<float>*>(args.moments.data)[first + i] = {0, inverse};
@@ -88,7 +86,7 @@ __global__ void __launch_bounds__(most_threads)
   wait_for_prior_grid();
   const Index start = blockIdx.x * args.depth;
   const Columns own{grid.cols, smaller(start + args.depth, args.rows)};
-  const Floats weight = widened(own.load(args.weight, 0));
+  const Floats weight = widened(own.load(args.weight, 0), args.offset);
   Floats weight_sum{};
   for (Index first = start; first < own.end_row; first += together) {
     uint4 x[together], g[together], before[together];
@@ -140,8 +138,8 @@ bool launch_if_suited(Stream stream, void (*kernel)(Args, Grid), Index blocks, G
 }  // namespace
 
 bool launch_in_registers(Stream stream, Grid grid, const Norm& args) {
-  return !args.bias && launch_if_suited(stream, rms_norm_forward, ceil_div(grid.rows, together),
-                                        grid, args, {args.in, args.weight, args.out});
+  return launch_if_suited(stream, rms_norm_forward, ceil_div(grid.rows, together), grid, args,
+                          {args.in, args.weight, args.out, args.addend ? args.addend : args.in});
 }
 
 bool launch_in_registers(Stream stream, Grid grid, const NormBackward& args) {

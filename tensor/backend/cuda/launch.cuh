@@ -11,6 +11,13 @@ namespace fusel::kernels {
 template <class Kernel>
 constexpr int gpu_width = requires { Kernel::scattered; } ? 1 : 8;
 
+/// Calls f(i) for i below Count, unrolled so that arrays stay in registers.
+template <int Count, class F>
+__device__ __forceinline__ void each(F f) {
+#pragma unroll
+  for (int i = 0; i < Count; ++i) f(i);
+}
+
 inline constexpr int tile_threads = 256, most_row_threads = 512;
 
 template <class T, class Kernel>

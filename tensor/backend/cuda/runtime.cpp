@@ -117,6 +117,33 @@ void synchronize(Device device) {
   check(cudaDeviceSynchronize(), "synchronize");
 }
 
+std::shared_ptr<void> capture_graph(Stream stream, const std::function<void()>& work) {
+  const DeviceScope scope(stream.device());
+  // The stricter modes would forbid cudaMalloc, in other threads too.
+  check(cudaStreamBeginCapture(handle(stream), cudaStreamCaptureModeRelaxed), "capture");
+  std::exception_ptr error;
+  try {
+    work();
+  } catch (...) {
+    error = std::current_exception();
+  }
+  cudaGraph_t graph = nullptr;
+  const cudaError_t status = cudaStreamEndCapture(handle(stream), &graph);
+  const std::unique_ptr<CUgraph_st, decltype(&cudaGraphDestroy)> owner(graph, cudaGraphDestroy);
+  if (error) cudaGetLastError(), std::rethrow_exception(error);
+  check(status, "capture");
+  cudaGraphExec_t ready = nullptr;
+  check(cudaGraphInstantiate(&ready, graph), "capture");
+  return {ready, [device = stream.device()](cudaGraphExec_t old) {
+            free_on(device, [=] { cudaGraphExecDestroy(old); });
+          }};
+}
+
+void launch_graph(Stream stream, void* graph) {
+  const DeviceScope scope(stream.device());
+  check(cudaGraphLaunch(static_cast<cudaGraphExec_t>(graph), handle(stream)), "launch");
+}
+
 void* record_event(Stream stream) {
   const DeviceScope scope(stream.device());
   cudaEvent_t event = nullptr;

@@ -1,5 +1,5 @@
-// y = a σ(a) · b, with a = X · Gᵀ and b = X · Uᵀ, as an epilogue of hopper_gemm.cuh. X is [rows,
-// H], and G and U are [size, H].
+// y = a σ(s) · b, with a = X · Gᵀ and b = X · Uᵀ, as an epilogue of hopper_gemm.cuh. X is [rows,
+// H], and G and U are [size, H]. SiLU has s = a, and GELU's tanh form s = √(8/π) (a + 0.044715 a³).
 //
 // A tile takes 128 rows of G and the same 128 of U, so each thread holds both a and b of its
 // elements. They are never read back from memory, and are written only if backward will need them.
@@ -21,6 +21,7 @@ struct Args {
 
 /// All that take() does is to round the sums to bf16. The boxes then leave one by one, spread over
 /// the next tile's steps: two of y, and if they are saved, two of a and two of b.
+template <bool Gelu>
 struct Gated {
   const Args& args;
   const GemmSizes& sizes;
@@ -73,7 +74,8 @@ struct Gated {
   __device__ void send_result() {
     const auto gated = [](std::uint32_t a_bits, std::uint32_t b_bits) {
       const float a = __uint_as_float(a_bits);
-      return __fdividef(a, 1 + fast_exp(-a)) * __uint_as_float(b_bits);
+      const float s = Gelu ? a * (1.595769122F + 0.071354816F * a * a) : a;
+      return __fdividef(a, 1 + fast_exp(-s)) * __uint_as_float(b_bits);
     };
     std::uint32_t pairs[4][4];
 #pragma unroll
@@ -88,17 +90,18 @@ struct Gated {
 
 #endif
 
+template <bool Gelu>
 __global__ void __launch_bounds__(gemm_threads, 1)
-    swiglu_gemm_kernel(const __grid_constant__ CUtensorMap x, const __grid_constant__ Args args,
-                       const GemmSizes sizes) {
+    glu_gemm_kernel(const __grid_constant__ CUtensorMap x, const __grid_constant__ Args args,
+                    const GemmSizes sizes) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  run_gemm<Gated>(x, args, sizes);
+  run_gemm<Gated<Gelu>>(x, args, sizes);
 #endif
 }
 
 }  // namespace
 
-void swiglu_gemm(Stream stream, const SwiGluGemm& g) {
+void glu_gemm(Stream stream, const GluGemm& g) {
   const runtime::DeviceScope scope(stream.device());
   const auto input = [&](Span x, Index rows) {
     return map_of(x.data, rows, g.hidden_size, g.hidden_size, 128);
@@ -110,8 +113,8 @@ void swiglu_gemm(Stream stream, const SwiGluGemm& g) {
                   .halves = {half(0), half(g.size)},
                   .out = map_of(g.out.data, g.rows, g.size, g.size, 16),
                   .saves = static_cast<bool>(g.both)};
-  launch_gemm(stream, swiglu_gemm_kernel, input(g.x, g.rows), args, g.rows, g.hidden_size,
-              ceil_div(g.size, 128));
+  launch_gemm(stream, g.gelu ? glu_gemm_kernel<true> : glu_gemm_kernel<false>, input(g.x, g.rows),
+              args, g.rows, g.hidden_size, ceil_div(g.size, 128));
 }
 
 }  // namespace fusel::kernels
