@@ -27,7 +27,7 @@ from step_workloads import STANDARD, WORKLOADS, Workload, random_model
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-OUR_KERNEL = re.compile(r"run_\w+<\w+, fusel::kernels::(?:ForEach<.*?)?(\w+) ?>|(\w+)[<(](?!anon)")
+OUR_KERNEL = re.compile(r"run_\w+<\w+, fusel::kernels::(?:ForEach<.*?)?(\w+)[ <>]|(\w+)[<(](?!anon)")
 
 
 def write_cache(folder: Path, work: Workload) -> None:
@@ -102,6 +102,25 @@ def by_kernel(path: Path) -> dict[str, float]:
     return {name: round(ns / 1e6, 2) for name, ns in times.most_common()}
 
 
+def pauses(command: list[str], folder: Path, step_ms: float) -> dict[str, float]:
+    """A whole run of about 40 s, with a save in the middle, and an evaluation each quarter."""
+    quarter = round(10_000 / step_ms)
+    flags = f"--steps {4 * quarter} --save-every {2 * quarter + quarter // 2} --out whole"
+    held_out = ["--eval-cache", "cache"] if "--cache" in command else ["--eval-tokens", "tokens"]
+    began = time.perf_counter()
+    subprocess.run([*command, *flags.split(), *held_out], cwd=folder, check=True, capture_output=True)
+    wall = time.perf_counter() - began
+    ends = [record["seconds"] for record in read_lines(folder / "whole/log.jsonl")]
+    lost = [b - a - step_ms / 1000 for a, b in itertools.pairwise(ends)]
+    return {
+        "wall_s": wall,
+        "steps_s": 4 * quarter * step_ms / 1000,
+        "save_pause_s": lost[2 * quarter + quarter // 2],
+        "longest_pause_s": max(lost[1:]),
+        "all_pauses_s": sum(lost[1:]),
+    }
+
+
 def in_fusel(work: Workload, args: argparse.Namespace) -> dict[str, Any]:
     results: dict[str, Any] = {}
     program = args.program.resolve()
@@ -114,11 +133,14 @@ def in_fusel(work: Workload, args: argparse.Namespace) -> dict[str, Any]:
             ends = [record["seconds"] for record in log[args.warm_ups - 1 :]]
             ms = 1000 * statistics.median(b - a for a, b in itertools.pairwise(ends))
             results[f"fusel {flags}".strip()] = {"ms": ms, "mib": log[-1]["peak_bytes"] / 2**20}
+        first = next(iter(results.values()))
+        if args.saves:
+            first["saves"] = pauses(command, folder, first["ms"])
         if args.profile:
             library, times = program.with_name("libfusel-kernel-times.so"), folder / "times"
             profiler = {"CUDA_INJECTION64_PATH": str(library), "FUSEL_KERNEL_TIMES": str(times)}
-            run_steps(command, folder, count + 3, **profiler)
-            next(iter(results.values()))["kernels"] = by_kernel(times)
+            run_steps([*command, *shlex.split((args.flags or [""])[-1])], folder, count + 3, **profiler)
+            [*results.values()][-1]["kernels"] = by_kernel(times)
     return results
 
 
@@ -275,6 +297,7 @@ def main() -> None:
         "--flags", action="append", help="a run of fusel, as in --flags=--recompute"
     )
     parser.add_argument("--profile", action="store_true", help="also time fusel's step by kernel")
+    parser.add_argument("--saves", action="store_true", help="also time a run that saves")
     parser.add_argument("--warm-ups", type=int, default=3)
     parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--json", type=Path)
@@ -293,8 +316,8 @@ def main() -> None:
             memory = f"{result['mib']:7.0f} MiB" if "mib" in result else ""
             speed = f"{result['ms']:8.1f} ms {rate:8.0f} tokens/s"
             print(f"{name:18} {who:22} {speed} {memory}", flush=True)
-            if "kernels" in result:
-                print("   ", ", ".join(f"{x} {ms}" for x, ms in result["kernels"].items()))
+            for figures in filter(None, map(result.get, ["kernels", "saves"])):
+                print("   ", ", ".join(f"{x} {n:.2f}" for x, n in figures.items() if n >= 0.05))
         gc.collect()
         torch.cuda.empty_cache()
         if args.json:

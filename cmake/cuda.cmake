@@ -18,5 +18,5 @@ if(fusel_cudnn)
   target_include_directories(fusel SYSTEM PRIVATE ${FUSEL_CUDNN_DIR} ${FUSEL_CUDNN_FRONTEND_DIR})
   # The frontend is large and only builds graphs, so optimising it would just double its build time.
   set_source_files_properties(${cudnn_source} PROPERTIES COMPILE_OPTIONS -O0
-                              COMPILE_DEFINITIONS FUSEL_CUDNN_LIBRARY="${cudnn_fallback}")
+                              COMPILE_DEFINITIONS FUSEL_CUDNN_PATHS="${cudnn_paths}")
 endif()

@@ -2,6 +2,7 @@
 
 option(FUSEL_FETCH_CUDNN "Have pip fetch what is missing of cuDNN into build/cudnn" OFF)
 set(fetched ${PROJECT_SOURCE_DIR}/build/cudnn)
+set(cudnn_wheel nvidia-cudnn-cu${CUDAToolkit_VERSION_MAJOR}==9.19.0.56)
 
 macro(find_cudnn)
   cmake_path(SET toolkit NORMALIZE "${CMAKE_CUDA_COMPILER}/../..")
@@ -14,11 +15,18 @@ macro(find_cudnn)
     list(APPEND missing nvidia-cudnn-frontend==1.35.0)
   endif()
   if(NOT FUSEL_CUDNN_DIR)
-    list(APPEND missing nvidia-cudnn-cu${CUDAToolkit_VERSION_MAJOR}==9.19.0.56)
+    list(APPEND missing ${cudnn_wheel})
   endif()
 endmacro()
 
 find_cudnn()
+# Before 9.19, packed documents with heads wider than 128 have no flash attention that is right.
+if(FUSEL_CUDNN_DIR AND FUSEL_FETCH_CUDNN)
+  file(STRINGS ${FUSEL_CUDNN_DIR}/cudnn_version.h is_old REGEX "CUDNN_MINOR ([0-9]|1[0-8])$")
+  if(is_old AND NOT EXISTS ${fetched}/nvidia/cudnn)
+    list(APPEND missing ${cudnn_wheel})
+  endif()
+endif()
 if(missing AND FUSEL_FETCH_CUDNN)
   message(STATUS "fusel: fetching ${missing}")
   find_program(Python_EXECUTABLE python3)
@@ -32,9 +40,18 @@ else()
   set(fusel_cudnn ON)
 endif()
 
-# A program tries this path last. pip's copy of the source is temporary, and anyone might replace it.
+if(EXISTS ${fetched}/nvidia/cudnn/lib/libcudnn.so.9)
+  set(FUSEL_CUDNN_LIBRARY ${fetched}/nvidia/cudnn/lib/libcudnn.so.9)
+endif()
+
+# A program tries this path first if it was fetched, and else last. pip's copy of the source is temporary, and anyone might replace it.
 set(cudnn_fallback ${FUSEL_CUDNN_LIBRARY})
 cmake_path(IS_PREFIX fetched "${cudnn_fallback}" was_fetched)
 if(NOT cudnn_fallback OR (SKBUILD AND was_fetched))
   set(cudnn_fallback libcudnn.so.9)
 endif()
+set(cudnn_paths libcudnn.so.9 ${cudnn_fallback})
+if(was_fetched)
+  list(REVERSE cudnn_paths)
+endif()
+list(JOIN cudnn_paths [[","]] cudnn_paths)

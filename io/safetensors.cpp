@@ -21,7 +21,8 @@ static_assert(std::endian::native == std::endian::little);
 namespace fs = std::filesystem;
 
 constexpr std::uint64_t most_header_bytes = 100'000'000;
-const std::string checksum_key = "fusel_checksum", file_prefix = "fusel_file/";
+const std::string checksum_key = "fusel_checksum", file_prefix = "fusel_file/",
+                  e4m3_name = "F8_E4M3";
 
 struct Extent {
   Int begin, end;
@@ -44,14 +45,15 @@ Tensor tensor_of(const Json& entry, char* bytes, Int size, const MappedFile& fil
   const Json &type = member(entry, "dtype"), &sizes = member(entry, "shape");
   if (!type.is_string() || !sizes.is_array()) fail("it needs a dtype and a shape");
   const auto* known =
-      std::ranges::find(dtype_table, type.get<std::string>(), &DTypeTraits::safetensors_name);
+      std::ranges::find(dtype_table, type == e4m3_name ? "BOOL" : type.get<std::string>(),
+                        &DTypeTraits::safetensors_name);
   if (known == dtype_table.end()) return {};
   const DType dtype = known->dtype;
   Shape shape;
   for (const Json& n : sizes) shape = shape.appending(integer_in(n, "a size", 0, INT64_MAX));
   if (shape.numel() * size_of(dtype) != size) fail("{} of {} is not {} bytes", shape, dtype, size);
 
-  if (dtype == DType::boolean) return from_vector(std::vector<bool>(bytes, bytes + size), shape);
+  if (type == "BOOL") return from_vector(std::vector<bool>(bytes, bytes + size), shape);
   if (reinterpret_cast<std::uintptr_t>(bytes) % size_of(dtype) != 0)
     return from_array(bytes, shape.numel(), shape, dtype);
   return from_blob(bytes, shape, dtype, {.owner = file.data});
@@ -102,6 +104,8 @@ Archive parse(const MappedFile& file, Verify verify) {
       if (hashes) summary[at.name] = summary_of(header[at.name], own);
       const bool is_file = at.name.starts_with(file_prefix);
       if (!is_file) content.tensors[at.name] = tensor;
+      if (header[at.name]["dtype"] == e4m3_name)
+        std::swap(content.tensors[at.name], content.e4m3[at.name]);
       if (verify != Verify::always || header[at.name]["dtype"] != "U8") return;
       (is_file ? content.files[at.name.substr(file_prefix.size())] : content.bytes[at.name]) = own;
     });
@@ -134,6 +138,7 @@ Safetensors load_shards(const fs::path& index) {
     if (!shard.tensors.contains(item.key()))
       fail("{}: it lacks {}, which the index puts there", path.native(), brief(item.key()));
     all.tensors[item.key()] = shard.tensors[item.key()];
+    all.e4m3.merge(shard.e4m3);
     all.metadata.merge(shard.metadata);
   }
   return all;

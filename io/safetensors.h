@@ -17,6 +17,7 @@ struct Safetensors {
   /// A tensor of a dtype that fusel lacks, such as U8, is listed but undefined.
   StateDict tensors{};
   std::map<std::string, std::string> metadata{};
+  StateDict e4m3{};  ///< Loading gives the bytes of each F8_E4M3 tensor here, typed as booleans.
 };
 
 /// Reads a .safetensors file, the shards that an .index.json lists, or whichever of the two a

@@ -5,6 +5,7 @@
 #include <fusel/ops/arithmetic.h>
 #include <fusel/ops/detail/attention.h>
 #include <fusel/ops/reduce.h>
+#include <fusel/ops/views.h>
 #include <fusel/tensor/detail/check.h>
 #include <fusel/tensor/detail/impl.h>
 #include <fusel/tensor/factories.h>
@@ -14,16 +15,32 @@
 namespace fusel::nn {
 namespace {
 
-/// Checkpoints carry these buffers, which the config already determines.
+/// Checkpoints carry these buffers, which the config already determines, or which only another
+/// program's quantized activations need.
 bool is_buffer(const std::string& name) {
-  return name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") ||
-         name.ends_with(".inv_freq");
+  return std::ranges::any_of(
+      std::array{".attn.bias", ".attn.masked_bias", ".inv_freq", ".input_scale",
+                 ".activation_scale", ".k_scale", ".v_scale"},
+      [&](const char* end) { return name.ends_with(end); });
 }
 
-ModelSpec spec_within_memory(std::string_view config_json, DType dtype, Device device) {
-  ModelSpec spec = read_spec(config_json);
-  require_memory(device, spec.parameter_count() * size_of(dtype), "the model");
-  return spec;
+/// Takes a stored weight in FP8 out of `weights`. As in `transformers`, the shape of its scales
+/// says whether there is one for each block, for each row, or for all.
+Tensor take_dequantized(StateDict& weights, const std::string& name, Device device) {
+  const Tensor bytes = weights.extract(name + e4m3_suffix).mapped();
+  auto found = weights.extract(name + "_scale_inv");
+  if (found.empty()) found = weights.extract(name + "_scale");
+  if (found.empty() || !found.mapped().defined() || !is_floating(found.mapped().dtype()))
+    fail("{} is in FP8, but has no weight_scale_inv or weight_scale in f32, bf16 or f16", name);
+  const Tensor scales = found.mapped();
+  const Int rows = scales.dim() > 0 ? scales.size(0) : 1,
+            cols = scales.dim() > 1 ? scales.size(1) : 1;
+  if (bytes.dim() != 2 || scales.dim() > 2 || bytes.numel() * rows * cols == 0 ||
+      bytes.size(0) % rows != 0 || bytes.size(1) % cols != 0)
+    fail("{} is {}, which its scales of {} do not divide", name, bytes.shape(), scales.shape());
+  return view(view(from_e4m3(bytes.to(device)), {rows, bytes.size(0) / rows, cols, -1}) *
+                  view(copy_of(scales, DType::f32, device), {rows, 1, cols, 1}),
+              bytes.shape());
 }
 
 }  // namespace
@@ -35,15 +52,17 @@ StateDict load_weights(const std::filesystem::path& folder) {
         "weights first",
         folder.native());
   }
-  return load_safetensors(folder).tensors;
+  Safetensors stored = load_safetensors(folder);
+  for (const auto& [name, bytes] : stored.e4m3) stored.tensors[name + e4m3_suffix] = bytes;
+  return stored.tensors;
 }
 
 Decoder::Decoder() = default;
 Decoder::~Decoder() = default;
 
 Decoder::Decoder(std::string_view config_json, DType dtype, Device device) {
-  ModelSpec spec =
-      at_place("the config", [&] { return spec_within_memory(config_json, dtype, device); });
+  ModelSpec spec = at_place("the config", [&] { return read_spec(config_json); });
+  require_memory(device, spec.weight_bytes(dtype), "the model");
   if (!spec.unportable.empty())
     fail("the config: transformers would refuse it: {}", spec.unportable);
   network_ = std::make_unique<Network>(*this, std::move(spec), [&](const WeightInfo& info) {
@@ -57,7 +76,12 @@ Decoder::Decoder(std::string_view config_json, DType dtype, Device device) {
 
 std::unique_ptr<Decoder> Decoder::from_state_dict(std::string_view config_json, StateDict weights,
                                                   DType dtype, Device device) {
-  ModelSpec spec = spec_within_memory(config_json, dtype, device);
+  return from_weights(read_spec(config_json), std::move(weights), dtype, device);
+}
+
+std::unique_ptr<Decoder> Decoder::from_weights(ModelSpec spec, StateDict weights, DType dtype,
+                                               Device device) {
+  require_memory(device, spec.weight_bytes(dtype), "the model");
   const std::string table_name = spec.names.base + "." + spec.names.embed_tokens + ".weight";
   const bool tied = spec.tied;
   const MakeParameter take = [&](const WeightInfo& info) {
@@ -67,9 +91,11 @@ std::unique_ptr<Decoder> Decoder::from_state_dict(std::string_view config_json, 
     if (found.empty()) found = weights.extract(name.substr(name.find('.') + 1));
     if (found.empty() && tied && name == table_name) found = weights.extract(head_name + ".weight");
     if (found.empty()) fail("the weights lack {}", name);
-    const Tensor& value = found.mapped();
+    const Tensor value = weights.contains(found.key() + e4m3_suffix)
+                             ? take_dequantized(weights, found.key(), device)
+                             : found.mapped();
     if (!value.defined() || !is_floating(value.dtype()))
-      fail("{} is not in f64, f32, bf16 or f16", name);
+      fail("{} is not in f64, f32, bf16 or f16, nor in E4M3", name);
     require_shape("the weights", value, name.c_str(), info.shape());
     return copy_of(value, dtype, device);
   };
@@ -88,19 +114,36 @@ std::unique_ptr<Decoder> Decoder::from_state_dict(std::string_view config_json, 
   return decoder;
 }
 
-std::unique_ptr<Decoder> Decoder::load(const std::filesystem::path& folder, DType dtype,
-                                       Device device) {
+std::unique_ptr<Decoder> Decoder::from_folder(const std::filesystem::path& folder, DType dtype,
+                                              Device device, bool quantized) {
   const MappedFile config(folder / "config.json");
-  at_place(folder / "config.json", [&] { read_spec(config.text()); });
+  ModelSpec spec = at_place(folder / "config.json", [&] { return read_spec(config.text()); });
+  spec.quantized = quantized;
   StateDict weights = load_weights(folder);
   auto decoder = at_place(
-      folder, [&] { return from_state_dict(config.text(), std::move(weights), dtype, device); });
+      folder, [&] { return from_weights(std::move(spec), std::move(weights), dtype, device); });
   decoder->network_->tokenizer = Tokenizer::read(folder);
   return decoder;
 }
 
-void Decoder::save(const std::filesystem::path& folder) const {
-  save_folder(folder, network_->spec, state_dict(), tokenizer(), network_->tokenizer_was_set);
+std::unique_ptr<Decoder> Decoder::load(const std::filesystem::path& folder, DType dtype,
+                                       Device device) {
+  return from_folder(folder, dtype, device, false);
+}
+
+std::unique_ptr<Decoder> Decoder::load_fp8(const std::filesystem::path& folder, DType dtype,
+                                           Device device) {
+  require_fp8(device);
+  auto decoder = from_folder(folder, dtype, device, true);
+  for (const Tensor& parameter : decoder->parameters()) parameter.requires_grad_(false);
+  return decoder;
+}
+
+void Decoder::save(const std::filesystem::path& folder) const { save(folder, state_dict()); }
+
+void Decoder::save(const std::filesystem::path& folder, const StateDict& weights) const {
+  if (network_->spec.quantized) fail("Decoder::save: a model in FP8 cannot be saved");
+  save_folder(folder, network_->spec, weights, tokenizer(), network_->tokenizer_was_set);
 }
 
 const Tokenizer& Decoder::tokenizer() const { return network_->tokenizer; }

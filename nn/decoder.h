@@ -8,6 +8,8 @@
 
 namespace fusel::nn {
 
+struct ModelSpec;
+
 /// How a Decoder computes. None of it changes the function.
 struct DecoderOptions {
   /// Keeps only each layer's input, and runs the layer again in backward.
@@ -55,6 +57,10 @@ class Decoder : public Module {
   /// From a folder with config.json, safetensors weights, and perhaps a tokenizer.
   static std::unique_ptr<Decoder> load(const std::filesystem::path& folder,
                                        DType dtype = DType::f32, Device device = {});
+  /// The same, with the layers' matrices in FP8: each is quantized as it is read, with a scale for
+  /// each row. The rest is in `dtype`. Such a model only runs forward, on this device.
+  static std::unique_ptr<Decoder> load_fp8(const std::filesystem::path& folder,
+                                           DType dtype = DType::bf16, Device device = {});
   /// With copies of these weights, under their names in `transformers`.
   static std::unique_ptr<Decoder> from_state_dict(std::string_view config_json, StateDict weights,
                                                   DType dtype = DType::f32, Device device = {});
@@ -63,6 +69,8 @@ class Decoder : public Module {
   /// Writes model.safetensors, its index, a config.json with every field that the model depends
   /// on, and the tokenizer's files. It replaces files of those names.
   void save(const std::filesystem::path& folder) const;
+  /// The same with other values for the weights, such as an earlier state_dict()'s copies.
+  void save(const std::filesystem::path& folder, const StateDict& weights) const;
   /// The config as it was given, in a normal form.
   std::string config_json() const;
 
@@ -103,6 +111,10 @@ class Decoder : public Module {
   friend class Engine;
   friend struct Pruner;
   Decoder();
+  static std::unique_ptr<Decoder> from_weights(ModelSpec spec, StateDict weights, DType dtype,
+                                               Device device);
+  static std::unique_ptr<Decoder> from_folder(const std::filesystem::path& folder, DType dtype,
+                                              Device device, bool quantized);
   std::unique_ptr<Network> network_;
 };
 

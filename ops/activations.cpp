@@ -1,4 +1,5 @@
 #include <fusel/ops/activations.h>
+#include <fusel/ops/detail/projection.h>
 #include <fusel/ops/detail/raw.h>
 #include <fusel/ops/kernels/activations.h>
 #include <fusel/ops/linear.h>
@@ -20,14 +21,17 @@ auto with_activation(Activation activation, F f) {
   }
 }
 
+void glu_backward_into(const Tensor& dx, const Tensor& x, const Tensor& g, Activation activation) {
+  const kernels::Grid grid = lane_grid(g, g.dim() - 1);
+  with_activation(activation, [&]<Fn f>() {
+    launch(g.device(), grid, kernels::GluBackward<f>{span(x), span(g), span(dx), grid.cols});
+  });
+}
+
 Tensor record_glu(const char* op, const Tensor& y, const Tensor& x, Activation activation) {
-  const kernels::Grid grid = lane_grid(y, y.dim() - 1);
   return record(op, y, {.inputs = {x}, .saved = {x}}, [=](const Backward& pass) {
-    const Tensor g = packed(pass.grad()), dx = empty_like(pass.saved(0));
-    with_activation(activation, [&]<Fn f>() {
-      launch(g.device(), grid,
-             kernels::GluBackward<f>{span(pass.saved(0)), span(g), span(dx), grid.cols});
-    });
+    const Tensor dx = empty_like(pass.saved(0));
+    glu_backward_into(dx, pass.saved(0), packed(pass.grad()), activation);
     return Grads{dx};
   });
 }
@@ -52,7 +56,7 @@ bool suits_epilogue(const Tensor& x, const Tensors& weights) {
            is_aligned(t);
   };
   // Fewer rows would leave most of the GEMM's tiles idle.
-  return runtime::hopper_kernels(x.device()) && suits_tma(x) && x.numel() / x.size(-1) >= 256 &&
+  return runtime::hopper_kernels(x.device()) && suits_tma(x) && x.numel() / x.size(-1) >= 1024 &&
          (weights.size() == 1 || weights.size() == 2) && std::ranges::all_of(weights, suits_tma) &&
          weights[0].dim() == 2 && weights[0].shape() == weights.back().shape() &&
          weights[0].size(0) * weights.size() % 16 == 0;
@@ -68,13 +72,13 @@ Tensor activate(const Tensor& x, Activation activation) {
 
 Tensor swiglu(const Tensor& x) { return glu("swiglu", x, Activation::silu); }
 
-Tensor linear_glu(const Tensor& x, const Tensors& weights, const Tensors& biases,
-                  Activation activation) {
+Units glu_units(const Tensor& x, const Tensors& weights, const Tensors& biases,
+                Activation activation) {
   const char* op = "linear_glu";
   require_floating(op, x);
   const bool gelu = activation == Activation::gelu_tanh;
   if ((!gelu && activation != Activation::silu) || !biases.empty() || !suits_epilogue(x, weights))
-    return glu(op, packed_linear(x, weights, biases), activation);
+    return {glu(op, packed_linear(x, weights, biases), activation)};
 
   const Int size = weights[0].size(0) * std::ssize(weights) / 2;
   const auto rows_of = [&](Int width) {
@@ -94,8 +98,38 @@ Tensor linear_glu(const Tensor& x, const Tensors& weights, const Tensors& biases
                        .size = size,
                        .gelu = gelu});
   }
-  if (!differentiable) return y;
-  return record_glu(op, y, record_linear("glu_gemm", both, x, weights), activation);
+  return {y, differentiable ? record_linear("glu_gemm", both, x, weights) : both, activation};
+}
+
+Tensor linear_glu(const Tensor& x, const Tensors& weights, const Tensors& biases,
+                  Activation activation) {
+  const Units found = glu_units(x, weights, biases, activation);
+  return found.both.defined() ? record_glu("linear_glu", found.values, found.both, activation)
+                              : found.values;
+}
+
+Tensor with_glu_backward(const Tensor& y, const Units& x, const Tensor& weight, double scale) {
+  const auto backward = [scale, activation = x.activation](const Backward& pass) {
+    const Tensor &both = pass.saved(0), &down = pass.saved(1), dx = empty_like(both);
+    const Tensor g =
+        as_rows(pass.grad().is_contiguous() && is_aligned(pass.grad()) ? pass.grad()
+                                                                       : copy_of(pass.grad()));
+    const Int hidden_size = down.size(0), size = down.size(1);
+    if (size % 32 != 0 || hidden_size % 8 != 0 || !down.is_contiguous() || !is_aligned(down) ||
+        std::getenv("FUSEL_TMP")) {
+      const Tensor of_units = empty({g.size(0), size}, g.dtype(), g.device());
+      gemm_into(of_units, g, down, scale);
+      glu_backward_into(dx, both, of_units, activation);
+    } else if constexpr (runtime::built_with_cuda) {
+      kernels::glu_backward_gemm(
+          current_stream(g.device()),
+          {span(g), span(down), span(both), span(dx), g.size(0), hidden_size, size,
+           static_cast<float>(scale), activation == Activation::gelu_tanh});
+    }
+    return Grads{pass.grad(), dx};
+  };
+  return record("glu_backward_gemm", y, {.inputs = {y, x.both}, .saved = {x.both, weight}},
+                backward);
 }
 
 Tensor linear_swiglu(const Tensor& x, const Tensor& gate_weight, const Tensor& up_weight) {

@@ -1,8 +1,10 @@
 // linear(), add_linear() and packed_linear() are one op. With W its weights stacked to [out, in]:
 //
-//   y = x · Wᵀ + bias + residual,   dx = g · W,   dW = gᵀ · x,   dbias = Σ g over the rows
+//   y = s x · Wᵀ + bias + residual,   dx = s g · W,   dW = s gᵀ · x,   dbias = Σ g over the rows
 
+#include <fusel/ops/arithmetic.h>
 #include <fusel/ops/copies.h>
+#include <fusel/ops/detail/projection.h>
 #include <fusel/ops/detail/raw.h>
 #include <fusel/ops/linear.h>
 
@@ -28,14 +30,15 @@ Tensor stacked(const Tensors& parts) {
 bool is_odd(const Tensor& weight) { return size_of(weight.dtype()) == 2 && odd_rows(weight) > 0; }
 
 void forward_into(const Tensor& y, const Tensor& x, const Tensor& weight, const Tensor& bias,
-                  const Tensor& residual) {
-  if (!is_odd(weight)) return affine_into(y, x, flipped(weight), bias, residual);
+                  const Tensor& residual, double scale) {
+  if (!is_odd(weight)) return affine_into(y, x, flipped(weight), bias, residual, scale);
   const Tensor padded = workspace(y.size(0), y.size(1), y.dtype(), y.device());
   in_aligned_parts(weight, [&](Int first, Int count) {
     const auto part = [&](const Tensor& all, int dim) {
       return all.defined() ? narrow(all, dim, first, count) : all;
     };
-    affine_into(part(padded, 1), x, flipped(part(weight, 0)), part(bias, 0), part(residual, 1));
+    affine_into(part(padded, 1), x, flipped(part(weight, 0)), part(bias, 0), part(residual, 1),
+                scale);
   });
   y.copy_(padded);
 }
@@ -47,6 +50,7 @@ struct LinearBackward {
   Shape x_shape;
   DType dtype;
   std::vector<Int> starts;  // Where each weight's rows start, and where the last ones end.
+  double scale;
   bool has_bias, odd;
   bool column_major;  // A weight that came in transposed can adopt a gradient that is laid out so.
 
@@ -60,25 +64,25 @@ struct LinearBackward {
     for (std::size_t i = 0; i < parts(); ++i) weights.push_back(pass.saved(1 + i));
     const Tensor weight = stacked(weights);
     Tensor dx = empty(x_shape, odd ? compute_dtype(dtype) : dtype, g.device());
-    if (!odd) return gemm_into(as_rows(dx), g, weight), dx;
+    if (!odd) return gemm_into(as_rows(dx), g, weight, scale), dx;
     in_aligned_parts(weight, [&](Int first, Int count) {
-      gemm_into(as_rows(dx), narrow(g, 1, first, count), narrow(weight, 0, first, count), 1,
+      gemm_into(as_rows(dx), narrow(g, 1, first, count), narrow(weight, 0, first, count), scale,
                 first > 0 ? 1 : 0);
     });
     return dx;
   }
 
-  static void weight_gradient_into(const Tensor& out, const Tensor& g, const Tensor& x,
-                                   double beta) {
+  void weight_gradient_into(const Tensor& out, const Tensor& g, const Tensor& x,
+                            double beta) const {
     in_aligned_parts(out, [&](Int first, Int count) {
-      gemm_into(narrow(out, 0, first, count), flipped(narrow(g, 1, first, count)), x, 1, beta);
+      gemm_into(narrow(out, 0, first, count), flipped(narrow(g, 1, first, count)), x, scale, beta);
     });
   }
 
   Tensor weight_gradient(const Tensor& g, const Tensor& x) const {
     if (column_major) {
       const Tensor dw = empty({x.size(1), g.size(1)}, dtype, g.device());
-      gemm_into(dw, flipped(x), g);
+      gemm_into(dw, flipped(x), g, scale);
       return flipped(dw);
     }
     Tensor dw = empty({g.size(1), x.size(1)}, dtype, g.device());
@@ -117,7 +121,7 @@ struct LinearBackward {
 };
 
 Tensor apply(const char* op, const Tensor& x, const Tensors& weights, const Tensors& biases,
-             const Tensor& residual, std::optional<DType> asked) {
+             const Tensor& residual, std::optional<DType> asked, double scale = 1) {
   require_floating(op, x);
   if (weights.empty() || (!biases.empty() && biases.size() != weights.size()))
     fail("{}: there are {} weights and {} biases", op, weights.size(), biases.size());
@@ -145,9 +149,10 @@ Tensor apply(const char* op, const Tensor& x, const Tensors& weights, const Tens
   const Tensor y = empty(shape, out == x.dtype() ? out : compute_dtype(x.dtype()), x.device());
   {
     const NoGrad no_grad;
-    forward_into(as_rows(y), as_rows(x), stacked(weights), stacked(biases), as_rows(residual));
+    forward_into(as_rows(y), as_rows(x), stacked(weights), stacked(biases), as_rows(residual),
+                 scale);
   }
-  return record_linear(op, y, x, weights, biases, residual).to(out);
+  return record_linear(op, y, x, weights, biases, residual, scale).to(out);
 }
 
 Tensors listed(const Tensor& bias) { return bias.defined() ? Tensors{bias} : Tensors{}; }
@@ -155,7 +160,7 @@ Tensors listed(const Tensor& bias) { return bias.defined() ? Tensors{bias} : Ten
 }  // namespace
 
 Tensor record_linear(const char* op, const Tensor& y, const Tensor& x, const Tensors& weights,
-                     const Tensors& biases, const Tensor& residual) {
+                     const Tensors& biases, const Tensor& residual, double scale) {
   Recording recording{.inputs = {x, residual},
                       .saved = {std::ranges::any_of(weights, needs_grad) ? x : Tensor{}}};
   std::vector<Int> starts{0};
@@ -169,6 +174,7 @@ Tensor record_linear(const char* op, const Tensor& y, const Tensor& x, const Ten
                 LinearBackward{.x_shape = x.shape(),
                                .dtype = x.dtype(),
                                .starts = std::move(starts),
+                               .scale = scale,
                                .has_bias = !biases.empty(),
                                .odd = weights.size() == 1 && is_odd(weights[0]),
                                .column_major = weights.size() == 1 && weights[0].stride(1) != 1});
@@ -187,6 +193,14 @@ Tensor add_linear(const Tensor& residual, const Tensor& x, const Tensor& weight,
 
 Tensor packed_linear(const Tensor& x, const Tensors& weights, const Tensors& biases) {
   return apply("packed_linear", x, weights, biases, {}, {});
+}
+
+Tensor project(const Units& x, const Tensors& weights, const Tensors& biases,
+               const Tensor& residual, double scale) {
+  Tensors scaled = biases;
+  for (Tensor& bias : scaled) bias = scale == 1 ? bias : bias * scale;
+  const Tensor y = apply("packed_linear", x.values, weights, scaled, residual, {}, scale);
+  return x.both.defined() ? with_glu_backward(y, x, weights[0], scale) : y;
 }
 
 }  // namespace fusel

@@ -59,9 +59,9 @@ unless_passed() {
   mkdir -p "${record%/*}" && touch "$record"
 }
 
-# If a CUDA build has not found cuDNN or its frontend, this has CMake fetch them.
+# This has a CUDA build fetch what it lacks of cuDNN, or has only in an old version.
 fetch_cudnn() {
-  grep -q 'FUSEL_CUDNN.*_DIR-NOTFOUND' "$build_dir/CMakeCache.txt" || return 0
+  grep -q 'FUSEL_FETCH_CUDNN:BOOL=OFF' "$build_dir/CMakeCache.txt" || return 0
   python3 -m pip --version &>/dev/null || install_missing python3-pip
   cmake "$build_dir" -DFUSEL_FETCH_CUDNN=ON >&2
 }

@@ -3,6 +3,7 @@
 #include "op_cases.h"
 
 #include <fusel/ops/detail/attention.h>
+#include <fusel/ops/detail/projection.h>
 
 namespace fusel::test {
 namespace {
@@ -78,6 +79,15 @@ void add_products(Cases& cases, Int r, Int c) {
                    [=](A x) {
                      return generate({r, 5}, [&](At i) {
                        return x[0].at(i) + dot(x[1].lane(i, 1), x[2].lane({i[1], 0}, 1));
+                     });
+                   }});
+  cases.push_back({"project, with a scale",
+                   {{{r, c}}, {{5, c}}, {{5}}, {{r, 5}}},
+                   [](T x) { return project({x[0]}, Tensors{x[1]}, {x[2]}, x[3], 0.5); },
+                   [=](A x) {
+                     return generate({r, 5}, [&](At i) {
+                       return x[3].at(i) +
+                              (dot(x[0].lane(i, 1), x[1].lane({i[1], 0}, 1)) + x[2].at(i)) / 2;
                      });
                    }});
   cases.push_back({"linear_swiglu",

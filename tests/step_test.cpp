@@ -1,6 +1,7 @@
 // What a training step relies on at sizes that the case table does not reach.
 
 #include <fusel/ops/detail/attention.h>
+#include <fusel/ops/detail/projection.h>
 #include <fusel/tensor/backend/runtime.h>
 
 #include "support.h"
@@ -35,7 +36,7 @@ TEST_P(Step, LinearWithEpiloguesAndAnOddVocabulary) {
 }
 
 TEST_P(Step, GluInTheEpilogue) {
-  std::vector<std::array<Int, 3>> sizes{{300, 40, 72}};
+  std::vector<std::array<Int, 3>> sizes{{1030, 40, 72}};
   // These give each block several tiles, with fewer steps than boxes to send and with more.
   if (device.is_cuda()) sizes.insert(sizes.end(), {{4099, 136, 1416}, {4096, 896, 1280}});
   for (const auto& [rows, hidden, size] : sizes) {
@@ -57,6 +58,31 @@ TEST_P(Step, GluInTheEpilogue) {
         EXPECT_LT(relative_error(own[i].grad(), values(exact[i].grad())), 4e-3) << i;
       const NoGrad no_grad;
       EXPECT_TRUE(values(linear_glu(own[0], {cat({own[1], own[2]})}, {}, activation)) == values(y));
+    }
+  }
+}
+
+TEST_P(Step, TheGatesBackwardInTheEpilogue) {
+  std::vector<std::array<Int, 3>> sizes{{1030, 40, 72}, {1030, 72, 96}};
+  if (device.is_cuda()) sizes.insert(sizes.end(), {{8195, 136, 1440}, {8192, 1152, 1280}});
+  for (const auto& [rows, hidden, size] : sizes) {
+    for (const Activation activation : {Activation::silu, Activation::gelu_tanh}) {
+      Tensors own{leaf(normal({rows, hidden}, 1, DType::bf16))}, exact;
+      for (const Shape& shape : {Shape{2 * size, hidden}, Shape{hidden, size}})
+        own.push_back(leaf(normal(shape, 2 / std::sqrt(shape[1]), DType::bf16)));
+      for (const Tensor& x : own) exact.push_back(leaf(x.to(DType::f32)));
+      const Tensor y = project(glu_units(own[0], {own[1]}, {}, activation), Tensors{own[2]}, {},
+                               own[0], 0.7),
+                   expected =
+                       exact[0] +
+                       0.7 * linear(linear_glu(exact[0], {exact[1]}, {}, activation), exact[2]),
+                   upstream = normal(y.shape(), 1, DType::bf16);
+      EXPECT_EQ(to_string(Tape(y)).find("glu_backward_gemm") != std::string::npos,
+                runtime::hopper_kernels(device));
+      EXPECT_LT(relative_error(y, values(expected)), 4e-3);
+      for (const Tensor& result : {y, expected}) result.backward(upstream);
+      for (int i = 0; i < 3; ++i)
+        EXPECT_LT(relative_error(own[i].grad(), values(exact[i].grad())), 5e-3) << size << " " << i;
     }
   }
 }

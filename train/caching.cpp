@@ -197,9 +197,9 @@ std::unique_ptr<data::CacheWriter> open_cache(const InferenceOptions& o, const C
   const std::optional<data::CacheInfo> begun = data::cache_info(to.out);
   const bool is_version_1 = begun && !begun->source.starts_with("teacher xxh3:");
   const std::string source = fmt::format(
-      "teacher {} in {}, {} tokens of {}, windows of {}, top {}{}",
+      "teacher {} in {}{}, {} tokens of {}, windows of {}, top {}{}",
       is_version_1 ? version_1_hash(o.model) : "xxh3:" + model_hash(o.model), to_string(o.dtype),
-      batching.max_tokens,
+      o.fp8_teacher ? ", layers in fp8" : "", batching.max_tokens,
       is_version_1 ? version_1_hash(o.tokens, o.token_bits)
                    : fmt::format("{} in xxh3:{}", tokens.size(), tokens.checksum()),
       batching.seq_len, to.top_k, to.samples > 0 ? fmt::format(" and {} samples", to.samples) : "");
@@ -223,9 +223,11 @@ std::string recipe_of_cache(const std::string& out) {
   std::smatch found;
   if (!begun || !std::regex_match(begun->source, found, named)) return "{}";
   return fmt::format(
-      R"({{"--dtype": "{}", "--seq-len": {}, "--top-k": {}, "--samples": {}, "--temperature": {}}})",
+      R"({{"--dtype": "{}", "--seq-len": {}, "--top-k": {}, "--samples": {}, "--temperature": {}, )"
+      R"("--teacher-dtype": {}}})",
       found.str(1), found.str(2), found.str(3), found[4].matched ? found.str(4) : "0",
-      begun->temperature);
+      begun->temperature,
+      begun->source.find("layers in fp8") != std::string::npos ? R"("fp8")" : "null");
 }
 
 Written make_cache(const InferenceOptions& o, const CacheOptions& to) {
@@ -239,7 +241,7 @@ Written make_cache(const InferenceOptions& o, const CacheOptions& to) {
     if (to.top_k + to.samples > max_top_k)
       fail("--top-k and --samples may come to {} at most", max_top_k);
     tokens = std::make_unique<data::TokenFile>(o.tokens, o.token_bits);
-    const nn::ModelSpec spec = read_config(o.model);
+    const nn::ModelSpec spec = read_config(o.model, o.fp8_teacher);
     batching = plan_inference({spec}, *tokens, o);
     batching.device = Device::cpu();  // The queue moves what the teacher needs.
     require_positions(spec, "teacher", std::min(batching.seq_len, batching.max_tokens),
@@ -248,7 +250,7 @@ Written make_cache(const InferenceOptions& o, const CacheOptions& to) {
     tokens->require_below(spec.vocab_size);
     if (tokens->documents() > 0) packed.emplace(*tokens, batching);
     refuse_model_in(to.out);
-    teacher = nn::Decoder::load(o.model, o.dtype, o.device);
+    teacher = load_teacher(o);
     if (ranks.is_first())
       writer = open_cache(o, to, *tokens, batching,
                           packed ? packed->packing().value() : data::Packing{});

@@ -60,8 +60,9 @@ Scores score_model(const InferenceOptions& o, const std::string& teacher_folder)
   data::BatchOptions batching;
   o.ranks.on_all([&] {
     tokens = std::make_unique<data::TokenFile>(o.tokens, o.token_bits);
+    if (o.fp8_teacher && teacher_folder.empty()) fail("--teacher-dtype needs --teacher");
     specs.push_back(read_config(o.model));
-    if (!teacher_folder.empty()) specs.push_back(read_config(teacher_folder));
+    if (!teacher_folder.empty()) specs.push_back(read_config(teacher_folder, o.fp8_teacher));
     batching = plan_inference(specs, *tokens, o);
     batching.disjoint = true;
     const Tokenizer of_model = Tokenizer::read(o.model),
@@ -82,7 +83,8 @@ Scores score_model(const InferenceOptions& o, const std::string& teacher_folder)
     require_positions(specs[0], "model", batches->max_time(), batching.seq_len);
     require_positions(specs.back(), "teacher", batches->max_time(), batching.seq_len);
     model = nn::Decoder::load(o.model, o.dtype, o.device);
-    if (!teacher_folder.empty()) teacher = nn::Decoder::load(teacher_folder, o.dtype, o.device);
+    if (!teacher_folder.empty())
+      teacher = load_teacher({teacher_folder, {}, o.dtype, o.device, o.fp8_teacher});
   });
   o.ranks.require_same(
       [&] { return model_hash(o.model) + model_hash(teacher_folder) + tokens->checksum(); });

@@ -105,6 +105,7 @@ struct Generation {
               {"--num-answers", options.num_answers},
               {"--seed", options.seed},
               {"list of stop tokens", options.stop_ids}};
+    if (o.fp8_teacher) recipe["--teacher-dtype"] = "fp8";
   }
 
   Int lines() const { return std::ssize(questions.numbers) * options.num_answers; }
@@ -172,7 +173,7 @@ Written write_completions(const InferenceOptions& o, const CompletionOptions& to
   std::unique_ptr<nn::Decoder> model;
   std::unique_ptr<nn::Engine> engine;
   ranks.on_all([&] {
-    model = nn::Decoder::load(o.model, o.dtype, o.device);
+    model = load_teacher(o);
     const Int own = (total - first + ranks.size() - 1) / ranks.size();
     engine = with_memory_advice(
         [&] {

@@ -40,7 +40,8 @@ Inputs::Inputs(InputOptions options, const Checkpoint* resumed)
   const InputOptions& o = options_;
   if (!o.eval_cache.empty() || !o.eval_tokens.empty())
     held_out = open_source(o.eval_cache, o.eval_tokens, o.token_bits);
-  if (!o.teacher.empty()) teacher_ = std::make_shared<nn::ModelSpec>(read_config(o.teacher));
+  if (!o.teacher.empty())
+    teacher_ = std::make_shared<nn::ModelSpec>(read_config(o.teacher, o.fp8_teacher));
   hashes = {{"--teacher", model_hash(o.teacher)}, {"--tokens or --cache", checksum_of(source)}};
   // A checkpoint has all of the student, so its source may be gone.
   if (resumed == nullptr || !o.student.source.empty())
@@ -148,7 +149,9 @@ std::unique_ptr<nn::Decoder> Inputs::make_student(DType dtype, Device device) {
 }
 
 std::unique_ptr<nn::Decoder> Inputs::load_teacher(DType dtype, Device device) const {
-  return teacher_ ? nn::Decoder::load(options_.teacher, dtype, device) : nullptr;
+  return teacher_
+             ? training::load_teacher({options_.teacher, {}, dtype, device, options_.fp8_teacher})
+             : nullptr;
 }
 
 Int Inputs::vocab_size() const { return student_->vocab_size; }

@@ -27,7 +27,7 @@ struct InputOptions {
   StudentOptions student{};
   std::optional<int> token_bits{};
   std::optional<std::int64_t> seq_len{};  ///< a new Llama has at least this many positions
-  bool allow_tokenizer_mismatch = false;
+  bool allow_tokenizer_mismatch = false, fp8_teacher = false;
 };
 
 struct MemoryOptions {

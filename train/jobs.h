@@ -13,6 +13,7 @@ struct InferenceOptions {
   std::string model{}, tokens{};
   DType dtype = DType::f32;
   Device device{};
+  bool fp8_teacher = false;  ///< In `eval` that is not the model, but its teacher.
   std::optional<std::int64_t> batch_size{}, seq_len{}, max_tokens{}, vocab_size{};
   std::optional<int> token_bits{};
   bool allow_tokenizer_mismatch = false;

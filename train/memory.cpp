@@ -19,7 +19,7 @@ struct TrainingMemory {
     // those, and the mean gradient.
     const double shared = (o.dtype == DType::f32 ? 8 : 12) + (ranks > 1 ? 4 : 0);
     return student.parameter_count() * (element + (with_optimizer ? element + shared / ranks : 0)) +
-           (teacher != nullptr ? teacher->parameter_count() * element : 0);
+           (teacher != nullptr ? teacher->weight_bytes(o.dtype) : 0);
   }
 
   /// A lower bound of what the student keeps of a token for backward.
@@ -85,19 +85,20 @@ data::BatchOptions plan_inference(const std::vector<nn::ModelSpec>& models,
                                   const data::TokenFile& source, const InferenceOptions& o) {
   const Int most_tokens = std::min(source.size(), o.max_tokens.value_or(INT64_MAX));
   Int seq_len = data::default_seq_len(source, most_tokens);
-  double weights = 0, widest = 0;
+  double weights = 0, bytes = 0, widest = 0;
   for (const nn::ModelSpec& model : models) {
     seq_len = std::min(seq_len, model.max_positions);
     weights += model.parameter_count();
+    bytes += model.weight_bytes(o.dtype);
     widest = std::max(widest, model.inference_bytes_per_token(o.dtype));
   }
   seq_len = o.seq_len.value_or(seq_len);
   if (seq_len < 1) fail("--seq-len cannot be {}", seq_len);
-  const double fitting = (memory_budget(o.device) - weights * size_of(o.dtype)) / widest;
+  const double fitting = (memory_budget(o.device) - bytes) / widest;
   const auto tokens = static_cast<Int>(std::clamp<double>(fitting, 1, default_step_tokens));
   const Int batch = o.batch_size.value_or(std::max<Int>(1, tokens / seq_len));
   const auto at_once = static_cast<double>(std::min(batch * seq_len, most_tokens));
-  require_memory(o.device, weights * size_of(o.dtype) + widest / 4 * at_once,
+  require_memory(o.device, bytes + widest / 4 * at_once,
                  fmt::format("running {:.3g} parameters on --batch {} × --seq-len {}", weights,
                              batch, seq_len));
   return {.batch_size = batch,

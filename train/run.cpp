@@ -52,6 +52,10 @@ class Run {
     });
   }
   void save();
+  void save_and_wait() {
+    save();
+    ranks_.on_first([&] { folder_->wait(); });
+  }
   void finish() const;
 
   Trainer& trainer_;
@@ -233,8 +237,8 @@ void Run::save() {
   write_record();
   if (step() == saved_step_) return;
   require_finite_weights();
-  const Checkpoint state = trainer_.checkpoint(notes_);
-  ranks_.on_first([&] { folder_->save(state); });
+  Checkpoint state = trainer_.checkpoint(notes_);
+  ranks_.on_first([&] { folder_->save(std::move(state)); });
   saved_step_ = step();
   saved_at_ = Clock::now();
 }
@@ -284,7 +288,7 @@ Outcome Run::go() {
   if (step() == 0) try_the_loss();
   stop_ = std::make_unique<StopRequest>();
   ranks_.on_first([&] {
-    folder_->start(step());
+    folder_->start(step(), model_);
     if (options_.on_start) options_.on_start();
   });
   saved_at_ = Clock::now();
@@ -292,14 +296,14 @@ Outcome Run::go() {
   try {
     take_steps();
   } catch (const FileChanged&) {
-    if (ranks_.size() == 1) save();
+    if (ranks_.size() == 1) save_and_wait();
     throw;
   } catch (const dist::RankFailed& error) {
-    if (error.file_changed) save();
+    if (error.file_changed) save_and_wait();
     throw;
   }
   stop_->all_ranks_stop();
-  save();
+  save_and_wait();
   if (step() == steps_) ranks_.on_first([&] { finish(); });
   return {step() == steps_, step(), best_loss_};
 }

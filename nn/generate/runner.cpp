@@ -37,13 +37,17 @@ Runner::Runner(const Decoder& model, const Decoder::Network& network,
       device_(network.tokens->weight.device()),
       longest_(longest),
       idle_{0, 0, 1, {0}, 1, {blocks}},
-      ids_(empty({sequences, 1}, DType::i64, device_)),
-      places_(empty({4, sequences, 1}, DType::i64, device_)),
-      table_(empty({sequences, kernels::ceil_div(longest, cache_block)}, DType::i64, device_)),
+      // For a single row, cuBLAS takes a kernel that is twice as slow.
+      ids_(empty({kernels::round_up(sequences, 8), 1}, DType::i64, device_)),
+      places_(empty({4, ids_.size(0), 1}, DType::i64, device_)),
+      table_(empty({ids_.size(0), kernels::ceil_div(longest, cache_block)}, DType::i64, device_)),
       graphs_(device_) {
-  for (const auto& layer : network.layers) states_.push_back(layer->mixer().make_state(blocks + 1));
+  for (const auto& layer : network.layers)
+    states_.push_back(
+        layer->mixer().make_state(blocks + 1, network.tokens->weight.dtype(), device_));
   for (const Tensor& weight : model.parameters()) weights_.emplace_back(weight, weight.data_ptr());
-  if (options.repetition_penalty != 1) history_ = empty({sequences, longest}, DType::i64, device_);
+  if (options.repetition_penalty != 1)
+    history_ = empty({ids_.size(0), longest}, DType::i64, device_);
 }
 
 Tensor Runner::on_device(const std::vector<Int>& values, const Shape& shape) const {

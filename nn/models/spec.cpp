@@ -3,9 +3,21 @@
 #include <fmt/ranges.h>
 
 namespace fusel::nn {
+namespace {
+
+/// Such weights are E4M3 times their scales, and are widened as they are loaded.
+bool is_plain_fp8(const Json& quantization) {
+  const Json& method = member(quantization, "quant_method");
+  return method == "fp8" || method == "fbgemm_fp8" ||
+         (method == "compressed-tensors" && member(quantization, "format") == "float-quantized" &&
+          member(quantization, "transform_config").empty());
+}
+
+}  // namespace
 
 ModelSpec read_spec(std::string_view config_json) {
-  const Json given = parse_object(config_json);
+  Json given = parse_object(config_json);
+  if (is_plain_fp8(member(given, "quantization_config"))) given.erase("quantization_config");
   Config config(given);
   const auto family = families.find(config["model_type"].is_string() ? config["model_type"] : "");
   if (family == families.end()) {
@@ -40,6 +52,11 @@ double ModelSpec::parameter_count() const {
   auto rows = static_cast<double>(vocab_size * (tied ? 1 : 2));
   if (!names.embed_positions.empty()) rows += static_cast<double>(max_positions);
   return rows * static_cast<double>(hidden_size) + layer_weights();
+}
+
+double ModelSpec::weight_bytes(DType dtype) const {
+  return parameter_count() * size_of(dtype) -
+         (quantized ? layer_weights() * (size_of(dtype) - 1) : 0);
 }
 
 double ModelSpec::layer_weights() const {

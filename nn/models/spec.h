@@ -74,6 +74,7 @@ struct ModelSpec {
   double embedding_scale = 1, residual_scale = 1, logit_scale = 1, softcap = 0;
   double initializer_range = 0;
   WeightNames names{};
+  bool quantized = false;  // Whether the layers' matrices are to be held in FP8.
 
   /// Says why `transformers` would refuse this config though fusel can run it, or is empty.
   std::string unportable{};
@@ -83,6 +84,7 @@ struct ModelSpec {
   /// Lower bounds, for refusing a model that cannot fit before it fills the device.
   double parameter_count() const;
   double layer_weights() const;  // those of its parameters that are in the layers' matrices
+  double weight_bytes(DType dtype) const;
   double activations_per_token() const;
   /// An upper estimate for a forward pass that keeps no history.
   double inference_bytes_per_token(DType dtype) const;
@@ -91,7 +93,8 @@ struct ModelSpec {
 /// Missing fields take the defaults of `transformers`. What cannot be honoured is refused by name.
 ModelSpec read_spec(std::string_view config_json);
 
-/// Maps the weights in a model's folder.
+/// Maps the weights in a model's folder. The bytes of one in FP8 have a name with this suffix.
+inline const std::string e4m3_suffix = "_e4m3";
 StateDict load_weights(const std::filesystem::path& folder);
 
 /// The `count` layers, in rising order, with the least sum of prices among those that keep the

@@ -48,8 +48,8 @@ void gemm_into(const Tensor& out, const Tensor& a, const Tensor& b, double alpha
 }
 
 void affine_into(const Tensor& out, const Tensor& a, const Tensor& b, const Tensor& bias,
-                 const Tensor& addend) {
-  if (!bias.defined() && !addend.defined()) return gemm_into(out, a, b);
+                 const Tensor& addend, double alpha) {
+  if (!bias.defined() && !addend.defined()) return gemm_into(out, a, b, alpha);
   if constexpr (runtime::built_with_cuda) {
     const auto suits = [&](const Tensor& x) {
       return !x.defined() || (x.dtype() == a.dtype() && x.is_contiguous() && x.numel() > 0);
@@ -58,8 +58,8 @@ void affine_into(const Tensor& out, const Tensor& a, const Tensor& b, const Tens
         suits(bias) && suits(addend)) {
       const Tensor left = blas_readable(a), right = blas_readable(b);
       if (kernels::gemm_with_epilogue(current_stream(out.device()),
-                                      arguments(out, left, right, 1, 0), span(bias).data,
-                                      span(addend).data))
+                                      arguments(out, left, right, alpha, 0),
+                                      {span(bias).data, span(addend).data}))
         return;
     }
   }
@@ -68,7 +68,7 @@ void affine_into(const Tensor& out, const Tensor& a, const Tensor& b, const Tens
   } else {
     map_into(out, Fn::copy, {bias.defined() ? bias : addend});
   }
-  gemm_into(out, a, b, 1, 1);
+  gemm_into(out, a, b, alpha, 1);
 }
 
 Tensor sum_of_rows(const Tensor& x) {

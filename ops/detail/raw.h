@@ -23,13 +23,13 @@ Tensor sum_to(const Tensor& x, const Shape& shape);
 void gemm_into(const Tensor& out, const Tensor& a, const Tensor& b, double alpha = 1,
                double beta = 0);
 
-/// out = a · b + bias + addend, for matrices. Either of the last two may be undefined.
+/// out = alpha * a · b + bias + addend, for matrices. Either of the last two may be undefined.
 void affine_into(const Tensor& out, const Tensor& a, const Tensor& b, const Tensor& bias,
-                 const Tensor& addend);
+                 const Tensor& addend, double alpha = 1);
 
-/// Gives `y` the history of x · [weights]ᵀ + [biases] + residual, however it was computed.
+/// Gives `y` the history of scale · x · [weights]ᵀ + [biases] + residual, however it was computed.
 Tensor record_linear(const char* op, const Tensor& y, const Tensor& x, const Tensors& weights,
-                     const Tensors& biases = {}, const Tensor& residual = {});
+                     const Tensors& biases = {}, const Tensor& residual = {}, double scale = 1);
 
 /// x itself if BLAS can read it, and otherwise a copy.
 Tensor blas_readable(const Tensor& x);

@@ -22,8 +22,14 @@ struct Gemm {
 void gemm(Device device, const Gemm& args);
 void gemm_on_gpu(Stream stream, const Gemm& args);
 
-/// c = a · b + bias + addend in one GEMM, for 16-bit matrices. The addend is laid out as c is, and
-/// either may be null. It returns false, having done nothing, if cuBLAS has no such kernel.
-bool gemm_with_epilogue(Stream stream, Gemm args, const void* bias, const void* addend);
+/// Any of these may be null.
+struct GemmEpilogue {
+  const void *bias = nullptr, *addend = nullptr;                // The addend is laid out as c is.
+  const float *row_scales = nullptr, *column_scales = nullptr;  // of a · b in FP8: both or neither
+};
+
+/// c = alpha * a · b + bias + addend in one GEMM. The operands have 16 bits, or are booleans that
+/// stand for E4M3. It returns false, having done nothing, if cuBLAS has no such kernel.
+bool gemm_with_epilogue(Stream stream, Gemm args, const GemmEpilogue& epilogue);
 
 }  // namespace fusel::kernels

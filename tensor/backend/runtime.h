@@ -54,6 +54,9 @@ void* allocate(Device device, std::size_t bytes);
 void release(Device device, void* data) noexcept;
 /// Host memory that every GPU can write. It is never freed.
 void* allocate_mapped(Device device, std::size_t bytes);
+/// Page-locks host memory if it can, which makes copies faster.
+void pin(Device device, void* data, std::size_t bytes);
+void unpin(Device device, void* data) noexcept;
 /// Queues a copy. A source on the host may be reused as soon as this returns.
 void copy(Stream stream, void* to, const void* from, std::size_t bytes);
 

@@ -26,6 +26,8 @@ std::size_t free_memory(Device) { unavailable(); }
 void* allocate(Device, std::size_t) { unavailable(); }
 void release(Device, void*) noexcept {}
 void* allocate_mapped(Device, std::size_t) { unavailable(); }
+void pin(Device, void*, std::size_t) { unavailable(); }
+void unpin(Device, void*) noexcept {}
 void copy(Stream, void*, const void*, std::size_t) { unavailable(); }
 void* create_stream(Device) { unavailable(); }
 void synchronize(Stream) { unavailable(); }

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers as hf
-from conftest import BIN, lines, log, run, wait_until
+from conftest import BIN, disk_with_room, lines, log, run, wait_until
 from safetensors.torch import load_file, save_file
 
 SIZES = {"vocab_size": 1000, "hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2}
@@ -18,6 +18,8 @@ PUBLISHED_HEADS = {
     "gemma3": hf.Gemma3TextConfig(
         **SIZES, **HEADS, head_dim=256, sliding_window=100, sliding_window_pattern=2
     ),
+    "olmo2": hf.Olmo2Config(**SIZES, **HEADS),
+    "granite": hf.GraniteConfig(**SIZES, **HEADS, residual_multiplier=0.22),
 }
 
 
@@ -104,6 +106,28 @@ def test_bf16_on_policy_steps_with_a_hidden_term_follow_f32(device):
     # Rounding changes a few of the draws, and all that follows them.
     for key in ("soft", "hidden"):
         assert log("bf16", key) == pytest.approx(log("f32", key), rel=0.1)
+
+
+def test_a_save_beside_training_has_its_own_step_and_survives_a_full_disk(device):
+    """On a GPU, the run goes on while the checkpoint and the best model are written."""
+    command, _ = prepare_run(device, 3)
+    command += " --batch 1 --steps 400 --schedule constant --warmup 0 --deterministic"
+    command += " --eval-tokens tokens --eval-every 3 --save-every 3"
+    process = subprocess.Popen([BIN / "fusel-distill", *command.split(), "--out", "cut"])
+    wait_until(process, lambda: lines("cut") > 9)
+    process.kill()
+    process.wait()
+    stored = Path("cut/checkpoint.safetensors").read_bytes()
+    state = load_file("cut/checkpoint.safetensors")
+    run("fusel-distill", *command.replace("400", str(int(state["step"]))).split(), "--out", "whole")
+    torch.testing.assert_close(state, load_file("whole/checkpoint.safetensors"), rtol=0, atol=0)
+
+    resume = f"train --out cut --resume --device {device}".split()
+    said = run("fusel-distill", *resume, status=1, preexec_fn=disk_with_room(len(stored) // 2))
+    assert "checkpoint.safetensors: File too large" in said
+    assert Path("cut/checkpoint.safetensors").read_bytes() == stored
+    assert lines("cut") < 100 and not list(Path("cut").rglob("*partial"))
+    hf.AutoModelForCausalLM.from_pretrained("cut/best")
 
 
 def test_deterministic_run_has_the_same_bits_when_resumed_and_recomputed(device):

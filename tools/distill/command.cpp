@@ -40,12 +40,20 @@ void Command::add_token_bits() {
       ->check(CLI::IsMember({16, 32, 64}));
 }
 
+void Command::add_teacher_dtype() {
+  value("--teacher-dtype", teacher_dtype_, recipe,
+        "Hold the teacher's layers in FP8, which is faster and smaller, and a little less exact")
+      ->check(CLI::IsMember({"fp8"}))
+      ->each([this](const std::string&) { job.fp8_teacher = true; });
+}
+
 void Command::add_reading() {
   path("--tokens", job.tokens, input, "FILE",
        "Token ids from fusel-prepare, llm.c, nanoGPT or NumPy")
       ->required();
   size("--max-tokens", job.max_tokens, local, "Read only this many tokens from the start", 2,
        INT64_MAX);
+  add_teacher_dtype();
   add_rows();
 }
 

@@ -81,6 +81,7 @@ class Command {
   void add_rows();
   void add_reading();
   void add_token_bits();
+  void add_teacher_dtype();
   std::vector<CLI::Option*> add_size(nn::PrunedSize& field);
   void add_tokenizer(std::string& field);
   void add_sampling(const char* temperature_flag, double& temperature, double& top_p);
@@ -128,6 +129,7 @@ class Command {
 
   std::vector<Flag> flags_;
   std::string device_name_;
+  std::optional<std::string> teacher_dtype_;
   double timeout_ = 600;
   bool runs_model_ = false, has_ranks_ = false;
 };

@@ -107,6 +107,7 @@ struct Generate : Command {
     size("--num-answers", g.num_answers, recipe,
          "The answers to each prompt, which get a line each", 1, 1 << 16);
     value("--seed", g.seed, recipe, "The seed of sampling");
+    add_teacher_dtype();
     add_running("The most answers that a rank writes at once (default: from the memory)");
     add_ranks();
     app.footer(

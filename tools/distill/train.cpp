@@ -16,6 +16,7 @@ struct Train : Command {
     flag("--resume", to.resume, local, "Go on from the checkpoint in --out, with its settings");
     flag("--overwrite", to.overwrite, local,
          "Replace the run in --out, at the new run's first checkpoint");
+    add_teacher_dtype();
     add_student();
     add_loss();
     add_steps();
@@ -132,6 +133,7 @@ struct Train : Command {
               "--hidden-weight, --on-policy, --epochs and --save-minutes must be numbers");
     refuse_if(from.teacher.empty() && loss.hidden_weight + steps.on_policy > 0,
               "--hidden-weight and --on-policy need --teacher");
+    refuse_if(from.teacher.empty() && job.fp8_teacher, "--teacher-dtype needs --teacher");
     refuse_if(from.cache.empty() && !from.eval_cache.empty(), "--eval-cache needs --cache");
     refuse_if(!resumes && from.student.source.empty() &&
                   (is_given(from.student.keep_layers) || from.student.shape.size),
@@ -179,6 +181,7 @@ struct Train : Command {
       asked.student.source.clear();  // It may be gone.
     asked.token_bits = job.token_bits;
     asked.seq_len = job.seq_len;
+    asked.fp8_teacher = job.fp8_teacher;
     asked.allow_tokenizer_mismatch = job.allow_tokenizer_mismatch;
     inputs = std::make_unique<training::Inputs>(asked, resumed);
     if (const auto* cache = std::get_if<data::TeacherCache>(&inputs->source))

@@ -99,8 +99,11 @@ Completions::Completions(const fs::path& path, const Json& recipe, std::vector<I
     if (std::error_code ignored; std::uncaught_exceptions() > 0 && begun.is_null())
       fs::remove(unfinished_, ignored);
   });
-  for (const auto& item : begun.items()) {
-    if (overwrite || member(recipe, item.key().c_str()) == item.value()) continue;
+  Json either = begun;
+  if (!begun.is_null()) either.update(recipe);
+  for (const auto& item : either.items()) {
+    if (overwrite || member(recipe, item.key().c_str()) == member(begun, item.key().c_str()))
+      continue;
     fail("{}: it began with another {}; repeat that command, or pass --overwrite",
          unfinished_.native(), item.key());
   }

@@ -96,7 +96,7 @@ void ModelFolder::remove_model() {
   write_manifest();
 }
 
-StagedModel::StagedModel(const nn::Module& model, const fs::path& parent)
+StagedModel::StagedModel(const nn::Module& model, const fs::path& parent, const StateDict& weights)
     : files(tokenizer_of(model).files),
       path(parent / fmt::format(".model{}", partial_suffix)),
       remover(nullptr, [folder = path](void*) {
@@ -105,8 +105,8 @@ StagedModel::StagedModel(const nn::Module& model, const fs::path& parent)
       }) {
   make_folder(path);
   const auto* decoder = dynamic_cast<const nn::Decoder*>(&model);
-  decoder != nullptr ? decoder->save(path)
-                     : save_safetensors(path / "model.safetensors", {model.state_dict()});
+  decoder != nullptr ? decoder->save(path, weights)
+                     : save_safetensors(path / "model.safetensors", {weights});
 }
 
 void ModelFolder::save_model(const StagedModel& model, bool may_replace) {

@@ -11,7 +11,9 @@ inline const std::string manifest_name = ".fusel-files.json",
 
 /// A model that is written aside, so that a full disk leaves an earlier one as it was.
 struct StagedModel {
-  StagedModel(const nn::Module& model, const fs::path& parent);
+  StagedModel(const nn::Module& model, const fs::path& parent)
+      : StagedModel(model, parent, model.state_dict()) {}
+  StagedModel(const nn::Module& model, const fs::path& parent, const StateDict& weights);
 
   Files files;  // of its tokenizer
   fs::path path;

@@ -2,11 +2,13 @@
 
 namespace fusel::training {
 
-nn::ModelSpec read_config(const fs::path& path) {
+nn::ModelSpec read_config(const fs::path& path, bool quantized) {
   const fs::path file = fs::is_directory(path) ? path / "config.json" : path;
   const Json config = read_object(file);
   try {
-    return nn::read_spec(config.dump());
+    nn::ModelSpec spec = nn::read_spec(config.dump());
+    spec.quantized = quantized;
+    return spec;
   } catch (const Error& error) {
     fail("{}: {}. Any model can still teach through a cache: see fusel-distill import",
          file.native(), error.what());
@@ -16,8 +18,7 @@ nn::ModelSpec read_config(const fs::path& path) {
 std::string model_hash(const fs::path& path) {
   if (path.empty()) return "";
   if (!fs::is_directory(path)) return hash_of(read_object(path).dump());
-  return hash_of(read_object(path / "config.json").dump() +
-                 hash_of(load_safetensors(path).tensors));
+  return hash_of(read_object(path / "config.json").dump() + hash_of(nn::load_weights(path)));
 }
 
 std::string checksum_of(const data::Source& source) {

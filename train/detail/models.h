@@ -7,7 +7,11 @@
 namespace fusel::training {
 
 /// Reads a config.json, or the one in a model's folder.
-nn::ModelSpec read_config(const fs::path& path);
+nn::ModelSpec read_config(const fs::path& path, bool quantized = false);
+
+inline std::unique_ptr<nn::Decoder> load_teacher(const InferenceOptions& o) {
+  return (o.fp8_teacher ? nn::Decoder::load_fp8 : nn::Decoder::load)(o.model, o.dtype, o.device);
+}
 
 /// A hash of a model's config and all its weights, or of a config file. It is empty for no path.
 std::string model_hash(const fs::path& path);

@@ -78,7 +78,8 @@ void RunFolder::require_room_for(const nn::Module& model, bool evaluates) {
   if (best_ && evaluates) best_->require_room_for(tokenizer.files, false);
 }
 
-void RunFolder::start(Int step) {
+void RunFolder::start(Int step, const nn::Module& model) {
+  writer_.prepare(model, best_ ? 1 : 0);
   if (keeps_earlier_run_) return;
   if (best_ && !resumes_) best_->remove_model();
   if (fs::exists(log_path_))
@@ -92,6 +93,8 @@ void RunFolder::open_log() {
 }
 
 void RunFolder::log(const nlohmann::ordered_json& record) {
+  writer_.check();
+  const std::scoped_lock lock(log_mutex_);
   if (keeps_earlier_run_) {
     held_log_ += record.dump() + '\n';
   } else if (!(log_ << record.dump() + '\n' << std::flush)) {
@@ -99,14 +102,23 @@ void RunFolder::log(const nlohmann::ordered_json& record) {
   }
 }
 
-void RunFolder::save(const Checkpoint& checkpoint) {
+void RunFolder::save(Checkpoint checkpoint) {
+  constexpr auto kind = BackgroundWriter::Kind::checkpoint;
+  writer_.snapshot(kind, {&checkpoint.model, &checkpoint.optimizer, &checkpoint.auxiliary});
+  checkpoint.rng = checkpoint.rng.to(Device::cpu());
+  writer_.write(kind, [this, own = std::move(checkpoint)] { write(own); });
+  has_own_checkpoint_ = true;
+}
+
+void RunFolder::write(const Checkpoint& checkpoint) {
   OutputFile file(checkpoint_);
   write_checkpoint(file, checkpoint);
   if (keeps_earlier_run_) {
+    file.sync();
+    const std::scoped_lock lock(log_mutex_);
     OutputFile log(log_path_);
     log.append(held_log_);
     log.sync();
-    file.sync();
     if (best_) best_->remove_model();
     folder_.remove_model();
     fs::remove(checkpoint_);
@@ -116,12 +128,16 @@ void RunFolder::save(const Checkpoint& checkpoint) {
   }
   commit_best();
   file.commit();
-  has_own_checkpoint_ = true;
 }
 
 void RunFolder::save_best(const nn::Module& model) {
-  held_best_.emplace(model, folder_.path());
-  if (has_own_checkpoint_) commit_best();
+  constexpr auto kind = BackgroundWriter::Kind::model;
+  StateDict weights = model.state_dict();
+  writer_.snapshot(kind, {&weights});
+  writer_.write(kind, [this, &model, own = std::move(weights), commits = has_own_checkpoint_] {
+    held_best_.emplace(model, folder_.path(), own);
+    if (commits) commit_best();
+  });
 }
 
 void RunFolder::commit_best() {
@@ -130,11 +146,13 @@ void RunFolder::commit_best() {
 }
 
 void RunFolder::finish(const nn::Module& model) {
+  wait();
   folder_.save_model({model, folder_.path()});
   folder_.warn_if_it_has_no_tokenizer();
 }
 
 const char* RunFolder::what_stands() const {
+  wait();
   if (keeps_earlier_run_) return "the earlier run is as it was";
   return fs::exists(checkpoint_) ? "the last checkpoint stands" : "there is no checkpoint yet";
 }

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <fusel/train/detail/background_writer.h>
 #include <fusel/train/detail/model_folder.h>
 
 #include <fstream>
+#include <mutex>
 
 namespace fusel::training {
 
@@ -33,12 +35,15 @@ class RunFolder {
   void require_room_for(const nn::Module& model, bool evaluates);
 
   /// Opens the log after the checkpoint's `step`.
-  void start(Int step);
+  void start(Int step, const nn::Module& model);
+  /// This also throws the error of a save that has failed.
   void log(const nlohmann::ordered_json& record);
+  // The two saves may go on after they return. The model must live until wait() or finish().
   /// With --overwrite, this is when the earlier run goes.
-  void save(const Checkpoint& checkpoint);
+  void save(Checkpoint checkpoint);
   /// Before the first checkpoint, the model is only staged.
   void save_best(const nn::Module& model);
+  void wait() const { writer_.wait(); }
   void finish(const nn::Module& model);
 
   /// Says what the user still has, for a run that must stop.
@@ -46,6 +51,7 @@ class RunFolder {
 
  private:
   void open_log();
+  void write(const Checkpoint& checkpoint);
   void commit_best();
 
   std::vector<std::string> inputs_;
@@ -57,6 +63,8 @@ class RunFolder {
   bool keeps_earlier_run_;  // Until the first checkpoint, the log then waits in held_log_.
   std::string held_log_;
   std::ofstream log_;
+  std::mutex log_mutex_;     // It guards those three.
+  BackgroundWriter writer_;  // It is the first to go, and so waits while the rest still stand.
 };
 
 }  // namespace fusel::training

@@ -16,15 +16,14 @@ class Attention : public Mixer {
         q_norm_(l, a.qk_norm != QkNorm::none ? l.model.names.q_norm : "", norm, normed(queries())),
         k_norm_(l, a.qk_norm != QkNorm::none ? l.model.names.k_norm : "", norm, normed(keys())) {}
 
-  LayerState make_state(Int blocks) const override {
-    const Tensor like = output_.weights()[0];
+  LayerState make_state(Int blocks, DType dtype, Device device) const override {
     const Shape shape{blocks, spec_.num_kv_heads, cache_block, spec_.head_dim};
-    return {empty(shape, like.dtype(), like.device()), empty(shape, like.dtype(), like.device())};
+    return {empty(shape, dtype, device), empty(shape, dtype, device)};
   }
 
   Tensor forward(const Tensor& x, const Residual& residual, const TokenBatch& batch,
                  const LayerState* state) const override {
-    return residual.add(output_, flatten(attend(x, batch, state, residual.trace), 2));
+    return residual.add(output_, {flatten(attend(x, batch, state, residual.trace), 2)});
   }
 
  private:
@@ -38,7 +37,7 @@ class Attention : public Mixer {
                 Trace* trace) const {
     const AttentionSpec& a = spec_;
     Tensor qkv =
-        view(qkv_(x), {x.size(0), x.size(1), a.num_heads + 2 * a.num_kv_heads, a.head_dim});
+        view(qkv_({x}), {x.size(0), x.size(1), a.num_heads + 2 * a.num_kv_heads, a.head_dim});
     if (trace != nullptr && a.qk_norm == QkNorm::all_heads) {
       const Qkv parts = split_heads(qkv, a.num_kv_heads);
       trace->norms.insert(trace->norms.end(),

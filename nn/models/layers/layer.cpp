@@ -1,22 +1,12 @@
 #include <fusel/nn/models/layers/layer.h>
-#include <fusel/ops/linear.h>
 
 namespace fusel::nn {
 
-Tensor Residual::add(const Projection& output, const Tensor& x) const {
-  Tensor projected, sum;
-  if (!norm.exists() && scale == 1) {
-    const std::vector<Tensor> biases = output.biases();
-    sum = add_linear(stream, x, output.weights()[0], biases.empty() ? Tensor{} : biases[0]);
-  } else {
-    projected = output(x);
-    sum = norm.add_to(stream, scale, projected, trace);
-  }
-  if (trace != nullptr) {
-    *trace = norm.exists() ? Trace{trace->norms, &output, x, projected, 1, false}
-                           : Trace{trace->norms, &output, x, sum, scale, true};
-  }
-  return sum;
+Tensor Residual::add(const Projection& output, const Units& x) const {
+  const Tensor y = norm.exists() ? output(x) : output(x, stream, scale);
+  if (trace != nullptr)
+    *trace = {trace->norms, &output, x.values, y, norm.exists() ? 1 : scale, !norm.exists()};
+  return norm.exists() ? norm.add_to(stream, scale, y, trace) : y;
 }
 
 Layer::Layer(const Loader& l, const LayerSpec& spec)

@@ -31,8 +31,8 @@ using LayerState = std::vector<Tensor>;
 
 /// The stream that half a layer adds its update to.
 struct Residual {
-  /// stream + scale · norm(output(x)), in the GEMM's epilogue if there is no norm or scale.
-  Tensor add(const Projection& output, const Tensor& x) const;
+  /// stream + scale · norm(output(x)), in the GEMM's epilogue if there is no norm.
+  Tensor add(const Projection& output, const Units& x) const;
 
   const Tensor& stream;
   const Norm& norm;
@@ -43,7 +43,7 @@ struct Residual {
 struct Mixer {
   virtual ~Mixer() = default;
   /// An empty state for a cache of this many blocks of tokens.
-  virtual LayerState make_state(Int blocks) const = 0;
+  virtual LayerState make_state(Int blocks, DType dtype, Device device) const = 0;
   /// `state` is null unless the model is generating. Otherwise the batch's tokens are added to it.
   virtual Tensor forward(const Tensor& x, const Residual& residual, const TokenBatch& batch,
                          const LayerState* state) const = 0;

@@ -13,9 +13,8 @@ class Mlp : public FeedForward {
         down_(l, {l.model.names.down}, {neurons(), {l.hidden()}, m.bias, true}) {}
 
   Tensor forward(const Tensor& x, const Residual& residual) const override {
-    return residual.add(down_, spec_.gated
-                                   ? linear_glu(x, up_.weights(), up_.biases(), spec_.activation)
-                                   : activate(up_(x), spec_.activation));
+    return residual.add(down_, spec_.gated ? up_.gated(x, spec_.activation)
+                                           : Units{activate(up_({x}), spec_.activation)});
   }
 
  private:

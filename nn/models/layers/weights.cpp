@@ -1,7 +1,6 @@
 #include <fusel/nn/models/layers/weights.h>
 #include <fusel/ops/arithmetic.h>
 #include <fusel/ops/copies.h>
-#include <fusel/ops/linear.h>
 #include <fusel/ops/norm.h>
 #include <fusel/ops/views.h>
 
@@ -50,8 +49,7 @@ Tensor Norm::operator()(const Tensor& x, Trace* trace) const {
 }
 
 Tensor Norm::add_to(const Tensor& stream, double scale, const Tensor& x, Trace* trace) const {
-  if (!exists() || spec_.kind == NormSpec::Kind::layer || scale != 1)
-    return stream + (*this)(x, trace) * scale;
+  if (spec_.kind == NormSpec::Kind::layer || scale != 1) return stream + (*this)(x, trace) * scale;
   if (trace != nullptr) trace->norms.emplace_back(this, x);
   return rms_norm(x, weight_, {.eps = eps(), .offset = offset(), .residual = stream});
 }
@@ -69,6 +67,12 @@ Projection::Projection(const Loader& loader, const std::vector<std::string>& nam
                                        transposed ? std::vector{in, out} : std::vector{out, in},
                                        {.deviation = model.initializer_range / shrink}));
     biases.push_back(o.bias ? loader.parameter(names[i] + ".bias", {out}, {}) : Tensor{});
+  }
+  const auto suits_fp8 = [](Dim dim) { return dim.size % 16 == 0; };
+  if (model.quantized && suits_fp8(o.in) && std::ranges::all_of(o.outs, suits_fp8)) {
+    fp8_ = quantize_rows({transposed ? transpose(weights[0], 0, 1) : cat(weights, 0)});
+    if (o.bias) fp8_bias_ = cat(biases, 0);
+    return;
   }
   if (!transposed) pack(weights);
   pack(biases);
@@ -91,8 +95,14 @@ std::vector<Tensor> Projection::biases() const {
   return all;
 }
 
-Tensor Projection::operator()(const Tensor& x) const {
-  return packed_linear(x, weights(), biases());
+Tensor Projection::operator()(const Units& x, const Tensor& residual, double scale) const {
+  return linears_.empty() ? project(x, fp8_, fp8_bias_, residual, scale)
+                          : project(x, weights(), biases(), residual, scale);
+}
+
+Units Projection::gated(const Tensor& x, Activation activation) const {
+  return linears_.empty() ? Units{{}, (*this)({x}), activation}
+                          : glu_units(x, weights(), biases(), activation);
 }
 
 }  // namespace fusel::nn

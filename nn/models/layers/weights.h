@@ -4,6 +4,7 @@
 
 #include <fusel/nn/layers.h>
 #include <fusel/nn/models/spec.h>
+#include <fusel/ops/detail/projection.h>
 
 namespace fusel::nn {
 
@@ -96,15 +97,20 @@ class Projection {
   /// There is a name for each map, or one name if the checkpoint has them in one weight.
   Projection(const Loader& loader, const std::vector<std::string>& names, const Options& options);
 
-  /// Each weight is [out, in]. There is a bias for each, or none at all.
+  /// Each is [out, in]. In FP8 there are none.
   std::vector<Tensor> weights() const;
-  std::vector<Tensor> biases() const;
 
-  /// The results side by side.
-  Tensor operator()(const Tensor& x) const;
+  /// residual + scale · the results side by side.
+  Tensor operator()(const Units& x, const Tensor& residual = {}, double scale = 1) const;
+  /// activation(the first half of the results) · the second.
+  Units gated(const Tensor& x, Activation activation) const;
 
  private:
+  std::vector<Tensor> biases() const;
+
   std::deque<Linear> linears_;
+  Fp8Rows fp8_;  // With its bias, this stands for all the maps in a quantized model.
+  Tensor fp8_bias_;
 };
 
 }  // namespace fusel::nn

@@ -76,6 +76,7 @@ struct Pruner {
 
   Pruner(const Decoder& decoder, const std::vector<Ids>& sequences, const PrunedSize& size)
       : original(*decoder.network_), whole(original.spec), spec(pruned_spec(whole, size)) {
+    if (whole.quantized) fail("prune: a model in FP8 cannot be pruned");
     if (sequences.empty()) fail("prune: there are no sequences");
     original.require_fit(sequences, "prune: sequence");
     batches = batches_of(sequences, original.tokens->weight.device());

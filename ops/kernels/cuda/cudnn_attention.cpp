@@ -302,8 +302,12 @@ bool is_wrong(const Key& key, Graphs& graphs, AttentionProblem trial) {
 }  // namespace
 
 void* open_cudnn() {
-  void* library = dlopen("libcudnn.so.9", RTLD_NOW);
-  return library != nullptr ? library : dlopen(FUSEL_CUDNN_LIBRARY, RTLD_NOW);
+  // Two versions cannot share a process, so one that is loaded already comes first.
+  void* library = dlopen("libcudnn.so.9", RTLD_NOW | RTLD_NOLOAD);
+  for (const char* path : {FUSEL_CUDNN_PATHS}) {
+    if (library == nullptr) library = dlopen(path, RTLD_NOW);
+  }
+  return library;
 }
 
 std::shared_ptr<const FlashAttention> FlashAttention::plan(const AttentionProblem& p,

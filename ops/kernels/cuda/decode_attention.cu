@@ -135,25 +135,25 @@ __global__ void __launch_bounds__(attend_threads)
   });
 }
 
-/// out = Σ softmax(log_sums) · outputs over the splits. A block has a head of one sequence.
+/// out = Σ softmax(log_sums) · outputs over the splits. A block has a head of one sequence, and a
+/// thread 4 of its elements.
 __global__ void merge_splits(const PagedAttention args, const Splits splits) {
   wait_for_prior_grid();
-  const Index size = args.rows.layout.head_dim, first = Index{blockIdx.x} * splits.count;
-  float parts[most_splits], total = 0;
-  each<most_splits>([&](int i) {
-    parts[i] = i < splits.count && threadIdx.x < size
-                   ? splits.outputs[(first + i) * size + threadIdx.x]
-                   : 0;
-  });
-  const float own =
-      Warp::lane() < splits.count ? splits.log_sums[first + Warp::lane()] : -infinity<float>();
-  const float weight = fast_exp2(own - Warp::all(own, Larger{}));
-  each<most_splits>([&](int i) {
-    if (i < splits.count) total += __shfl_sync(~0U, weight, i) * parts[i];
-  });
-  total /= Warp::all(weight, Add{});
-  if (threadIdx.x < size)
-    static_cast<BFloat16*>(args.out.data)[blockIdx.x * size + threadIdx.x] = BFloat16(total);
+  const int size = args.rows.layout.head_dim, element = min(4 * threadIdx.x, size - 4);
+  const Index first = Index{blockIdx.x} * splits.count;
+  const float* log_sums = splits.log_sums + first;
+  const float own = Warp::lane() < splits.count ? log_sums[Warp::lane()] : -infinity<float>();
+  const float max = Warp::all(own, Larger{}), total = Warp::all(fast_exp2(own - max), Add{});
+  Sums sum{}, part;
+#pragma unroll 16
+  for (int i = 0; i < splits.count; ++i) {
+    widen<float, 4>(part.data(), splits.outputs + (first + i) * size + element);
+    each<4>([&](int k) { sum[k] += fast_exp2(log_sums[i] - max) * part[k]; });
+  }
+  each<4>([&](int k) { sum[k] /= total; });
+  if (4 * threadIdx.x < size)
+    narrow<4>(static_cast<BFloat16*>(args.out.data) + Index{blockIdx.x} * size + element,
+              sum.data());
 }
 
 }  // namespace
@@ -176,7 +176,7 @@ void attend_on_tensor_cores(Stream stream, Index sequences, const PagedAttention
                   : size <= 128 ? attend_split<2>
                                 : attend_split<4>,
                   {ceil_div(splits.warps, attend_threads / 32), 1, attend_threads}, args, splits);
-  launch_clusters(stream, merge_splits, {rows, 1, static_cast<int>(round_up(size, 32))}, args,
+  launch_clusters(stream, merge_splits, {rows, 1, static_cast<int>(round_up(size / 4, 32))}, args,
                   splits);
 }
 

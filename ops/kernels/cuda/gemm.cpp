@@ -45,6 +45,7 @@ cudaDataType type(const Matrix& x) {
     case DType::f64: return CUDA_R_64F;
     case DType::bf16: return CUDA_R_16BF;
     case DType::f16: return CUDA_R_16F;
+    case DType::boolean: return CUDA_R_8F_E4M3;
     default: return CUDA_R_32F;
   }
 }
@@ -78,7 +79,7 @@ struct LtGemm {
   cublasLtMatrixLayoutOpaque_t a, b, c;
   cublasLtMatmulDescOpaque_t matmul{};
 
-  LtGemm(const Gemm& g, const void* bias)
+  LtGemm(const Gemm& g, const GemmEpilogue& e)
       : a(layout(g.a, g.m, g.k)), b(layout(g.b, g.k, g.n)), c(layout(g.c, g.m, g.n)) {
     check(cublasLtMatmulDescInit(&matmul, CUBLAS_COMPUTE_32F, CUDA_R_32F));
     const auto set = [&](cublasLtMatmulDescAttributes_t what, auto value) {
@@ -87,9 +88,19 @@ struct LtGemm {
     };
     set(CUBLASLT_MATMUL_DESC_TRANSA, operation(g.b));
     set(CUBLASLT_MATMUL_DESC_TRANSB, operation(g.a));
-    if (bias == nullptr) return;
+    // Hopper's tensor cores then keep their own sums, of fewer bits, which is 15% faster.
+    if (type(g.a) == CUDA_R_8F_E4M3) set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, std::int8_t{1});
+#if CUBLAS_VERSION >= 120900
+    if (e.row_scales != nullptr) {
+      set(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F);
+      set(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F);
+      set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, e.column_scales);
+      set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, e.row_scales);
+    }
+#endif
+    if (e.bias == nullptr) return;
     set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
-    set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias);
+    set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, e.bias);
   }
 
   /// The kernels that could run it, from the best down.
@@ -113,23 +124,24 @@ struct LtGemm {
 };
 
 /// Runs the first of the kernels that cuBLASLt ranks for which `accept(algorithm)` holds, and says
-/// whether there was one. beta multiplies `addend`, which may be c itself.
+/// whether there was one. beta multiplies the addend, which is c itself if it is null.
 template <class Accept>
-bool multiply_lt(Stream stream, const Gemm& g, const void* bias, const void* addend,
-                 Accept accept) {
+bool multiply_lt(Stream stream, const Gemm& g, const GemmEpilogue& e, Accept accept) {
+  if (CUBLAS_VERSION < 120900 && e.row_scales != nullptr) return false;
+  const void* addend = e.addend != nullptr ? e.addend : g.c.base.data;
   for (const void* data :
-       std::array<const void*, 5>{bias, addend, g.a.base.data, g.b.base.data, g.c.base.data}) {
+       std::array<const void*, 5>{e.bias, addend, g.a.base.data, g.b.base.data, g.c.base.data}) {
     if (reinterpret_cast<std::uintptr_t>(data) % 256 != 0) return false;  // The ranking assumes so.
   }
   auto* const handle = reinterpret_cast<cublasLtHandle_t>(handle_for(stream));
-  LtGemm lt(g, bias);
+  LtGemm lt(g, e);
 
   // A ranking takes 160 µs, which is thirty times a GEMM of decoding, so it is kept.
   const auto form = [](const Matrix& x) {
     return std::tuple(x.base.dtype, x.transposed, x.leading);
   };
   auto key = std::tuple(stream.device().index(), g.m, g.n, g.k, form(g.a), form(g.b), form(g.c),
-                        bias != nullptr);
+                        e.bias != nullptr, e.row_scales != nullptr);
   static auto& rankings = *new std::map<decltype(key), decltype(lt.rank(handle))>;
   if (rankings.size() > 4096) rankings.clear();
   if (!rankings.contains(key)) rankings[key] = lt.rank(handle);
@@ -153,7 +165,7 @@ bool add_in_better_tiles(Stream stream, const Gemm& g) {
       !runtime::hopper_kernels(stream.device())) {
     return false;
   }
-  return multiply_lt(stream, g, nullptr, g.c.base.data, [](const cublasLtMatmulAlgo_t& algorithm) {
+  return multiply_lt(stream, g, {}, [](const cublasLtMatmulAlgo_t& algorithm) {
     std::uint32_t tile = 0;
     check(cublasLtMatmulAlgoConfigGetAttribute(&algorithm, CUBLASLT_ALGO_CONFIG_TILE_ID, &tile,
                                                sizeof tile, nullptr));
@@ -165,12 +177,11 @@ std::mutex mutex;  // It guards the handles and the rankings.
 
 }  // namespace
 
-bool gemm_with_epilogue(Stream stream, Gemm args, const void* bias, const void* addend) {
+bool gemm_with_epilogue(Stream stream, Gemm args, const GemmEpilogue& epilogue) {
   const std::scoped_lock lock(mutex);
   const runtime::DeviceScope scope(stream.device());
-  args.beta = addend != nullptr ? 1 : 0;
-  return multiply_lt(stream, args, bias, addend != nullptr ? addend : args.c.base.data,
-                     [](const cublasLtMatmulAlgo_t&) { return true; });
+  args.beta = epilogue.addend != nullptr ? 1 : 0;
+  return multiply_lt(stream, args, epilogue, [](const cublasLtMatmulAlgo_t&) { return true; });
 }
 
 void gemm_on_gpu(Stream stream, const Gemm& args) {

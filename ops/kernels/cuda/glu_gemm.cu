@@ -74,13 +74,13 @@ struct Gated {
   __device__ void send_result() {
     const auto gated = [](std::uint32_t a_bits, std::uint32_t b_bits) {
       const float a = __uint_as_float(a_bits);
-      const float s = Gelu ? a * (1.595769122F + 0.071354816F * a * a) : a;
-      return __fdividef(a, 1 + fast_exp(-s)) * __uint_as_float(b_bits);
+      return __fdividef(a, 1 + fast_exp(-gate_input<Gelu>(a, 1))) * __uint_as_float(b_bits);
     };
     std::uint32_t pairs[4][4];
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
-      const std::uint32_t a = kept[Box][i / 4][i % 4], b = kept[2 + Box][i / 4][i % 4];
+      std::uint32_t &a = kept[Box][i / 4][i % 4], &b = kept[2 + Box][i / 4][i % 4];
+      asm volatile("" : "+r"(a), "+r"(b));  // Or all boxes would be computed early, and spill.
       pairs[i / 4][i % 4] =
           BFloat16::pair(gated(a << 16, b << 16), gated(a & 0xffff0000, b & 0xffff0000));
     }

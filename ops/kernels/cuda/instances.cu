@@ -1,6 +1,7 @@
 #include <fusel/ops/kernels/activations.h>
 #include <fusel/ops/kernels/attention.h>
 #include <fusel/ops/kernels/embedding.h>
+#include <fusel/ops/kernels/fp8.h>
 #include <fusel/ops/kernels/indexing.h>
 #include <fusel/ops/kernels/norm.h>
 #include <fusel/ops/kernels/paged_cache.h>
@@ -13,6 +14,7 @@ namespace fusel::kernels {
 template void launch_on_gpu(Stream, Grid, const AppendToCache&);
 template void launch_on_gpu(Stream, Grid, const Argmax&);
 template void launch_on_gpu(Stream, Grid, const CausalSoftmax&);
+template void launch_on_gpu(Stream, Grid, const FromE4m3&);
 template void launch_on_gpu(Stream, Grid, const Glu<Fn::gelu>&);
 template void launch_on_gpu(Stream, Grid, const Glu<Fn::gelu_tanh>&);
 template void launch_on_gpu(Stream, Grid, const Glu<Fn::relu>&);
@@ -27,6 +29,9 @@ template void launch_on_gpu(Stream, Grid, const Norm&);
 template void launch_on_gpu(Stream, Grid, const NormBackward&);
 template void launch_on_gpu(Stream, Grid, const PagedScores&);
 template void launch_on_gpu(Stream, Grid, const PagedValues&);
+template void launch_on_gpu(Stream, Grid, const QuantizeRows<Fn::copy>&);
+template void launch_on_gpu(Stream, Grid, const QuantizeRows<Fn::gelu_tanh>&);
+template void launch_on_gpu(Stream, Grid, const QuantizeRows<Fn::silu>&);
 template void launch_on_gpu(Stream, Grid, const Rotate&);
 template void launch_on_gpu(Stream, Grid, const ScanSlabs&);
 template void launch_on_gpu(Stream, Grid, const Softmax&);

@@ -76,16 +76,20 @@ __device__ Runs turned(const Runs& x, const Runs& angles, float direction) {
 }
 
 /// y = rotate(x / σ · weight), with σ = √(mean(x²) + eps).
-__global__ void __launch_bounds__(NormRotary::most_threads)
-    norm_rotary_forward(const __grid_constant__ NormRotary args) {
+__global__ void __maxnreg__(64) norm_rotary_forward(const __grid_constant__ NormRotary args) {
   wait_for_prior_grid();
   const OwnRuns own{args};
-  const Index token = blockIdx.x, at = own.head_of(token), value_at = at + args.kv_heads * own.size;
+  const Index token = blockIdx.x, at = own.head_of(token);
+  const Index value_at = at + args.kv_heads * own.size + 2 * own.pair;  // It is only copied.
   const bool copies = own.is_key && args.out.data != args.in.data,
              stores = own.is_key && args.slots;
   const Index slot = stores ? args.slots[token] : 0;
   Runs x = own.load(args.in, at);
-  const Runs angles = own.angles(token), value = copies || stores ? own.load(args.in, value_at) : x;
+  using Raw = Vector<uint4, 2>;
+  const auto raw = [](Span all, Index offset) -> Raw& {
+    return *reinterpret_cast<Raw*>(static_cast<BFloat16*>(all.data) + offset);
+  };
+  const Raw value = copies || stores ? raw(args.in, value_at) : Raw{};
   if (args.q_weight) {
     const Runs weight = own.weight();
     float squares = 0;
@@ -93,13 +97,13 @@ __global__ void __launch_bounds__(NormRotary::most_threads)
     const float inverse = rsqrtf(own.means({squares, 0}).first + args.eps);
     each<16>([&](int k) { x[k] *= inverse * weight[k]; });
   }
-  x = turned(x, angles, 1);
+  x = turned(x, own.angles(token), 1);
   own.store(args.out, at, x);
-  if (copies) own.store(args.out, value_at, value);
+  if (copies) raw(args.out, value_at) = value;
   if (!stores) return;
   const Index place = args.cache.offset_of_slot(slot, own.kv_head);
   own.store(args.keys, place, x);
-  own.store(args.values, place, value);
+  raw(args.values, place + 2 * own.pair) = value;
 }
 
 /// With g the gradient turned back, n = x / σ and u = g · weight, `out` goes from the gradient of y

@@ -93,6 +93,15 @@ void* allocate_mapped(Device device, std::size_t bytes) {
   return data;
 }
 
+void pin(Device device, void* data, std::size_t bytes) {
+  const DeviceScope scope(device);
+  if (cudaHostRegister(data, bytes, cudaHostRegisterDefault) != cudaSuccess) cudaGetLastError();
+}
+
+void unpin(Device device, void* data) noexcept {
+  free_on(device, [=] { cudaHostUnregister(data), cudaGetLastError(); });
+}
+
 void copy(Stream stream, void* to, const void* from, std::size_t bytes) {
   const DeviceScope scope(stream.device());
   check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, handle(stream)), "copy");

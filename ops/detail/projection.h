@@ -1,0 +1,43 @@
+#pragma once
+// The GEMMs of a decoder's layer, with what they take over from the ops around them.
+
+#include <fusel/ops/activations.h>
+#include <fusel/tensor/detail/fail.h>
+
+namespace fusel {
+
+/// The input of a projection. If it comes from a gate, `both` may have the gate's two halves. The
+/// projection then does the gate's backward, or in FP8 its forward, and there are no `values`.
+struct Units {
+  Tensor values{}, both{};
+  Activation activation{};
+};
+
+/// linear_glu(), for project().
+Units glu_units(const Tensor& x, const std::vector<Tensor>& weights,
+                const std::vector<Tensor>& biases, Activation activation);
+
+/// residual + scale · packed_linear(x, weights, biases). The residual is optional.
+Tensor project(const Units& x, const std::vector<Tensor>& weights,
+               const std::vector<Tensor>& biases, const Tensor& residual, double scale);
+
+/// Sends the gradient of y = scale · x.values · weightᵀ + the rest on to x.both.
+Tensor with_glu_backward(const Tensor& y, const Units& x, const Tensor& weight, double scale);
+
+/// Numbers in E4M3, times a scale for each row. No op takes E4M3, so its bytes are held as
+/// booleans.
+struct Fp8Rows {
+  Tensor bytes, scales;  // [..., columns], and [...] in f32
+};
+
+/// Throws unless the device is the CPU, or a GPU with FP8.
+void require_fp8(Device device);
+/// Each row's largest magnitude becomes E4M3's.
+Fp8Rows quantize_rows(const Units& x);
+Tensor from_e4m3(const Tensor& bytes);
+/// project() with x quantized too. Both sizes of the weight are multiples of 16. It has no
+/// gradient.
+Tensor project(const Units& x, const Fp8Rows& weight, const Tensor& bias, const Tensor& residual,
+               double scale);
+
+}  // namespace fusel
