@@ -1,7 +1,8 @@
 """Times decoding on a GPU: fusel-distill generate, its floor, and transformers at its best.
 
 The floor reads the weights once a step, and each running sequence's keys and values, with the batch
-kept full. Weights and prompts are random. Loading is not timed, and reading the prompts is.
+kept full. Weights and prompts are random. Reading the prompts is timed, and starting up is not: the
+peers are run twice, and the time of a batch of two-token answers is taken off ours.
 """
 
 import argparse
@@ -80,18 +81,23 @@ def write_documents(path: Path, prompts: Tensor, answers: list[int]) -> None:
 
 
 def in_fusel(program: Path, model: Any, row: Row, prompts: Tensor) -> tuple[float, list[int]]:
-    flags = "--model model --tokens docs --out out"
-    flags += f" --batch {row.batch} --max-new-tokens {row.new_tokens}"
-    with tempfile.TemporaryDirectory() as folder:
-        model.save_pretrained(f"{folder}/model")
-        write_documents(Path(folder, "docs"), prompts, [0] * len(prompts))
+    def generate(count: int, new_tokens: int) -> tuple[float, list[int]]:
+        write_documents(Path(folder, "docs"), prompts[:count], [0] * count)
+        flags = "--model model --tokens docs --out out --overwrite"
+        flags += f" --batch {row.batch} --max-new-tokens {new_tokens}"
         command = [str(program.resolve()), "generate", *flags.split()]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
         if done.returncode != 0:
             raise SystemExit(done.stderr)
         lines = Path(folder, "out").read_text().splitlines()
-    rate = re.findall(r"(\d+) tokens a second", done.stderr)[-1]
-    return float(rate), [len(json.loads(line)["completion"]) for line in lines]
+        lengths = [len(json.loads(line)["completion"]) for line in lines]
+        return sum(lengths) / float(re.findall(r"(\d+) tokens a second", done.stderr)[-1]), lengths
+
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(f"{folder}/model")
+        seconds, lengths = generate(row.prompts, row.new_tokens)
+        start_up, _ = generate(row.batch, 2)
+    return sum(lengths) / (seconds - start_up), lengths
 
 
 def with_static_cache(model: Any, row: Row, prompts: Tensor) -> int:

@@ -46,13 +46,13 @@ class Workload:
         """Tokens, with the ids and log-probabilities of a top k for each."""
         torch.manual_seed(0)
         vocab = self.student.vocab_size
-        tokens = torch.randint(vocab, (self.batch, self.length + 1))
+        tokens = torch.randint(vocab, (self.batch * (8 if self.packed else 1), self.length + 1))
         ids = (tokens[..., None] + torch.randperm(vocab)[:TOP_K]) % vocab
         return tokens, ids, torch.randn(ids.shape).log_softmax(-1) - 0.1
 
     def offsets(self) -> Tensor:
         """Where each document starts among those tokens, and where the last ends."""
-        total = self.batch * (self.length + 1)
+        total = self.draw()[0].numel()
         if not self.packed:
             return torch.arange(0, total + 1, self.length + 1)
         ends = torch.empty(total).log_normal_(5.7, 0.8).clamp(8, self.length).long().cumsum(0)

@@ -47,6 +47,7 @@ def write_cache(folder: Path, work: Workload) -> None:
         "alignment": "next_token",
         "shard": 0,
         "last": "true",
+        **({"documents": "true"} if work.packed else {}),
     }
     folder.mkdir()
     save_file(tensors, folder / "shard-00000.safetensors", {k: str(v) for k, v in metadata.items()})
@@ -132,7 +133,7 @@ def in_fusel(work: Workload, args: argparse.Namespace) -> dict[str, Any]:
             log = run_steps([*command, *shlex.split(flags)], folder, count)
             ends = [record["seconds"] for record in log[args.warm_ups - 1 :]]
             ms = 1000 * statistics.median(b - a for a, b in itertools.pairwise(ends))
-            results[f"fusel {flags}".strip()] = {"ms": ms, "mib": log[-1]["peak_bytes"] / 2**20}
+            results[f"fusel {flags}".strip()] = {"ms": ms, "mib": log[-1]["peak_bytes"] / 2**20, "tokens": statistics.fmean(record["tokens"] for record in log)}
         first = next(iter(results.values()))
         if args.saves:
             first["saves"] = pauses(command, folder, first["ms"])
@@ -312,7 +313,7 @@ def main() -> None:
         work = WORKLOADS[name]
         for who, result in measure(work, way, args).items():
             report["steps"].setdefault(name, {})[who] = result
-            rate = 1000 * work.batch * work.length * work.accumulate / result["ms"]
+            rate = 1000 * result.get("tokens", work.batch * work.length) / result["ms"]
             memory = f"{result['mib']:7.0f} MiB" if "mib" in result else ""
             speed = f"{result['ms']:8.1f} ms {rate:8.0f} tokens/s"
             print(f"{name:18} {who:22} {speed} {memory}", flush=True)

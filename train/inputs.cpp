@@ -208,7 +208,7 @@ std::string Inputs::describe() const {
       : is_pretrained()
           ? fmt::format("from {} of {} layers", student().source, whole_->layers.size())
           : "new";
-  return fmt::format("student: {} layers of width {}, {} ids, {:.3g}M parameters, {}\n",
+  return fmt::format("student: {} layers of width {}, {} ids, {:.4g}M parameters, {}\n",
                      student_->layers.size(), student_->hidden_size, vocab_size(),
                      student_->parameter_count() / 1e6, origin);
 }

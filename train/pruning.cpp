@@ -56,7 +56,7 @@ std::string describe(const nn::ModelSpec& whole, const PrunedModel& pruned, Int 
   return fmt::format(
       "pruned: {} of {} layers, {} of {} neurons, {} of {} heads and {} of {} channels, by {} "
       "tokens\n"
-      "kept: layers {}; {:.1f}% of the layers' weights, and {:.3g}M of {:.3g}M parameters\n"
+      "kept: layers {}; {:.1f}% of the layers' weights, and {:.4g}M of {:.4g}M parameters\n"
       "KL from the original: {:.4f}\n",
       spec.layers.size(), whole.layers.size(), to.mlp.intermediate_size, from.mlp.intermediate_size,
       to.attention.num_heads, from.attention.num_heads, spec.hidden_size, whole.hidden_size, tokens,

@@ -133,7 +133,7 @@ struct Engine::Scheduler {
 
   /// The host looks for stop tokens only after a few steps, so the device seldom waits for it.
   Int make_room_for_steps() {
-    Int steps = network.tokens->weight.device().is_cuda() ? 8 : 4;
+    Int steps = network.tokens->weight.device().is_cpu() ? 4 : running.size() > 32 ? 8 : 16;
     for (const Sequence& s : running) {
       steps = std::min(steps, tokens_left(s));
       for (Int step = 1; step < steps; ++step)

@@ -141,14 +141,21 @@ __global__ void merge_splits(const PagedAttention args, const Splits splits) {
   wait_for_prior_grid();
   const int size = args.rows.layout.head_dim, element = min(4 * threadIdx.x, size - 4);
   const Index first = Index{blockIdx.x} * splits.count;
-  const float* log_sums = splits.log_sums + first;
-  const float own = Warp::lane() < splits.count ? log_sums[Warp::lane()] : -infinity<float>();
-  const float max = Warp::all(own, Larger{}), total = Warp::all(fast_exp2(own - max), Add{});
-  Sums sum{}, part;
-#pragma unroll 16
-  for (int i = 0; i < splits.count; ++i) {
-    widen<float, 4>(part.data(), splits.outputs + (first + i) * size + element);
-    each<4>([&](int k) { sum[k] += fast_exp2(log_sums[i] - max) * part[k]; });
+  const float own =
+      Warp::lane() < splits.count ? splits.log_sums[first + Warp::lane()] : -infinity<float>();
+  Sums sum{}, parts[16];
+  float total = 0;
+  for (int start = 0; start < splits.count; start += 16) {
+    each<16>([&](int i) {
+      const Index part = first + min(start + i, splits.count - 1);
+      widen<float, 4>(parts[i].data(), splits.outputs + part * size + element);
+    });
+    const float weight = fast_exp2(own - Warp::all(own, Larger{}));
+    each<16>([&](int i) {
+      const float factor = __shfl_sync(~0U, weight, start + i);
+      each<4>([&](int k) { sum[k] += factor * parts[i][k]; });
+      total += factor;
+    });
   }
   each<4>([&](int k) { sum[k] /= total; });
   if (4 * threadIdx.x < size)

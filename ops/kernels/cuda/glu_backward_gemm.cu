@@ -62,8 +62,28 @@ struct GatedBackward {
   }
 
   template <class Place>
-  __device__ void overlap(int step, Place) {
-    while (turn < turns && step >= min(sizes.steps - 1, turn * spacing + delay)) take_turn();
+  __device__ void overlap(int step, Place place) {
+    while (turn < turns && step >= min(sizes.steps - 1, turn * spacing + delay)) {
+      prefetch_ahead(place);
+      take_turn();
+    }
+  }
+
+  /// Each turn asks L2 for the 64 columns of a or of b that come 4 turns later. A whole tile at
+  /// once would stall every SM together, and leave the memory idle in between.
+  template <class Place>
+  __device__ void prefetch_ahead(Place place) const {
+    int first_row = row, first = column - threadIdx.x % 4 * 8 + 128 - turn % 2 * 32;
+    if (turn >= 4) {
+      const TileCoord next = place();
+      first_row = next.row + threadIdx.x % 32 / 4, first = next.tile * 256 + (turn / 2 - 2) * 64;
+    }
+    first += threadIdx.x % 4 * 16;
+    each<2>([&](int h) {
+      const Index at = (Index{first_row + 8 * h} * 2 + turn % 2) * args.size + first;
+      if (first_row + 8 * h < sizes.rows && first < args.size)
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(args.both + at));
+    });
   }
 
   __device__ void before_last_wait() {}
@@ -92,7 +112,7 @@ struct GatedBackward {
 
   __device__ void load() {
     const auto read = [](Words& to, const BFloat16* from) {
-      asm volatile("ld.global.L1::no_allocate.L2::256B.v4.b32 {%0, %1, %2, %3}, [%4];"
+      asm volatile("ld.global.L1::no_allocate.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4];"
                    : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
                    : "l"(from));
     };
