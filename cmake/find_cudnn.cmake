@@ -21,9 +21,11 @@ endmacro()
 
 find_cudnn()
 # Before 9.19, packed documents with heads wider than 128 have no flash attention that is right.
-if(FUSEL_CUDNN_DIR AND FUSEL_FETCH_CUDNN)
-  file(STRINGS ${FUSEL_CUDNN_DIR}/cudnn_version.h is_old REGEX "CUDNN_MINOR ([0-9]|1[0-8])$")
-  if(is_old AND NOT EXISTS ${fetched}/nvidia/cudnn)
+# The Python package loads PyTorch's cuDNN.
+set(newer ${fetched}/nvidia/cudnn/lib/libcudnn.so.9)
+if(FUSEL_CUDNN_DIR AND FUSEL_FETCH_CUDNN AND NOT SKBUILD)
+  file(STRINGS ${FUSEL_CUDNN_DIR}/cudnn_version.h cudnn_is_old REGEX "CUDNN_MINOR ([0-9]|1[0-8])$")
+  if(cudnn_is_old AND NOT EXISTS ${newer})
     list(APPEND missing ${cudnn_wheel})
   endif()
 endif()
@@ -40,18 +42,14 @@ else()
   set(fusel_cudnn ON)
 endif()
 
-if(EXISTS ${fetched}/nvidia/cudnn/lib/libcudnn.so.9)
-  set(FUSEL_CUDNN_LIBRARY ${fetched}/nvidia/cudnn/lib/libcudnn.so.9)
-endif()
-
-# A program tries this path first if it was fetched, and else last. pip's copy of the source is temporary, and anyone might replace it.
+# A program tries this path last. pip's copy of the source is temporary, and anyone might replace it.
 set(cudnn_fallback ${FUSEL_CUDNN_LIBRARY})
 cmake_path(IS_PREFIX fetched "${cudnn_fallback}" was_fetched)
 if(NOT cudnn_fallback OR (SKBUILD AND was_fetched))
   set(cudnn_fallback libcudnn.so.9)
 endif()
 set(cudnn_paths libcudnn.so.9 ${cudnn_fallback})
-if(was_fetched)
-  list(REVERSE cudnn_paths)
+if(cudnn_is_old AND EXISTS ${newer})
+  list(PREPEND cudnn_paths ${newer})
 endif()
 list(JOIN cudnn_paths [[","]] cudnn_paths)

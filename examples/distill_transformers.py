@@ -1,6 +1,7 @@
 """Distils one transformers model into another with the same tokenizer, on a text file."""
 
 import argparse
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,8 @@ tokens = torch.tensor(tokenizer.encode(args.text.read_text("utf-8-sig")), device
 if len(tokens) < args.seq_len:
     parser.error(f"{args.text} has {len(tokens)} tokens, fewer than --seq-len")
 windows = tokens.unfold(0, args.seq_len, 1)
-load: Any = AutoModelForCausalLM.from_pretrained
+# On a GPU, transformers would else fetch kernels from the hub.
+load: Any = partial(AutoModelForCausalLM.from_pretrained, use_kernels=False)
 teacher = load(args.teacher).to(device).eval().requires_grad_(False)
 student = load(args.student, dtype=torch.float32).to(device).train()
 optimizer = torch.optim.AdamW(student.parameters(), lr=args.lr)

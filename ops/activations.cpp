@@ -115,8 +115,7 @@ Tensor with_glu_backward(const Tensor& y, const Units& x, const Tensor& weight, 
         as_rows(pass.grad().is_contiguous() && is_aligned(pass.grad()) ? pass.grad()
                                                                        : copy_of(pass.grad()));
     const Int hidden_size = down.size(0), size = down.size(1);
-    if (size % 32 != 0 || hidden_size % 8 != 0 || !down.is_contiguous() || !is_aligned(down) ||
-        std::getenv("FUSEL_TMP")) {
+    if (size % 32 != 0 || hidden_size % 8 != 0 || !down.is_contiguous() || !is_aligned(down)) {
       const Tensor of_units = empty({g.size(0), size}, g.dtype(), g.device());
       gemm_into(of_units, g, down, scale);
       glu_backward_into(dx, both, of_units, activation);

@@ -129,13 +129,11 @@ void cache_stream(const data::TokenFile& tokens, const data::BatchOptions& batch
   Progress progress(first, total);
   const auto store = [&](const data::CachedSequence& batch) {
     for (Int i = 0; i < batch.tokens.size(0); ++i) {
-      const auto row = [i](const Tensor& x) { return x.defined() ? select(x, 0, i) : x; };
-      writer->add({row(batch.tokens),
-                   row(batch.ids),
-                   row(batch.logprobs),
-                   row(batch.tail_logprob),
-                   {},
-                   row(batch.samples)});
+      data::CachedSequence row{select(batch.tokens, 0, i)};
+      for (const data::TeacherPart& part : data::teacher_parts) {
+        if (const Tensor& x = batch.*part.member; x.defined()) row.*part.member = select(x, 0, i);
+      }
+      writer->add(row);
     }
     show(progress, done += batch.tokens.numel() - added * batch.tokens.size(0), total, first,
          "tokens");

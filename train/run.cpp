@@ -237,6 +237,8 @@ void Run::save() {
   write_record();
   if (step() == saved_step_) return;
   require_finite_weights();
+  // Ranks gather their state on the host, which should not hold two.
+  if (ranks_.size() > 1) ranks_.on_first([&] { folder_->wait(); });
   Checkpoint state = trainer_.checkpoint(notes_);
   ranks_.on_first([&] { folder_->save(std::move(state)); });
   saved_step_ = step();

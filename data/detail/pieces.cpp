@@ -1,4 +1,5 @@
 #include <fusel/data/detail/pieces.h>
+#include <fusel/data/detail/shards.h>
 #include <fusel/tensor/detail/fail.h>
 #include <fusel/tensor/detail/impl.h>
 #include <fusel/tensor/factories.h>
@@ -19,9 +20,9 @@ Tensor appended(const Tensor& before, const Tensor& x) {
 
 /// Puts context before a piece. None of it counts, nor does the piece's own first token.
 void prepend(const CachedSequence& context, Piece& piece) {
-  for (const auto part : {&CachedSequence::tokens, &CachedSequence::ids, &CachedSequence::logprobs,
-                          &CachedSequence::tail_logprob, &CachedSequence::samples})
-    piece.content.*part = appended(context.*part, piece.content.*part);
+  piece.content.tokens = appended(context.tokens, piece.content.tokens);
+  for (const TeacherPart& part : teacher_parts)
+    piece.content.*part.member = appended(context.*part.member, piece.content.*part.member);
   piece.labelled.insert(piece.labelled.begin(), context.tokens.numel(), false);
 }
 

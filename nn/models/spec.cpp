@@ -13,11 +13,33 @@ bool is_plain_fp8(const Json& quantization) {
           member(quantization, "transform_config").empty());
 }
 
+/// The size of a block is later taken from the number of scales, which a shorter last one would
+/// upset.
+void require_whole_blocks(const Json& quantization, const ModelSpec& spec) {
+  std::vector<Json> shapes{member(quantization, "weight_block_size")};
+  for (const Json& group : member(quantization, "config_groups"))
+    shapes.push_back(member(member(group, "weights"), "block_structure"));
+  const auto& [norm, a, mlp] = spec.layers[0];
+  const Int packed = spec.names.qkv.size() == 1 ? a.num_heads + 2 * a.num_kv_heads : 0;
+  for (const Json& shape : shapes) {
+    for (const Json& side : shape) {
+      const Int block = integer_in(side, "a block's size in quantization_config", 1, INT32_MAX);
+      for (const Int size : {spec.hidden_size, mlp.intermediate_size, a.num_heads * a.head_dim,
+                             a.num_kv_heads * a.head_dim, packed * a.head_dim}) {
+        if (size > block && size % block != 0)
+          fail("quantization_config has blocks of {}, which do not divide a size of {}", block,
+               size);
+      }
+    }
+  }
+}
+
 }  // namespace
 
 ModelSpec read_spec(std::string_view config_json) {
   Json given = parse_object(config_json);
-  if (is_plain_fp8(member(given, "quantization_config"))) given.erase("quantization_config");
+  const Json quantization = member(given, "quantization_config");
+  if (is_plain_fp8(quantization)) given.erase("quantization_config");
   Config config(given);
   const auto family = families.find(config["model_type"].is_string() ? config["model_type"] : "");
   if (family == families.end()) {
@@ -35,6 +57,7 @@ ModelSpec read_spec(std::string_view config_json) {
   if (!config["pruned_heads"].empty()) config.require("pruned_heads", nullptr);
 
   ModelSpec spec = family->second(config);
+  require_whole_blocks(quantization, spec);
   restate_layer_rules(spec, config);
   for (const LayerSpec& layer : spec.layers) {
     if (const auto& rope = layer.attention.rope)

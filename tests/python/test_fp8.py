@@ -110,8 +110,17 @@ def test_bad_checkpoints_in_fp8_are_named():
     del stored[f"{name}_scale_inv"]
     save_file(stored, "teacher/model.safetensors")
     assert f"{name} is in FP8, but has no weight_scale_inv" in refused(command)
+    groups = {"config_groups": {"a": {"weights": {"block_structure": [64, 64]}}}}
+    for more in ({"weight_block_size": [64, 64]}, groups):
+        fields = {"quantization_config": {"quant_method": "fp8"} | more}
+        edit_json("teacher/config.json", lambda c, fields=fields: c.update(fields))
+        assert "blocks of 64, which do not divide a size of 96" in refused(command)
     edit_json("teacher/config.json", lambda c: c["quantization_config"].update(quant_method="awq"))
-    assert "quantization_config" in refused(command)
+    assert "quantization_config is" in refused(command)
+
+    hf.Qwen2ForCausalLM(hf.Qwen2Config(**SIZES | {"intermediate_size": 72})).save_pretrained("odd")
+    said = refused(f"cache --teacher odd --teacher-dtype fp8 {READ} --out cache")
+    assert "multiples of 16, but model.layers.0.mlp.gate_proj is [72, 64]" in said
 
 
 def test_other_fp8_weights_are_another_teacher():

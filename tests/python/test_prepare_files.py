@@ -7,6 +7,7 @@ import io
 import json
 import lzma
 import re
+import sys
 import zipfile
 from pathlib import Path
 
@@ -197,13 +198,15 @@ def with_call(arguments):
     return b'{"messages": [{"role": "user", "content": "q"}, %s]}' % turn
 
 
+# Python 3.11 parses this depth and cannot render it. Later versions go deeper in both.
+DEEP = 700 if sys.version_info < (3, 12) else 100000
 BAD = [
     (b'{"text": "a"', "not JSON"),
     (b'{"text": "caf\xe9"}', "--encoding"),
     (b'{"text": "\\ud800"}', "surrogate"),
     (b"[" * 100000, "limits"),
-    (with_call(b"[" * 700 + b"]" * 700), "limits"),
-    (with_call(b'"%s"' % (b"[" * 5000)), "limits"),
+    (with_call(b"[" * DEEP + b"]" * DEEP), "limits"),
+    (with_call(b'"%s"' % (b"[" * 100000)), "limits"),
     (with_call(b'"{oops"'), "arguments must be JSON"),
     (b'{"text": "%s"}' % (b"a" * (1 << 25)), "at most 33554432 characters"),
     (b'["a"]', "must be an object"),

@@ -126,7 +126,7 @@ def test_a_save_beside_training_has_its_own_step_and_survives_a_full_disk(device
     said = run("fusel-distill", *resume, status=1, preexec_fn=disk_with_room(len(stored) // 2))
     assert "checkpoint.safetensors: File too large" in said
     assert Path("cut/checkpoint.safetensors").read_bytes() == stored
-    assert lines("cut") < 100 and not list(Path("cut").rglob("*partial"))
+    assert lines("cut") < state["step"] + 12 and not list(Path("cut").rglob("*partial"))
     hf.AutoModelForCausalLM.from_pretrained("cut/best")
 
 

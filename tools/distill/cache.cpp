@@ -25,10 +25,12 @@ struct Cache : Writing {
   explicit Cache(CLI::App& parent)
       : Writing(parent, "cache", "Run a teacher over tokens, and store its top-k") {
     path("--teacher", job.model, input, "DIR", "A Hugging Face model")->required();
-    size("--top-k", to.top_k, recipe, "The ids to keep for each position", 1, max_top_k);
-    size("--samples", to.samples, recipe,
-         "The ids to draw from the rest, which take the bias out of forward KL's gradient", 0,
+    size("--top-k", to.top_k, recipe, "The ids to keep for each position (default: 16)", 1,
          max_top_k);
+    size("--samples", to.samples, recipe,
+         "The ids to draw from the rest, which take the bias out of forward KL's gradient "
+         "(default: 32, or none beside --top-k)",
+         0, max_top_k);
     add_reading();
   }
 
@@ -37,6 +39,8 @@ struct Cache : Writing {
       adopt(to.out + ": it holds a cache of another source",
             Json::parse(training::recipe_of_cache(to.out)));
     });
+    if (!is_set(to.top_k)) choose(to.samples, 32);
+    choose(to.top_k, 16);
     return report(training::make_cache(job, to));
   }
 };

@@ -39,11 +39,11 @@ std::shared_ptr<void> take(const std::shared_ptr<CachingAllocator>& from, std::s
 
 }  // namespace
 
-void BackgroundWriter::prepare(const nn::Module& model, int copies) {
+void BackgroundWriter::prepare(const nn::Module& model) {
   const std::vector<Tensor> parameters = model.parameters();
   std::vector<std::size_t> sizes;
   for (const Tensor& p : parameters) {
-    sizes.insert(sizes.end(), 1 + copies, p.numel() * size_of(p.dtype()));
+    sizes.push_back(p.numel() * size_of(p.dtype()));
     // AdamW has two moments, and a master of a weight in 16 bits. Ranks gather theirs on the host.
     if (p.requires_grad() && dist::Job::from_environment().size == 1)
       sizes.insert(sizes.end(), size_of(p.dtype()) == 2 ? 3 : 2, p.numel() * sizeof(float));

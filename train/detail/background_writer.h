@@ -15,8 +15,8 @@ class BackgroundWriter {
  public:
   enum class Kind : std::uint8_t { checkpoint, model };
 
-  /// Starts to pin the memory for a checkpoint of this model, and for `copies` more of its weights.
-  void prepare(const nn::Module& model, int copies);
+  /// Starts to pin the memory for a checkpoint of this model.
+  void prepare(const nn::Module& model);
 
   /// Waits for the last write of this kind, and replaces the tensors by copies that stay as they
   /// are.

@@ -79,7 +79,7 @@ void RunFolder::require_room_for(const nn::Module& model, bool evaluates) {
 }
 
 void RunFolder::start(Int step, const nn::Module& model) {
-  writer_.prepare(model, best_ ? 1 : 0);
+  writer_.prepare(model);
   if (keeps_earlier_run_) return;
   if (best_ && !resumes_) best_->remove_model();
   if (fs::exists(log_path_))

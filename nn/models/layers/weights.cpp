@@ -68,8 +68,12 @@ Projection::Projection(const Loader& loader, const std::vector<std::string>& nam
                                        {.deviation = model.initializer_range / shrink}));
     biases.push_back(o.bias ? loader.parameter(names[i] + ".bias", {out}, {}) : Tensor{});
   }
-  const auto suits_fp8 = [](Dim dim) { return dim.size % 16 == 0; };
-  if (model.quantized && suits_fp8(o.in) && std::ranges::all_of(o.outs, suits_fp8)) {
+  if (model.quantized) {
+    for (std::size_t i = 0; i < names.size(); ++i) {
+      if (const Shape& shape = weights[i].shape(); shape[0] % 16 != 0 || shape[1] % 16 != 0)
+        fail("FP8 needs sizes that are multiples of 16, but {}{} is {}", loader.prefix, names[i],
+             shape);
+    }
     fp8_ = quantize_rows({transposed ? transpose(weights[0], 0, 1) : cat(weights, 0)});
     if (o.bias) fp8_bias_ = cat(biases, 0);
     return;
