@@ -82,8 +82,9 @@ def write_documents(path: Path, prompts: Tensor, answers: list[int]) -> None:
 
 def in_fusel(program: Path, model: Any, row: Row, prompts: Tensor) -> tuple[float, list[int]]:
     def generate(count: int, new_tokens: int) -> tuple[float, list[int]]:
+        Path(folder, "out").unlink(missing_ok=True)
         write_documents(Path(folder, "docs"), prompts[:count], [0] * count)
-        flags = "--model model --tokens docs --out out --overwrite"
+        flags = "--model model --tokens docs --out out"
         flags += f" --batch {row.batch} --max-new-tokens {new_tokens}"
         command = [str(program.resolve()), "generate", *flags.split()]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
@@ -95,8 +96,8 @@ def in_fusel(program: Path, model: Any, row: Row, prompts: Tensor) -> tuple[floa
 
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(f"{folder}/model")
+        start_up = min(generate(row.batch, 2)[0] for _ in range(2))
         seconds, lengths = generate(row.prompts, row.new_tokens)
-        start_up, _ = generate(row.batch, 2)
     return sum(lengths) / (seconds - start_up), lengths
 
 
@@ -173,7 +174,9 @@ def on_policy_step(programs: list[Path]) -> dict[str, float]:
 
         times["fixed"] = step(programs[0], "--tokens fixed --batch 24")
         for program in programs:
-            own = f"--tokens prompts --on-policy 1 --batch 64 --max-new-tokens {row.new_tokens}"
+            # Without --recompute, 64 answers of the greatest length would not fit 80 GB.
+            own = "--tokens prompts --on-policy 1 --batch 64 --recompute"
+            own += f" --max-new-tokens {row.new_tokens}"
             times[str(program)] = step(program, own)
     return times
 
