@@ -71,7 +71,9 @@ def floor(model: Any, row: Row, lengths: list[int]) -> float:
 
 def write_documents(path: Path, prompts: Tensor, answers: list[int]) -> None:
     """Each prompt is followed by that many tokens that count."""
-    parts = [torch.cat([p, p[torch.arange(n) % PROMPT]]) for p, n in zip(prompts, answers, strict=True)]
+    parts = [
+        torch.cat([p, p[torch.arange(n) % PROMPT]]) for p, n in zip(prompts, answers, strict=True)
+    ]
     tensors = {
         "tokens": torch.cat(parts).int(),
         "counted": torch.cat([torch.arange(len(part)) >= PROMPT for part in parts]),
@@ -194,7 +196,9 @@ def main() -> None:
             found = measure(args.program, ROWS[name], args.peers)
         else:
             found = on_policy_step([args.program, *args.beside])
-        print(json.dumps({"row": name} | {key: round(x, 2) for key, x in found.items()}), flush=True)
+        print(
+            json.dumps({"row": name} | {key: round(x, 2) for key, x in found.items()}), flush=True
+        )
         torch.cuda.empty_cache()
 
 

@@ -134,7 +134,9 @@ def training(paths: list[Path]) -> Figure:
             points = [record for record in records if key in record]
             axes.plot([r["step"] for r in points], [r[key] for r in points], style)
     loss.set(xlabel="step", ylabel="loss")
-    held_out.set(xlabel="step", ylabel=f"held-out {name}", yscale="log" if has_kl else "linear")
+    if has_kl:
+        log_axes(held_out, "", "")
+    held_out.set(xlabel="step", ylabel=f"held-out {name}", xscale="linear")
     loss.legend(loss.get_lines(), [path.resolve().parent.name for path in paths])
     return figure
 

@@ -27,7 +27,9 @@ from step_workloads import STANDARD, WORKLOADS, Workload, random_model
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-OUR_KERNEL = re.compile(r"run_\w+<\w+, fusel::kernels::(?:ForEach<.*?)?(\w+)[ <>]|(\w+)[<(](?!anon)")
+OUR_KERNEL = re.compile(
+    r"run_\w+<\w+, fusel::kernels::(?:ForEach<.*?)?(\w+)[ <>]|(\w+)[<(](?!anon)"
+)
 
 
 def write_cache(folder: Path, work: Workload) -> None:
@@ -109,7 +111,9 @@ def pauses(command: list[str], folder: Path, step_ms: float) -> dict[str, float]
     flags = f"--steps {4 * quarter} --save-every {2 * quarter + quarter // 2} --out whole"
     held_out = ["--eval-cache", "cache"] if "--cache" in command else ["--eval-tokens", "tokens"]
     began = time.perf_counter()
-    subprocess.run([*command, *flags.split(), *held_out], cwd=folder, check=True, capture_output=True)
+    subprocess.run(
+        [*command, *flags.split(), *held_out], cwd=folder, check=True, capture_output=True
+    )
     wall = time.perf_counter() - began
     ends = [record["seconds"] for record in read_lines(folder / "whole/log.jsonl")]
     lost = [b - a - step_ms / 1000 for a, b in itertools.pairwise(ends)]
@@ -133,14 +137,18 @@ def in_fusel(work: Workload, args: argparse.Namespace) -> dict[str, Any]:
             log = run_steps([*command, *shlex.split(flags)], folder, count)
             ends = [record["seconds"] for record in log[args.warm_ups - 1 :]]
             ms = 1000 * statistics.median(b - a for a, b in itertools.pairwise(ends))
-            results[f"fusel {flags}".strip()] = {"ms": ms, "mib": log[-1]["peak_bytes"] / 2**20, "tokens": statistics.fmean(record["tokens"] for record in log)}
+            results[f"fusel {flags}".strip()] = {
+                "ms": ms,
+                "mib": log[-1]["peak_bytes"] / 2**20,
+                "tokens": statistics.fmean(record["tokens"] for record in log),
+            }
         first = next(iter(results.values()))
         if args.saves:
             first["saves"] = pauses(command, folder, first["ms"])
         if args.profile:
             library, times = program.with_name("libfusel-kernel-times.so"), folder / "times"
             profiler = {"CUDA_INJECTION64_PATH": str(library), "FUSEL_KERNEL_TIMES": str(times)}
-            run_steps([*command, *shlex.split((args.flags or [""])[-1])], folder, count + 3, **profiler)
+            run_steps([*command, *shlex.split(flags)], folder, count + 3, **profiler)
             [*results.values()][-1]["kernels"] = by_kernel(times)
     return results
 
@@ -297,7 +305,7 @@ def main() -> None:
     parser.add_argument(
         "--flags", action="append", help="a run of fusel, as in --flags=--recompute"
     )
-    parser.add_argument("--profile", action="store_true", help="also time fusel's step by kernel")
+    parser.add_argument("--profile", action="store_true", help="time fusel's last run by kernel")
     parser.add_argument("--saves", action="store_true", help="also time a run that saves")
     parser.add_argument("--warm-ups", type=int, default=3)
     parser.add_argument("--steps", type=int, default=10)

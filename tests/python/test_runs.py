@@ -141,7 +141,9 @@ def test_a_cache_with_samples_teaches_as_the_live_teacher_does():
     assert "another --samples" in distill(f"{cache} --samples 8 --out sampled", status=1)
 
 
-@pytest.mark.parametrize("flags, sizes", [("", [16, 32]), ("--top-k 32", [32]), ("--samples 0", [16])])
+@pytest.mark.parametrize(
+    "flags, sizes", [("", [16, 32]), ("--top-k 32", [32]), ("--samples 0", [16])]
+)
 def test_a_cache_has_samples_unless_its_top_k_is_given(flags, sizes):
     distill(TRAIN, "--steps", 1, "--out", "teacher")
     distill(f"cache --teacher teacher --tokens tokens --seq-len 16 --out cache {flags}")
