@@ -17,40 +17,35 @@ Tensor hellinger(const Tensor& student_logits, const Tensor& teacher_logits) {
 }
 
 Tensor dense(const Head& student, const Head& teacher) {
-  return mean(hellinger(linear(student.hidden, student.weight, student.bias),
-                        linear(teacher.hidden, teacher.weight)));
-}
-
-Tensor chunked(const Head& student, const Head& teacher, std::int64_t chunk_rows) {
-  // Backward calls this again, so it holds the teacher by value.
-  const auto of_chunk = [teacher](const Tensor& logits, std::int64_t first_row) {
-    return hellinger(logits,
-                     linear(narrow(teacher.hidden, 0, first_row, logits.size(0)), teacher.weight));
-  };
-  return mean(map_logits(student, of_chunk, chunk_rows));
+  return mean(hellinger(logits(student), logits(teacher).detach()));
 }
 
 TEST(Hellinger, PassesGradcheck) {
-  const Tensor hidden = randn({5, 3}, DType::f64).requires_grad_();
-  const Head teacher{randn({5, 4}, DType::f64), randn({7, 4}, DType::f64)};
+  const Tensor hidden = randn({2, 3, 3}, DType::f64).requires_grad_();
+  const Head teacher{
+      .hidden = randn({2, 3, 4}, DType::f64), .weight = randn({7, 4}, DType::f64), .scale = 0.5};
+  const Tensor labels = from_vector<std::int64_t>({-100, 1, 2, -100, -100, 3}, {2, 3});
   nn::Linear output(3, 7);
-  EXPECT_TRUE(nn::gradcheck(output, [&] { return chunked(output.head(hidden), teacher, 2); }));
+  const auto loss = [&](const Tensor& x) {
+    return map_logits(output.head(x), teacher, hellinger, {.labels = labels, .chunk_rows = 2});
+  };
+  EXPECT_TRUE(nn::gradcheck(output, [&] { return loss(hidden); }));
   output.to(DType::f64);
-  EXPECT_TRUE(
-      gradcheck([&](const auto& x) { return chunked(output.head(x[0]), teacher, 2); }, {hidden}));
+  EXPECT_TRUE(gradcheck([&](const auto& x) { return loss(x[0]); }, {hidden}));
 }
 
 TEST(Hellinger, InChunksGivesTheSameInLessMemory) {
   const Device device = Device::best();
   const auto normal = [&](const Shape& shape) { return randn(shape, DType::f32, device) / 2; };
-  const Head student{normal({1024, 16}), normal({4000, 16}).requires_grad_()};
-  const Head teacher{normal({1024, 32}), normal({4000, 32})};
+  const Head student{normal({4, 256, 16}), normal({4000, 16}).requires_grad_()};
+  const Head teacher{normal({4, 256, 32}), normal({4000, 32})};
   std::vector<Tensor> gradients;
   std::vector<std::size_t> peaks;
   for (const bool in_chunks : {false, true}) {
     reset_peak_memory(device);
     const auto start = std::chrono::steady_clock::now();
-    const Tensor loss = in_chunks ? chunked(student, teacher, 64) : dense(student, teacher);
+    const Tensor loss = in_chunks ? map_logits(student, teacher, hellinger, {.chunk_rows = 64})
+                                  : dense(student, teacher);
     gradients.push_back(grad(loss, {student.weight})[0].to(Device::cpu()));
     const std::chrono::duration<double, std::milli> time = std::chrono::steady_clock::now() - start;
     peaks.push_back(memory_stats(device).peak_allocated_bytes);

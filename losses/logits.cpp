@@ -4,7 +4,9 @@
 #include <fusel/ops/arithmetic.h>
 #include <fusel/ops/copies.h>
 #include <fusel/ops/detail/raw.h>
+#include <fusel/ops/indexing.h>
 #include <fusel/ops/linear.h>
+#include <fusel/ops/reduce.h>
 #include <fusel/ops/unary.h>
 
 namespace fusel {
@@ -85,6 +87,40 @@ Tensor map_logits(const Head& head, std::function<Tensor(const Tensor&, Int)> f,
         checkpoint(chunk, {narrow(rows, 0, first, std::min(chunk_rows, p.rows - first))}));
   }
   return view(cat(values), p.batch);
+}
+
+Tensor map_logits(const Head& student, const Head& teacher,
+                  std::function<Tensor(const Tensor&, const Tensor&)> f, const LossOptions& o) {
+  const char* op = "map_logits";
+  const auto objective = [](const LossOptions& x) {
+    return std::tuple(x.divergence, x.beta, x.soft_weight, x.hard_weight, x.method, x.metrics);
+  };
+  if (objective(o) != objective({}))
+    fail("{}: divergence, beta, soft_weight, hard_weight, method and metrics are distill()'s", op);
+  if (!f) fail("{}: the function is empty", op);
+  const Teacher other = teacher;
+  losses::Problem p = losses::make_problem(op, student, &other, o);
+  losses::mask_rows(p, o);
+  std::vector<Int> counted;
+  for (Int row = 0; const double weight : p.mask.weights.to_vector<double>()) {
+    if (weight != 0) counted.push_back(row);
+    ++row;
+  }
+  const Tensor rows = from_vector(counted).to(p.device);
+  Head own = student;
+  own.hidden = index_select(as_rows(student.hidden), 0, rows);
+  const auto of_chunk = [f = std::move(f), side = p.teacher, rows, vocab = p.vocab,
+                         temperature = o.temperature](const Tensor& z, Int first) {
+    const Tensor hidden = index_select(as_rows(side.values), 0, narrow(rows, 0, first, z.size(0)));
+    const auto tempered = [&](const Tensor& x) { return temperature == 1 ? x : x / temperature; };
+    return f(tempered(z.size(1) > vocab ? narrow(z, 1, 0, vocab) : z),
+             tempered(losses::head_logits(side, hidden, vocab, z.dtype())));
+  };
+  const Tensor values =
+      map_logits(own, of_chunk, o.chunk_rows.value_or(p.device.is_cuda() ? 1024 : 256)) *
+      index_select(p.mask.weights, 0, rows);
+  if (o.reduction != Reduction::none) return sum(values) * p.mask.scale;
+  return view(scatter(zeros({p.rows}, values.dtype(), p.device), 0, rows, values), p.batch);
 }
 
 }  // namespace fusel

@@ -22,4 +22,12 @@ Tensor map_logits(const Head& head,
                   std::function<Tensor(const Tensor& logits, std::int64_t first_row)> f,
                   std::int64_t chunk_rows);
 
+/// A divergence of your own, in place of distill()'s. f gets both sides' logits of some rows that
+/// count, divided by the temperature, and gives a value for each. Those are weighted and reduced.
+/// The teacher gets no gradient. Of the options, those of the hard term, `divergence`, `beta`,
+/// `soft_weight`, `method` and `metrics` are refused.
+Tensor map_logits(const Head& student, const Head& teacher,
+                  std::function<Tensor(const Tensor& student, const Tensor& teacher)> f,
+                  const LossOptions& options = {});
+
 }  // namespace fusel

@@ -49,7 +49,7 @@ void bind_cache(nb::module_& module) {
       .def("read", [](const TeacherCache& self, std::int64_t sequence) {
         const data::CachedSequence found = self.read(sequence);
         return to_torch({exported(found.tokens), exported(found.ids), exported(found.logprobs),
-                         exported(found.tail_logprob)});
+                         exported(found.tail_logprob), exported(found.samples)});
       });
 }
 

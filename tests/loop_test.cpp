@@ -199,6 +199,47 @@ TEST_P(Loop, MapLogitsIsTheDenseLoss) {
                      {"result", "[4]"}));
 }
 
+TEST_P(Loop, AUsersKlOfTwoHeadsIsTheBuiltInOne) {
+  const auto wide = [&](const Shape& shape) { return leaf(normal(shape, 1, DType::f64)); };
+  const Tensor labels = where(arange(7, DType::i64, device) < 2, -100, labels_for({2, 7}, 9));
+  const Head student{wide({2, 7, 4}), wide({11, 4}), wide({11}), 0.8, 3},
+      teacher{wide({2, 7, 6}), wide({11, 6}), wide({11}), 0.5, 2};
+  const Tensors inputs{student.hidden, student.weight, student.bias};
+  std::int64_t rows_seen = 0;
+  const auto kl = [&](const Tensor& z, const Tensor& t) {
+    rows_seen += z.size(0);
+    return sum(softmax(t, 1) * (log_softmax(t, 1) - log_softmax(z, 1)), 1);
+  };
+  for (const LossOptions& o : std::vector<LossOptions>{
+           {},
+           {.temperature = 2, .labels = labels, .shift = true, .divisor = 5, .chunk_rows = 3},
+           {.labels = labels,
+            .weights = abs(normal({2, 7})),
+            .vocab_size = 9,
+            .reduction = Reduction::none},
+           {.weights = zeros({2, 7}, DType::f32, device)}}) {
+    rows_seen = 0;
+    const Tensor found = map_logits(student, teacher, kl, o),
+                 upstream = wide(found.shape()).detach();
+    const Loss expected = distill(student, teacher, o);
+    EXPECT_EQ(rows_seen, expected.count.item<std::int64_t>());
+    EXPECT_TRUE(close(found, values(expected.value), 1e-12));
+    for (const Tensor& x : inputs) x.set_grad({});
+    found.backward(upstream);
+    for (std::size_t i = 0;
+         const Tensor& g : grad(expected.value, inputs, {.grad_output = upstream}))
+      EXPECT_TRUE(close(inputs[i++].grad(), values(g), 1e-10, 1e-13));
+  }
+  EXPECT_FALSE(teacher.hidden.grad().defined() || teacher.weight.grad().defined());
+  EXPECT_TRUE(gradcheck(
+      [&](const Tensors& x) {
+        return map_logits({x[0], x[1], x[2], 0.8, 3}, teacher, kl, {.labels = labels});
+      },
+      inputs));
+  EXPECT_TRUE(
+      throws([&] { map_logits(student, teacher, kl, {.beta = 0.1}); }, {"map_logits", "beta"}));
+}
+
 TEST_P(Loop, MapLogitsSumsItsChunksInF32AndHoldsOneAtATime) {
   const auto of_rows = [](const Tensor& z, std::int64_t) { return logsumexp(z, 1); };
   const Head head{leaf(normal({1200, 8}, 0.1, DType::bf16) + 1),

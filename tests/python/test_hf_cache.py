@@ -215,6 +215,18 @@ def test_trainer_distils_a_patched_model_from_a_cache(new_model, options, fields
     assert_close(steps, gradients(stock), 1e-4)
 
 
+def test_a_patched_model_learns_from_samples_as_fusel_distill_does():
+    for seed, folder in enumerate(("student", "teacher")):
+        tiny("qwen3", seed=seed).save_pretrained(folder)
+    torch.randint(VOCAB, (40,)).numpy().astype("uint16").tofile("tokens")
+    distill("cache --teacher teacher --tokens tokens --seq-len 16 --out cache")
+    distill("train --cache cache --student student --batch 3 --steps 1 --out run")
+    batch = TeacherCache.collate(list(TeacherCache("cache")))
+    assert batch["samples"].shape == (3, 16, 32)
+    found = patch(tiny("qwen3", seed=0))(**batch).loss.item()
+    assert found == pytest.approx(log("run", "loss")[0], rel=1e-5)
+
+
 @pytest.mark.usefixtures("one_gpu")
 def test_trainer_never_passes_over_a_cache_in_silence():
     cache = cache_at(1, [5] * 4)

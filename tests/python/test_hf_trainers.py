@@ -1,6 +1,7 @@
 """With fusel under it, each trainer reaches the weights and logs the metrics of the stock one."""
 
 import collections
+import typing
 
 import pytest
 import torch
@@ -167,6 +168,24 @@ def test_an_evaluation_of_the_loss_alone_forms_no_logits(bf16, device, monkeypat
 def test_the_ends_of_beta_are_the_two_kls(beta, calls):
     assert_as_stock(lambda *x: distillation(*x, beta), lambda: tiny("qwen3"), "cpu", calls)
     assert calls["distill"] == 8
+
+
+@pytest.mark.parametrize("make", [distillation, gkd])
+def test_another_divergence_takes_the_place_of_jsd(make, monkeypatch):
+    def losses(divergence):
+        patch_trl(divergence)
+        return run(make, tiny("qwen3"), "cpu")[1]["loss", 1]
+
+    monkeypatch.setattr("fusel.hf._trl.chosen.divergence", "jsd")
+    found = {name: losses(name) for name in typing.get_args(fusel.torch.Divergence)}
+    assert len(set(found.values())) == len(found)
+    mixed = 0.3 * found["skew_forward_kl"] + 0.7 * found["skew_reverse_kl"]
+    assert mixed == pytest.approx(found["jsd"], rel=1e-3)
+    with pytest.raises(fusel.torch.Error, match="'kl' is none of"):
+        patch_trl("kl")
+    trainer = gkd(tiny("qwen3"), "cpu")
+    with pytest.raises(fusel.torch.Error, match="asks for the logits; but TRL has no skew"):
+        trainer.compute_loss(trainer.model, {}, return_outputs=True)
 
 
 @pytest.mark.parametrize("make", [plain, sft, distillation, gkd])

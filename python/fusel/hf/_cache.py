@@ -27,6 +27,7 @@ PADDING = {
     "ids": -1,
     "logprobs": -torch.inf,
     "tail_logprob": 0.0,
+    "samples": -1,
 }
 #: Loading or saving a model may change these fields of its config, and they change no logit.
 INCIDENTAL = {"_name_or_path", "architectures", "dtype", "transformers_version", "use_cache"}
@@ -179,8 +180,8 @@ class TeacherCache(Dataset[dict[str, Tensor]]):
     """A cache's sequences. Opening it reads it once, to verify its checksums.
 
     An item has `input_ids`, `attention_mask` and `labels` [L] as `transformers` takes them, so a
-    loss needs shift=True. `ids` and `logprobs` [L, K], `tail_logprob` [L] if the cache has it, and
-    `temperature` [] make a TopK, which a patched model distils from.
+    loss needs shift=True. `ids` and `logprobs` [L, K], `tail_logprob` [L] and `samples` [L, M] if
+    the cache has them, and `temperature` [] make a TopK, which a patched model distils from.
     """
 
     def __init__(self, folder: str | PathLike[str]) -> None:
@@ -196,12 +197,12 @@ class TeacherCache(Dataset[dict[str, Tensor]]):
         return self._cache.size()
 
     def __getitem__(self, index: int) -> dict[str, Tensor]:
-        tokens, ids, logprobs, tail = self._cache.read(range(len(self))[index])
+        tokens, ids, logprobs, tail, samples = self._cache.read(range(len(self))[index])
         tokens = tokens.long()
         taught = torch.zeros_like(tokens, dtype=torch.bool)
         taught[1:] = (ids[:-1] >= 0).any(-1)
         labels = tokens.masked_fill(~taught, IGNORED)
-        values = tokens, torch.ones_like(tokens), labels, ids.long(), logprobs, tail
+        values = tokens, torch.ones_like(tokens), labels, ids.long(), logprobs, tail, samples
         item = {name: x for name, x in zip(PADDING, values, strict=True) if x is not None}
         return item | {"temperature": torch.tensor(self.temperature, dtype=torch.float64)}
 
@@ -213,16 +214,15 @@ class TeacherCache(Dataset[dict[str, Tensor]]):
                 "TeacherCache.collate: the items have lost their logprobs; Trainer drops them "
                 "unless the model has been through fusel.hf.patch()"
             )
-        k = max(item["ids"].shape[1] for item in items)
 
-        def widened(x: Tensor, value: float) -> Tensor:
-            return pad(x, (0, k - x.shape[1]), value=value) if x.dim() == 2 else x
+        def padded(name: str) -> Tensor:
+            rows, value = [item[name] for item in items], PADDING[name]
+            if rows[0].dim() == 2:
+                k = max(x.shape[1] for x in rows)
+                rows = [pad(x, (0, k - x.shape[1]), value=value) for x in rows]
+            return pad_sequence(rows, True, value)
 
-        batch = {
-            name: pad_sequence([widened(item[name], value) for item in items], True, value)
-            for name, value in PADDING.items()
-            if name in items[0]
-        }
+        batch = {name: padded(name) for name in PADDING if name in items[0]}
         if "temperature" in items[0]:
             one_temperature(torch.stack([item["temperature"] for item in items]))
             batch["temperature"] = items[0]["temperature"]

@@ -14,7 +14,7 @@ from torch.nn import Module
 from torch.utils._pytree import tree_map_only
 
 from fusel import _core
-from fusel.torch import Error, Head, Loss, Tail, TopK, cross_entropy, distill
+from fusel.torch import Error, Head, Loss, Tail, TopK, cross_entropy, distill, with_samples
 
 from ._cache import one_temperature
 from ._head import head_at_layer
@@ -26,7 +26,7 @@ Model = TypeVar("Model", bound=Module)
 #: A patched model keeps the options of `patch` under this name.
 OPTIONS = "_fusel_distill_options"
 #: The fields that a TeacherCache adds to a batch.
-TEACHER_FIELDS = ("ids", "logprobs", "tail_logprob", "temperature")
+TEACHER_FIELDS = ("ids", "logprobs", "tail_logprob", "temperature", "samples")
 #: What Trainer, Accelerate and DDP ask of every output, and what needs no values.
 METADATA = {getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "requires_grad")}
 
@@ -87,6 +87,7 @@ def choose_loss(
     logprobs: Tensor | None = None,
     tail_logprob: Tensor | None = None,
     temperature: Tensor | float | None = None,
+    samples: Tensor | None = None,
 ) -> Callable[..., Loss]:
     """A teacher, or options for one, are never passed over in silence."""
     tail, options = vars(model)[OPTIONS]
@@ -105,8 +106,13 @@ def choose_loss(
 
     def loss_of(student: Head, **rows: Any) -> Loss:
         here = functools.partial(on_device_of, student)
-        teacher = TopK(here(ids), here(logprobs), tail, here(tail_logprob), known)
-        return distill(student, teacher, **{"temperature": known or 1.0, **rows, **options})
+        teacher = TopK(here(ids), here(logprobs), tail, here(tail_logprob), known, here(samples))
+        given = {"divergence": "forward_kl", "temperature": known or 1.0, **rows, **options}
+        is_forward = given["divergence"] in ("forward_kl", "cross_entropy")
+        if samples is not None and tail == "bucket" and is_forward:
+            # The gradient is the same, and the value unbiased.
+            teacher, given["divergence"] = with_samples(teacher), "cross_entropy"
+        return distill(student, teacher, **given)
 
     return loss_of
 

@@ -6,12 +6,12 @@ import pkgutil
 import warnings
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
 
-from fusel.torch import Head, distill, log_probs
+from fusel.torch import Divergence, Error, Head, distill, log_probs
 
 from ._head import in_one_dtype, whole
 from ._modules import NotUnderstood, causal_model, overridden
@@ -22,13 +22,24 @@ class LeftToTrl(Exception):
     """Says what it is about a call that fusel cannot serve."""
 
 
-def patch_trl() -> None:
+#: What the last call of `patch_trl` has put in place of the trainers' JSD.
+chosen = SimpleNamespace(divergence="jsd")
+
+
+def patch_trl(divergence: Divergence = "jsd") -> None:
     """Makes DistillationTrainer, GKDTrainer and SFTTrainer use fusel's losses, from now on.
 
     DPO, GRPO and the other trainers that share SFTTrainer's fused head use them too. A call that
     fusel cannot serve stays TRL's, as does a trainer whose code has changed. Each gets a warning.
+
+    The two that distil then minimise `divergence`, with their own `beta`. If that is not their own
+    JSD, TRL cannot stand in, and those warnings are errors.
     """
     import trl
+
+    if divergence not in get_args(Divergence):
+        raise Error(f"patch_trl: {divergence!r} is none of {', '.join(get_args(Divergence))}")
+    chosen.divergence = divergence
 
     for owner_name, name, ours in (
         ("trl.trainer.distillation_trainer", "_chunked_divergence_loss", divergence_loss),
@@ -40,11 +51,17 @@ def patch_trl() -> None:
                 owner = pkgutil.resolve_name(owner_name)
             setattr(owner, name, replacement(getattr(owner, name), ours))
         except (ImportError, AttributeError, TypeError) as cause:
-            warnings.warn(
+            leave_to_trl(
+                ours,
                 f"patch_trl: {name} stays as it is, since TRL {trl.__version__} differs from 1.20 "
                 f"there: {cause}",
-                stacklevel=2,
             )
+
+
+def leave_to_trl(ours: Callable[..., Any], message: str) -> None:
+    if ours is not chunked_log_probs and chosen.divergence != "jsd":
+        raise Error(f"{message}; but TRL has no {chosen.divergence}")
+    warnings.warn(message, stacklevel=3)
 
 
 def replacement(theirs: Any, ours: Callable[..., Any]) -> Any:
@@ -62,7 +79,7 @@ def replacement(theirs: Any, ours: Callable[..., Any]) -> Any:
         try:
             return ours(*args, **kwargs)
         except LeftToTrl as cause:
-            warnings.warn(f"fusel leaves this loss to TRL: {cause}", stacklevel=2)
+            leave_to_trl(ours, f"fusel leaves this loss to TRL: {cause}")
         return fallback(*args, **kwargs)
 
     patched: Any = SimpleNamespace(apply=either) if is_class else either
@@ -116,7 +133,7 @@ def divergence_loss(
     loss = distill(
         student,
         teacher,
-        divergence="jsd",
+        divergence=chosen.divergence,
         beta=beta,
         temperature=temperature,
         weights=completion_mask != 0,
@@ -197,7 +214,8 @@ def gkd_loss(
     def loss_of(student: Head) -> Tensor:
         labels, divisor = (on_device_of(student, x) for x in (inputs["labels"], num_items_in_batch))
         options: dict[str, Any] = {"labels": labels, "shift": True, "divisor": divisor}
-        return distill(student, teacher, divergence="jsd", beta=self.beta, **options).value
+        options |= {"divergence": chosen.divergence, "beta": self.beta}
+        return distill(student, teacher, **options).value
 
     try:
         with torch.no_grad():

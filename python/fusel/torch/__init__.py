@@ -3,8 +3,10 @@
 Leading dimensions are rows and V is the vocabulary. The manual's page on losses has the formulas.
 """
 
-from dataclasses import dataclass
-from typing import Any, Literal
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
@@ -12,7 +14,7 @@ from torch import Tensor
 from fusel import _core
 from fusel._core import Error, OutOfMemory
 
-from . import _compiled, _eager, _rows
+from . import _chunks, _compiled, _eager, _rows
 from ._schema import STUDENT
 
 __all__ = [
@@ -26,8 +28,11 @@ __all__ = [
     "cross_entropy",
     "distill",
     "log_probs",
+    "logits",
+    "map_logits",
     "synchronize",
     "top_k",
+    "with_samples",
 ]
 
 Divergence = Literal[
@@ -73,7 +78,7 @@ class TopK:
     A slot with id -1 or log-probability -inf is empty. `tail` says what becomes of the other ids;
     for "bucket", `tail_logprob` [...] may give their mass exactly. `temperature` is what the
     teacher's logits were divided by, and a loss at another one is refused. If it is None, it is
-    taken to be the loss's.
+    taken to be the loss's. `samples` [..., M] were drawn from the other ids, for `with_samples`.
     """
 
     ids: Tensor
@@ -81,6 +86,7 @@ class TopK:
     tail: Tail = "bucket"
     tail_logprob: Tensor | None = None
     temperature: float | None = None
+    samples: Tensor | None = None
 
 
 @dataclass
@@ -264,6 +270,52 @@ def top_k(
     return TopK(ids, logprobs, tail_logprob=tail, temperature=temperature)
 
 
+def with_samples(teacher: TopK) -> TopK:
+    """The top k and the samples, which share the tail's mass.
+
+    Under cross-entropy, its gradient is on average that of forward KL from the whole teacher.
+    """
+    if teacher.samples is None or teacher.tail_logprob is None:
+        raise Error("with_samples: the TopK needs samples and a tail_logprob")
+    each = teacher.tail_logprob[..., None] - math.log(teacher.samples.shape[-1])
+    ids = torch.cat([teacher.ids, teacher.samples], -1)
+    logprobs = torch.cat([teacher.logprobs, each.expand(teacher.samples.shape)], -1)
+    return TopK(ids, logprobs, "drop", temperature=teacher.temperature)
+
+
+def logits(head: Head) -> Tensor:
+    """All the logits that a Head stands for, with their history, in f32 or f64."""
+    head = _checked("logits", head)
+    rows = torch.atleast_2d(head.hidden).flatten(0, -2)
+    found = _chunks.logits_of(head, rows, _chunks.Sink.apply(head.weight))
+    return found.view(*head.hidden.shape[:-1], len(head.weight))
+
+
+@overload
+def map_logits(head: Head, f: Callable[[Tensor, int], Tensor], /, chunk_rows: int) -> Tensor: ...
+@overload
+def map_logits(
+    student: Head, teacher: Head, f: Callable[[Tensor, Tensor], Tensor], /, **options: Any
+) -> Tensor: ...
+def map_logits(head: Head, other: Any, /, *more: Any, **options: Any) -> Tensor:
+    """Any loss that is written in PyTorch, in the memory of one chunk of logits.
+
+    With one head, f gets up to `chunk_rows` rows of logits and the number of the first, and gives
+    a value for each row. The result has the head's leading dimensions.
+
+    With a student and a teacher, f gets both sides' logits of some rows that count, and its values
+    are weighted and reduced. The teacher gets no gradient. The options are `distill`'s
+    `temperature`, `labels`, `ignore_index`, `shift`, `weights`, `vocab_size`, `reduction`,
+    `divisor` and `chunk_rows`.
+
+    Backward calls f again. Tensors that it holds get their gradients too.
+    """
+    head = _checked("map_logits", head)
+    if callable(other):
+        return _chunks.map_rows(head, other, *more, **options)
+    return _chunks.map_pair(head, _checked("map_logits", other), *more, **options)
+
+
 def synchronize(device: torch.device | str | int = "cuda") -> None:
     """Waits for a GPU, and raises Error if a loss has met a bad label, id or weight there."""
     device = torch.device(device)
@@ -280,6 +332,19 @@ def _autocast(x: Any) -> Any:
         return x
     narrows = x.is_floating_point() and x.dtype != torch.float64
     return x.to(torch.get_autocast_dtype(x.device.type)) if narrows else x
+
+
+def _checked(op: str, head: object) -> Head:
+    """The head as autocast would have it. This is for what does not pass through the C++ checks."""
+    if not isinstance(head, Head):
+        raise Error(f"{op}: it takes a Head, not a {type(head).__name__}")
+    hidden, weight = _autocast(head.hidden), _autocast(head.weight)
+    if weight.dim() != 2 or hidden.shape[-1:] != weight.shape[1:] or hidden.dtype != weight.dtype:
+        found = ", ".join(f"{list(x.shape)} of {x.dtype}" for x in (hidden, weight))
+        raise Error(f"{op}: hidden and weight must be [..., H] and [V, H] of one dtype: {found}")
+    if head.bias is not None and head.bias.shape != weight.shape[:1]:
+        raise Error(f"{op}: the bias must be [{len(weight)}], but is {list(head.bias.shape)}")
+    return replace(head, hidden=hidden, weight=weight)
 
 
 def _head(op: str, owner: str, head: Head, prefix: str) -> dict[str, Any]:
