@@ -2,16 +2,25 @@
 
 import os
 import signal
+from collections.abc import Callable
 
 
 def start() -> None:
-    """Runs the command, and turns the errors that a user can mend into one line."""
-    try:
+    def run() -> None:
         from .command import main
 
         main()
+
+    guarded(run)
+
+
+def guarded(command: Callable[[], None]) -> None:
+    """Runs a command, and turns the errors that a user can mend into one line."""
+    try:
+        command()
     except ModuleNotFoundError as missing:
-        needed = "datasets huggingface_hub jinja2 numpy pyarrow 'tokenizers<1' transformers xxhash"
+        needed = "datasets huggingface_hub jinja2 numpy pyarrow 'tokenizers<1' tomli-w"
+        needed += " transformers xxhash"
         raise SystemExit(f"{missing}; run: pip install {needed}") from None
     except (OSError, LookupError, UnicodeError) as error:
         raise SystemExit(str(error)) from None

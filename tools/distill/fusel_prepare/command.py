@@ -63,7 +63,7 @@ def template(text: str) -> str:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
-def parse_flags() -> argparse.Namespace:
+def parse_flags(words: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=summary)
 
     def file(flag: str, help: str, metavar: str = "FILE", **more: Any) -> None:
@@ -111,7 +111,7 @@ def parse_flags() -> argparse.Namespace:
         source(f"--{part}-column", "NAME", f"the column with the {part}")
     parser.set_defaults(data=[], common=Source(""))
 
-    args = parser.parse_args()
+    args = parser.parse_args(words)
     if args.data and args.text:
         parser.error("--data and --text do not go together")
     for_records = args.count_all or args.show or args.skip_bad or args.keep_unfinished
@@ -129,8 +129,8 @@ def parse_flags() -> argparse.Namespace:
     return args
 
 
-def main() -> None:
-    args = parse_flags()
+def main(words: list[str] | None = None) -> None:
+    args = parse_flags(words)
     for output in args.outputs:
         require_token_file_or_none(output)
     with ExitStack() as stack:
