@@ -71,7 +71,7 @@ build() {
   install_missing g++:bin/g++ cmake:bin/cmake ninja-build:bin/ninja libeigen3-dev:include/eigen3 \
     libfmt-dev:include/fmt nlohmann-json3-dev:include/nlohmann libxxhash-dev:include/xxhash.h \
     libcli11-dev:include/CLI libgtest-dev:include/gtest libbenchmark-dev:include/benchmark \
-    libopenmpi-dev:bin/mpicxx
+    libtomlplusplus-dev:include/toml++ libopenmpi-dev:bin/mpicxx
   # Unless a preset is named, the programs are to run here, so other GPUs' kernels would be wasted.
   local flags=()
   [[ -n ${FUSEL_PRESET:-} ]] || flags=(-DFUSEL_CUDA_ARCHITECTURES=native)

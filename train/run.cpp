@@ -52,9 +52,10 @@ class Run {
     });
   }
   void save();
+  void save_config();
   void save_and_wait() {
     save();
-    ranks_.on_first([&] { folder_->wait(); });
+    ranks_.on_first([&] { folder_->wait(), save_config(); });
   }
   void finish() const;
 
@@ -81,7 +82,7 @@ class Run {
   Record record_;                     // This is the log's next line, until it is written.
   Int saved_step_ = 0;
   Clock::time_point saved_at_;
-  bool save_is_due_ = false;
+  bool save_is_due_ = false, config_is_due_ = !options_.config.empty();
   std::optional<double> last_loss_, best_loss_;
 };
 
@@ -169,6 +170,8 @@ void Run::begin_record(const StepStats& stats) {
                   {"grad_norm", stats.grad_norm},
                   {"tokens", stats.tokens},
                   {"tokens_per_second", 0.0},
+                  {"all_tokens", stats.all_tokens},
+                  {"all_tokens_per_second", 0.0},
                   {"peak_bytes", memory_stats(device_).peak_allocated_bytes},
                   {"seconds", 0.0}});
   for (const auto& [name, value] : stats.terms) {
@@ -198,14 +201,17 @@ bool Run::take_step(Progress& progress) {
     });
   }
   const double ended = progress.seconds(),
-               rate = static_cast<double>(stats.tokens) / (ended - began);
+               rate = static_cast<double>(stats.tokens) / (ended - began),
+               of_all = static_cast<double>(stats.all_tokens) / (ended - began);
   begin_record(stats);
-  record_.update({{"tokens_per_second", rate}, {"seconds", ended}});
+  record_.update(
+      {{"tokens_per_second", rate}, {"all_tokens_per_second", of_all}, {"seconds", ended}});
   for (const auto& [name, value] : describe_answers(batches_)) record_.emplace(name, value);
   batches_.clear();
   progress.show(
-      step(), fmt::format("step {}/{}, loss {:.4f}, {:.0f} tokens a second, {} MiB", step(), steps_,
-                          loss, rate, record_["peak_bytes"].get<Int>() >> 20));
+      step(),
+      fmt::format("step {}/{}, loss {:.4f}, {:.0f} tokens a second ({:.0f} counted), {} MiB",
+                  step(), steps_, loss, of_all, rate, record_["peak_bytes"].get<Int>() >> 20));
   return true;
 }
 
@@ -240,9 +246,23 @@ void Run::save() {
   // Ranks gather their state on the host, which should not hold two.
   if (ranks_.size() > 1) ranks_.on_first([&] { folder_->wait(); });
   Checkpoint state = trainer_.checkpoint(notes_);
-  ranks_.on_first([&] { folder_->save(std::move(state)); });
+  ranks_.on_first([&] { folder_->save(std::move(state)), save_config(); });
   saved_step_ = step();
   saved_at_ = Clock::now();
+}
+
+void Run::save_config() {
+  if (!folder_->has_own_checkpoint() || !std::exchange(config_is_due_, false)) return;
+  const auto marked = [](const std::string& text) {
+    return "# fusel " + hash_of(text) + '\n' + text;
+  };
+  const fs::path path = fs::path(options_.out) / "run.toml";
+  const std::string old = fs::exists(path) ? std::string(MappedFile(path).text()) : marked("");
+  if (old != marked(old.substr(old.find('\n') + 1))) {
+    say("warning: {} is not as fusel wrote it, and is left as it is\n", path.native());
+  } else if (old != marked(options_.config)) {
+    write_atomically(path, marked(options_.config));
+  }
 }
 
 void Run::take_steps() {

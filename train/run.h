@@ -23,6 +23,8 @@ struct RunOptions {
   /// Of whatever else decides the weights. A resumed run must have the same.
   Hashes hashes{};
   std::string recipe{};  ///< any text, which the checkpoint keeps
+  /// Text for out/run.toml, which is written with a checkpoint unless the user has edited it.
+  std::string config{};
   /// A finished run with the same command is done, and needs neither `resume` nor `overwrite`.
   std::string command{};
   std::vector<std::string> inputs{};  ///< paths that `out` must not be

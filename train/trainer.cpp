@@ -48,9 +48,13 @@ void Trainer::train(bool training) const {
 }
 
 StepStats Trainer::step(std::span<const data::Batch> batches) {
-  double counted = 0;
-  for (const data::Batch& batch : batches) counted += static_cast<double>(batch.counted);
-  counted = ranks_.sum({counted})[0];
+  std::vector<double> sizes(2);
+  for (const data::Batch& batch : batches) {
+    sizes[0] += static_cast<double>(batch.counted);
+    if (batch.tokens.defined()) sizes[1] += static_cast<double>(batch.tokens.numel());
+  }
+  sizes = ranks_.sum(sizes);
+  const double counted = sizes[0];
   if (batches.empty() || counted == 0) fail("Trainer: a step needs batches with counted positions");
 
   optimizer_.zero_grad();
@@ -72,7 +76,10 @@ StepStats Trainer::step(std::span<const data::Batch> batches) {
   ++steps_taken_;
   if (ranks_.size() > 1) ranks_.all_reduce(sums.values).mul_(1.0 / ranks_.size());
   const auto numbers = cat({sums.values, view(norm, {1}).to(DType::f64)}).to_vector<double>();
-  return {{sums.named(numbers), static_cast<Int>(counted)}, optimizer_.lr(), numbers.back()};
+  return {{sums.named(numbers), static_cast<Int>(counted)},
+          optimizer_.lr(),
+          numbers.back(),
+          static_cast<Int>(sizes[1])};
 }
 
 Checkpoint Trainer::checkpoint(Checkpoint to) const {

@@ -27,6 +27,7 @@ struct Scores {
 
 struct StepStats : Scores {
   double lr = 0, grad_norm = 0;
+  std::int64_t all_tokens = 0;  ///< the positions of all ranks' batches, with prompts and padding
 };
 
 struct TrainerOptions {

@@ -14,6 +14,7 @@ import transformers as hf
 from conftest import STORED, lines, log, records, run, snapshot, wait_until, weights
 from families import load
 from models import TEXT, chat, read_documents, save_chat_model, write_lines
+from test_ranks import MPIRUN
 
 FUSEL = Path(sys.executable).with_name("fusel")
 MARKUP = "<img src=x>\n\n# [a](b) | `c`"
@@ -43,7 +44,7 @@ def test_a_job_that_is_killed_in_each_stage_gives_the_same_student():
     fusel(command, "whole")
     finished = {}
     for has_begun in (
-        lambda: any(Path("cut.work").glob(".all.docs*")),
+        lambda: any(Path("cut.work").glob(".data.docs*")),
         Path("cut.work/answers.jsonl.unfinished").exists,
         Path("cut.work/pruned").exists,
         lambda: lines("cut.work/run") > 30,
@@ -64,6 +65,11 @@ def test_a_job_that_is_killed_in_each_stage_gives_the_same_student():
     ]
     both = [*read_documents("cut.work/train.docs"), *read_documents("cut.work/held.docs")]
     assert sum(counted.any() for _, counted in both) == 120
+    last = records("cut.work/run")[-1]
+    assert last["tokens"] < last["all_tokens"] <= 512  # A step has one row.
+    assert last["all_tokens_per_second"] / last["tokens_per_second"] == pytest.approx(
+        last["all_tokens"] / last["tokens"]
+    )
     assert load("cut").config.intermediate_size < load("teacher").config.intermediate_size
     assert hf.AutoTokenizer.from_pretrained("cut").chat_template
     assert not {"checkpoint.safetensors", "log.jsonl"} & {x.name for x in Path("cut").iterdir()}
@@ -117,7 +123,11 @@ def test_toml_names_the_flags_and_the_log_is_reported_once():
         fusel("run --config job.toml --steps", steps)
     assert log("student.work/run", "lr")[1:] == [0.01] * 4
     assert load("student").config.num_hidden_layers == 1
+    assert {x.name for x in Path("student.work").glob("*.docs")}.isdisjoint({"train.docs"})
     assert not Path("student.work/answers.jsonl").exists()
+    config = Path("student.work/run.toml").read_text()
+    assert "another --seed" in fusel("run --config job.toml --seed 1", status=1)
+    assert Path("student.work/run.toml").read_text() == config and 'steps = "4"' in config
 
     from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
@@ -132,6 +142,65 @@ def test_toml_names_the_flags_and_the_log_is_reported_once():
     ]
 
 
+def test_two_ranks_make_the_student_of_one_and_report_to_wandb(monkeypatch):
+    for name, value in {"MODE": "offline", "ERROR_REPORTING": "false"}.items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    for name in ("CACHE", "CONFIG", "DATA"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(Path("wandb").resolve()))
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    command = f"{JOB} --generate.temperature 0 --steps 4"
+    fusel(command, "--batch=4", "--out=one")
+    flags = ["--batch=2", "--out=two", "--report-to=wandb", f"--launcher={MPIRUN} -n 2"]
+    assert fusel(command, *flags, stderr=True).count("the first of 2 ranks") == 2
+    assert json_lines("two.work/answers.jsonl") == json_lines("one.work/answers.jsonl")
+    assert log("two.work/run", "tokens") == log("one.work/run", "tokens")
+    assert 3 * 512 < log("two.work/run", "all_tokens")[1] <= 4 * 512
+    assert log("two.work/run", "loss") == pytest.approx(log("one.work/run", "loss"), rel=1e-4)
+    assert Path("two/model.safetensors").exists()
+
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    # After a header, each record has a checksum, a length and a type, in 7 bytes.
+    [sent] = (path.read_bytes()[7:] for path in Path("two.work/wandb").glob("offline*/*.wandb"))
+    losses = {}
+    while sent:
+        end = 7 + int.from_bytes(sent[4:6], "little")
+        history, sent = Record.FromString(sent[7:end]).history, sent[end:]
+        for item in history.item:
+            if "loss" in (item.key, *item.nested_key):
+                losses[history.step.num] = float(item.value_json)
+    assert losses == dict(enumerate(log("two.work/run", "loss")))
+
+
+def test_the_log_is_followed_through_a_cut():
+    from fusel.job.tracking import Tail
+
+    tail = Tail(Path("log"))
+    for text, gained in (
+        ("1\n2\n3", [1, 2]),
+        ("1\n2\n33\n", [33]),
+        ("1\n2\n33\n", []),
+        ("1\n2\n4\n5\n6\n", [1, 2, 4, 5, 6]),
+    ):
+        Path("log").write_text(text)
+        assert tail.read() == gained
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--size 0.01", "cannot keep 0.01"),
+        ("--prune.layers 5", "cannot keep 5 layers"),
+        ("--keep-layers 0,9", "--keep-layers has 9"),
+        ("--student data.jsonl", "data.jsonl"),
+        ("--soft-weight 0", "nothing to learn"),
+    ],
+)
+def test_a_bad_student_is_named_before_the_teacher_answers(flags, cause):
+    assert cause in fusel(f"{JOB} --out student {flags}", status=1)
+    assert not any(Path("student.work").glob("answers*"))
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
@@ -139,6 +208,7 @@ def test_toml_names_the_flags_and_the_log_is_reported_once():
         ("--prune.lr 1", "no flag or key 'prune.lr'"),
         ("--tokens x", "no flag or key 'tokens'"),
         ("--config bad.toml", "no flag or key 'train.rate'"),
+        ("--config off.toml", "no flag or key 'fast'"),
         ("--config data.jsonl", "data.jsonl: Invalid"),
         ("--steps 0", "--steps"),
         ("--work student/inside", "lie apart"),
@@ -149,6 +219,7 @@ def test_toml_names_the_flags_and_the_log_is_reported_once():
 )
 def test_a_mistake_is_named_before_any_work(flags, cause):
     Path("bad.toml").write_text("[train]\nrate = 1")
+    Path("off.toml").write_text("fast = false")
     before = snapshot()
     assert cause in fusel(f"{JOB} --out student {flags}", status=1)
     assert snapshot() == before
@@ -166,7 +237,7 @@ def test_ask_answers_through_the_chat_template_as_transformers_does():
         )
         found = model.generate(ids, max_new_tokens=6, do_sample=False)[0, ids.shape[1] :]
         turns += [question, tokenizer.decode(found, skip_special_tokens=True)]
-    flags = ["--temperature", 0, "--max-new-tokens", 6, "--device", "cpu"]
+    flags = ["--max-new-tokens", 6, "--device", "cpu"]
 
     def asked(*words, **options):
         command = [FUSEL, "ask", "teacher", *map(str, words)]
@@ -174,6 +245,9 @@ def test_ask_answers_through_the_chat_template_as_transformers_does():
 
     assert asked(turns[0], *flags) == turns[1] + "\n"
     assert asked(*flags, input="Line 1?\n\nAnd the café?\n".encode()) == f"{turns[1]}\n{turns[3]}\n"
+    assert asked(turns[0], *flags, "--temperature", 5) != turns[1] + "\n"
+    Path("teacher/chat_template.jinja").unlink()
+    assert "has no chat template" in fusel("ask teacher Why?", status=1)
 
 
 def test_decode_gives_text_with_the_records_ids():

@@ -268,3 +268,13 @@ def test_a_record_of_8_mb_takes_little_memory():
         *DATA.split(),
     ]
     assert int(subprocess.check_output(command).split()[-1]) < 500 << 10
+
+
+def test_unanswered_gets_the_questions_of_both_sides_in_their_order():
+    save_chat_tokenizer("m")
+    records = [{"id": i, "messages": chat(f"Line {i}?", "A page.")[: 1 + i % 2]} for i in range(40)]
+    documents(*records, flags="--held-out held --unanswered asked")
+    assert [x.id for x in read("asked")] == list(range(0, 40, 2))
+    assert len(read()) + len(read("held")) == 40 and any(x.id % 2 == 0 for x in read("held"))
+    with pytest.raises(SystemExit, match="asked: this token file is not what these inputs"):
+        prepare_here("--model m --data data.jsonl --out other --held-out asked")

@@ -4,6 +4,11 @@ namespace distill {
 
 Command::Command(CLI::App& parent, const char* name, const char* help)
     : app(*parent.add_subcommand(name, help)) {
+  app.add_option_function<std::string>(
+         "--config", [this](const std::string& path) { config_text_ = read_config(app, path); },
+         "TOML, with the values of flags that are not on the command line")
+      ->type_name("FILE")
+      ->configurable(false);
   flag("--allow-tokenizer-mismatch", job.allow_tokenizer_mismatch, may_change,
        "Go on though the models or the tokens disagree on what an id means");
   job.on_start = [this] { announce_device(); };
@@ -88,7 +93,7 @@ int Command::start(const std::string& command_line) {
   if (job.device.is_cuda()) job.device = place.device();
   job.ranks = dist::Communicator::world(job.device, std::chrono::duration<double>(timeout_));
   job.ranks.require_same(
-      [&] { return command_line; },
+      [&] { return command_line + config_text_; },
       "its flags are not those of rank 0; RANK=0 WORLD_SIZE=1 makes a process run alone");
   return run();
 }
@@ -116,6 +121,15 @@ Json Command::values(bool only_given) const {
           std::filesystem::weakly_canonical(std::filesystem::absolute(value.get<std::string>()));
   }
   return all;
+}
+
+Json Command::updated(Json earlier, const Json& later) const {
+  for (const auto& flag : later.items()) {
+    for (const CLI::Option* other : app.get_option(flag.key())->get_excludes())
+      earlier.erase(other->get_name());
+  }
+  earlier.update(later);
+  return earlier;
 }
 
 void Command::adopt(const std::string& place, const Json& stored) {

@@ -4,9 +4,8 @@
 
 #include <fusel/fusel.h>
 
+#include "config.h"
 #include "flags.h"
-
-#include <nlohmann/json.hpp>
 
 namespace distill {
 
@@ -99,6 +98,8 @@ class Command {
 
   /// The values to store, by flag, or only those that are given.
   Json values(bool only_given = false) const;
+  /// Updates `earlier` with `later`, and drops the flags that those exclude.
+  Json updated(Json earlier, const Json& later) const;
   /// Takes the stored value of each flag that is not given, and refuses a changed recipe.
   void adopt(const std::string& place, const Json& stored);
 
@@ -128,7 +129,7 @@ class Command {
   void announce_device() const;
 
   std::vector<Flag> flags_;
-  std::string device_name_;
+  std::string device_name_, config_text_;
   std::optional<std::string> teacher_dtype_;
   double timeout_ = 600;
   bool runs_model_ = false, has_ranks_ = false;

@@ -7,12 +7,31 @@
 
 #include <thread>
 
+namespace {
+
+/// Shows a flag with its kind of value and its default. A range shows only when it is broken.
+struct Help : CLI::Formatter {
+  std::string make_option_opts(const CLI::Option* option) const override {
+    if (option->get_expected_min() == 0) return "";
+    std::string type = option->get_type_name();
+    type = type.ends_with('}') ? type.substr(type.find('{')) : type.substr(0, type.find(':'));
+    return ' ' + type + (option->get_expected_max() > 1 ? " ..." : "");
+  }
+  std::string make_option_desc(const CLI::Option* option) const override {
+    const std::string usual = option->get_expected_min() > 0 ? option->get_default_str() : "";
+    if (option->get_required()) return option->get_description() + " (required)";
+    return option->get_description() + (usual.empty() ? "" : " (default: " + usual + ')');
+  }
+};
+
+}  // namespace
+
 int main(int argc, char** argv) try {
   using namespace distill;
   training::turn_signals_into_errors();
   CLI::App app("Distils a language model into a smaller one that transformers loads.",
                "fusel-distill");
-  app.require_subcommand(1);
+  app.require_subcommand(1)->formatter(std::make_shared<Help>());
   app.set_version_flag(
       "--version", [] { return "fusel-distill " FUSEL_VERSION "\n" + training::describe_build(); });
   Commands commands;

@@ -13,7 +13,11 @@ struct Train : Command {
     path("--cache", from.cache, input, "DIR", "A teacher cache, which has its own tokens")
         ->excludes(teacher, tokens);
     path("--out", to.out, local, "DIR", "Gets the log, the checkpoint and the model")->required();
-    flag("--resume", to.resume, local, "Go on from the checkpoint in --out, with its settings");
+    CLI::Option* resumes =
+        flag("--resume", to.resume, local, "Go on from the checkpoint in --out, with its settings");
+    flag("--check", only_checks, local,
+         "Only check the flags, the student's size and the tokenizers, and write nothing")
+        ->excludes(resumes);
     flag("--overwrite", to.overwrite, local,
          "Replace the run in --out, at the new run's first checkpoint");
     add_teacher_dtype();
@@ -155,6 +159,10 @@ struct Train : Command {
         !stored["step_rows"].is_number_integer())
       throw Error(place + ": it has no flags of fusel-distill");
     adopt(place, stored["flags"]);
+    Json later = values(true);
+    for (const char* name : {"--batch", "--accumulate"})
+      later.erase(name);  // A step stays as it is.
+    asked_for = stored["given"].is_object() ? updated(stored["given"], later) : Json();
     const Int rows = stored["step_rows"];
     steps.step_rows = rows;
     if (!is_given(job.batch_size) || steps.step_tokens) return;
@@ -169,9 +177,7 @@ struct Train : Command {
                     to.out, rows, asked));
   }
 
-  /// Checks the inputs, and chooses each flag that has no value yet. It loads no model.
-  void plan(const training::Checkpoint* resumed) {
-    if (resumed != nullptr) resume(*resumed);
+  void open_inputs(const training::Checkpoint* resumed) {
     if (from.student.shape.size && from.student.source.empty() && resumed == nullptr &&
         !from.teacher.empty())
       choose(from.student.source, from.teacher);
@@ -184,6 +190,16 @@ struct Train : Command {
     asked.fp8_teacher = job.fp8_teacher;
     asked.allow_tokenizer_mismatch = job.allow_tokenizer_mismatch;
     inputs = std::make_unique<training::Inputs>(asked, resumed);
+  }
+
+  /// Checks the inputs, and chooses each flag that has no value yet. It loads no model.
+  void plan(const training::Checkpoint* resumed) {
+    asked_for = values(true);
+    asked_for["--dtype"] = to_string(job.dtype);  // Its default depends on the machine.
+    if (!from.student.tokenizer.empty())
+      asked_for["--tokenizer"] = std::filesystem::absolute(from.student.tokenizer);
+    if (resumed != nullptr) resume(*resumed);
+    open_inputs(resumed);
     if (const auto* cache = std::get_if<data::TeacherCache>(&inputs->source))
       choose(loss.objective.temperature, cache->info().temperature);
     inputs->require_cache_fits(loss.objective.temperature, to.out);
@@ -211,6 +227,13 @@ struct Train : Command {
 
   int run() override {
     const dist::Ranks& ranks = job.ranks;
+    if (only_checks) {
+      ranks.on_first([&] {
+        open_inputs(nullptr);
+        fmt::print("{}", inputs->describe());
+      });
+      return 0;
+    }
     to.command = to_text(values(true));
     to.inputs = {from.teacher, from.student.source, from.student.tokenizer, from.cache,
                  from.eval_cache};
@@ -252,7 +275,9 @@ struct Train : Command {
     ranks.require_same(
         [&] { return to_text(from.student.keep_layers); },
         "it has ranked the layers otherwise than rank 0; run fusel-distill prune first");
-    to.recipe = to_text({{"flags", values()}, {"step_rows", loader->step_rows()}});
+    to.recipe =
+        to_text({{"flags", values()}, {"given", asked_for}, {"step_rows", loader->step_rows()}});
+    to.config = to_toml(Json::parse(to_text(asked_for)));
 
     std::string said =
         inputs->describe() + (held_out ? training::describe_packing(*held_out) : "") +
@@ -293,7 +318,8 @@ struct Train : Command {
   std::string schedule = "cosine";
   Int warmup = 0, eval_max_tokens = 1 << 16;
   double clip = 1;
-  bool recompute = false, deterministic = false;
+  bool recompute = false, deterministic = false, only_checks = false;
+  Json asked_for;  // The flags that the run was given, by this command or by earlier ones.
 
   std::unique_ptr<training::Inputs> inputs;
   std::unique_ptr<training::DataLoader> loader;

@@ -31,7 +31,7 @@ STAGES = ("prepare", "generate", "prune", "train")
 OWN = {"teacher", "student", "out", "work", "launcher", "report-to"}
 #: The job names these files itself.
 TAKEN = {"model", "save-model", "text", "held-out", "show", "tokens", "token-bits", "cache"}
-TAKEN |= {"eval-tokens", "eval-cache", "resume", "config", "help"}
+TAKEN |= {"eval-tokens", "eval-cache", "resume", "config", "help", "check", "unanswered"}
 FOR_ALL = {"device", "dtype", "teacher-dtype", "seed", "timeout", "skip-bad", "overwrite"}
 FOR_ALL |= {"allow-tokenizer-mismatch"}
 #: train has these only for its on-policy steps.
@@ -90,8 +90,6 @@ class Recipe:
         for name in [*self.flags, *(name for source in self.sources for name in source)]:
             if name not in OWN and not self.stages_of(name):
                 raise SystemExit(f"fusel run: there is no flag or key {name!r:.60}")
-        if not self.sources:
-            raise SystemExit("fusel run needs --data")
 
     def flags_for(self, stage: str) -> Flags:
         """A flag that names its stage comes before a plain one."""
@@ -142,12 +140,16 @@ def from_toml(path: Path) -> Recipe:
     except ValueError as error:
         raise SystemExit(f"{path}: {error}") from None
 
+    unset = Recipe()
+
     def flags_in(table: dict[str, Any], prefix: str = "") -> Flags:
         flags: Flags = {}
         for key, value in table.items():
             if isinstance(value, dict):
                 flags |= flags_in(value, f"{prefix}{key}.")
-            elif value is not False:
+            elif value is False:
+                unset.add(prefix + key.replace("_", "-"), [])
+            else:
                 values = value if isinstance(value, list) else [] if value is True else [value]
                 flags[prefix + key.replace("_", "-")] = [*map(str, values)]
         return flags
@@ -159,7 +161,9 @@ def from_toml(path: Path) -> Recipe:
         raise SystemExit(f"{path}: each [[source]] must be a table with the key data")
     flags = flags_in(table)
     named = [{"data": [value]} for value in flags.pop("data", [])]
-    return Recipe(flags, named + [*map(flags_in, sources)])
+    recipe = Recipe(flags, named + [*map(flags_in, sources)])
+    unset.check()
+    return recipe
 
 
 def read_recipe(words: list[str]) -> Recipe:
@@ -170,4 +174,6 @@ def read_recipe(words: list[str]) -> Recipe:
         del recipe.flags["config"]
         recipe = Recipe(stored.flags | recipe.flags, recipe.sources or stored.sources)
     recipe.check()
+    if not recipe.sources:
+        raise SystemExit("fusel run needs --data")
     return recipe

@@ -13,10 +13,24 @@ Record = dict[str, Any]
 MODULES = {"tensorboard": "tensorboard.summary", "wandb": "wandb"}
 
 
-def read_log(path: Path) -> list[Record]:
-    """The last line may be half written."""
-    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
-    return [json.loads(line) for line in lines]
+class Tail:
+    """Reads the whole lines that a log has gained."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.start, self.last_line = path, 0, b""
+
+    def read(self) -> list[Record]:
+        if not self.path.exists():
+            return []
+        with open(self.path, "rb") as file:
+            file.seek(self.start)
+            # A run that resumes cuts its log back to the checkpoint, and writes on from there.
+            if file.read(len(self.last_line)) != self.last_line:
+                self.start, self.last_line = file.seek(0), b""
+            lines = [line for line in file.read().splitlines(True) if line.endswith(b"\n")]
+        for line in lines:
+            self.start, self.last_line = self.start + len(self.last_line), line
+        return [json.loads(line) for line in lines]
 
 
 class Tracker:
@@ -55,12 +69,12 @@ class Tracker:
         if self.name is None:
             yield lambda: None
             return
-        mark = self.work / f"{self.name}-step"
+        mark, tail = self.work / f"{self.name}-step", Tail(log)
         with self.writer() as write:
 
             def send() -> None:
                 sent = int(mark.read_text()) if mark.exists() else -1
-                records = [record for record in read_log(log) if record["step"] > sent]
+                records = [record for record in tail.read() if record["step"] > sent]
                 for record in records:
                     numbers = {x: float(record[x]) for x in record if record[x] is not None}
                     write(int(numbers.pop("step")), numbers)

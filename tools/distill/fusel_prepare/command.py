@@ -76,13 +76,14 @@ def parse_flags(words: list[str] | None) -> argparse.Namespace:
     file("--save-model", "gets a copy of the model", "DIR")
     file("--text", "one plain text")
     file("--out", "the token file")
-    file("--held-out", "gets a tenth instead: of documents at most 1000, and of a text its end")
+    file("--held-out", "gets a tenth of the documents, up to 1000, or the last tenth of a text")
+    file("--unanswered", "gets a copy of the documents that have nothing to count, for generate")
     switch("--overwrite", "replace token files that other inputs or programs have made")
     add = parser.add_argument
     add(
         "--encoding",
         type=lambda text: codecs.lookup(text).name,
-        help="default: UTF-8, or UTF-16 by its byte-order mark",
+        help="of the input (default: UTF-8, or UTF-16 by its byte-order mark)",
     )
     add("--chat-template", type=template, metavar="FILE", help="Jinja, in place of the model's")
     switch("--count-all", "count every token, the prompts' too")
@@ -115,6 +116,7 @@ def parse_flags(words: list[str] | None) -> argparse.Namespace:
     if args.data and args.text:
         parser.error("--data and --text do not go together")
     for_records = args.count_all or args.show or args.skip_bad or args.keep_unfinished
+    for_records = for_records or args.unanswered
     if not args.data and (for_records or args.chat_template or args.common != Source("")):
         parser.error("--count-all, --show and the other flags for records need --data")
     if args.show < 0:
@@ -122,10 +124,12 @@ def parse_flags(words: list[str] | None) -> argparse.Namespace:
     inputs = [args.text] if args.text else [Path(source.name) for source in args.data]
     if bool(inputs) != bool(args.out or args.show) or (args.held_out and not args.out):
         parser.error("--data or --text goes with --out, and --held-out needs them")
-    args.outputs = [path for path in (args.out, args.held_out) if path]
+    if args.unanswered and not args.out:
+        parser.error("--unanswered needs --out")
+    args.outputs = [path for path in (args.out, args.held_out, args.unanswered) if path]
     distinct = {path.resolve() for path in args.outputs} - {path.resolve() for path in inputs}
     if len(distinct) < len(args.outputs):
-        parser.error("the input, --out and --held-out must be different files")
+        parser.error("the input, --out, --held-out and --unanswered must be different files")
     return args
 
 

@@ -12,14 +12,17 @@ MODEL_FILES = ["*.json", WEIGHTS, "*.txt", "*.model", "*.tiktoken", "*.jinja"]
 
 
 def model_folder(model: Path, copy: Path | None) -> Path:
-    folder = model if model.is_dir() else fetch(str(model))
+    folder = located(str(model))
     if copy:
         copy_model(folder, copy)
     print(f"model: {copy or folder}", flush=True)
     return copy or folder
 
 
-def fetch(model: str) -> Path:
+def located(model: str) -> Path:
+    """A path that exists is never taken for a name on the hub."""
+    if Path(model).exists():
+        return Path(model)
     from huggingface_hub import snapshot_download
 
     try:

@@ -69,10 +69,11 @@ def claim_outputs(
     """There are none if all are finished."""
     model = {name: hashed([content]) for name, content in tokenizer.files.items()}
     settings = [args.encoding, args.count_all, args.skip_bad, args.keep_unfinished]
-    recipe = [inputs, model, tokenizer.eos_ids, settings, len(args.outputs)]
+    recipe = [inputs, model, tokenizer.eos_ids, settings, 1 + bool(args.held_out)]
     outputs = [
         (path, stack.enter_context(partial_file(path)), hash_of_json([recipe, number]))
-        for number, path in enumerate(args.outputs)
+        for number, path in enumerate((args.out, args.held_out, args.unanswered))
+        if path
     ]
     if not args.overwrite and all([is_finished(path, recipe) for path, _, recipe in outputs]):
         for path in args.outputs:
@@ -84,7 +85,7 @@ def claim_outputs(
 def write_outputs(
     outputs: list[Output], write: Callable[..., str], parts: list[Any], notes: dict[str, Any]
 ) -> None:
-    """The parts are those of --out and of --held-out."""
+    """The parts are in the order of the outputs."""
     lines = [
         f"{path}: {write(file, part, notes | {'recipe': recipe})}"
         for (path, file, recipe), part in zip(outputs, parts, strict=False)
@@ -217,4 +218,6 @@ def prepare_data(args: argparse.Namespace, stack: ExitStack) -> None:
         notes["bos_id"] = str(tokenizer.bos_id)
     held = mixture.held_out_hashes() if args.held_out else set()
     write = functools.partial(write_documents, tokenizer)
-    write_outputs(outputs, write, [mixture.training(held), mixture.held_out(held)], notes)
+    parts = [mixture.training(held), *([mixture.held_out(held)] if args.held_out else [])]
+    parts.append(document for document in mixture.training(set()) if 1 not in document.counted)
+    write_outputs(outputs, write, parts, notes)
