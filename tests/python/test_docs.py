@@ -3,9 +3,10 @@
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
-from conftest import ROOT
+from conftest import ROOT, run
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BUILT = {
@@ -30,7 +31,23 @@ def test_code(page):
     subprocess.run([sys.executable, "-c", "\n".join(blocks(page, "python"))], check=True)
 
 
+def test_the_reference_is_current():
+    made = subprocess.check_output([sys.executable, ROOT / "tools/reference.py"], text=True)
+    assert made == (ROOT / "docs/reference.md").read_text(), "remake it with tools/reference.py"
+    # It must not lose a flag that the help has in an unforeseen form.
+    for command in ("fusel run", "fusel-prepare", "fusel-distill train", "fusel-distill generate"):
+        program, *words = command.split()
+        text = run(Path(sys.executable).with_name(program), *words, "--help")
+        for flag in re.findall(r"^  (--[a-z-]+)", text, re.MULTILINE):
+            assert re.search(rf"^\| `{flag}[ `]", made, re.MULTILINE), flag
+
+
 @each_page
 def test_links(page):
-    for target in re.findall(r"[^[]\]\(([^)#:]+)[#)]", page.read_text()):
-        assert (page.parent / target).exists(), target
+    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+    for target, anchor in re.findall(r"[^[]\]\(([^)#:]*)(?:#([^)]+))?\)", prose):
+        path = page.parent / (target or page.name)
+        assert path.exists(), target
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", path.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in titles], anchor
