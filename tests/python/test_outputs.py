@@ -91,6 +91,7 @@ def test_overwrite_removes_its_own_old_files_and_keeps_the_users():
         "model.safetensors",
         "model.safetensors.index.json",
         "model.safetensors.partial",
+        "run.toml",
     ]
     assert log("run", "step") == [1, 2, 3]
 

@@ -70,6 +70,7 @@ def test_full_disk_leaves_the_checkpoint():
     assert sorted(path.name for path in Path("run").iterdir()) == [
         "checkpoint.safetensors",
         "log.jsonl",
+        "run.toml",
     ]
 
 
