@@ -134,6 +134,9 @@ class Workload:
                 return fusel.top_k(student, k).logprobs.sum()
         elif kind == "jsd_heads":
             teacher = self.head(self.result.size("teacher_hidden"))
+            if "close" in parts:
+                teacher = [x.detach().clone() for x in self.leaves]
+                teacher[0][:, 0] += math.sqrt(self.result.size("hidden")) / 3000
             labels = None if "soft_only" in parts else self.labels
 
             def plain() -> Tensor:
@@ -272,7 +275,9 @@ def measure(workload: Workload, loss: Loss, repeats: int) -> dict[str, float]:
         if len(marks) == 2:
             until = time.perf_counter() + LEAST_SECONDS
         restore()
-        if gpu:
+        # Weighing is slow, and would keep the host from getting ahead.
+        weighs = gpu and len(marks) == 1
+        if weighs:
             torch.cuda.reset_peak_memory_stats()
             before = torch.cuda.memory_allocated()
         start = mark()
@@ -281,7 +286,7 @@ def measure(workload: Workload, loss: Loss, repeats: int) -> dict[str, float]:
             value.backward()
         marks.append((start, mark()))
         del value
-        if gpu:
+        if weighs:
             figures["mib"] = (torch.cuda.max_memory_allocated() - before) / 2**20
     restore()
     if gpu:

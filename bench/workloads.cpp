@@ -103,6 +103,12 @@ Workloads on_gpu() {
   add(jsd, [](Workload& w) {
     w.rows = 8192, w.divergence = Divergence::forward_kl, w.soft_only = true, w.group = "trainer";
   });
+  // Total variation is on the chunked path from the start, which close heads end up on.
+  for (const auto& [divergence, close] :
+       {std::pair{Divergence::forward_kl, true}, {Divergence::total_variation, false}}) {
+    add({Kind::jsd_heads, head.dtype, 8192, 151936, 896, 896, 0, divergence},
+        [close = close](Workload& w) { w.soft_only = true, w.close = close; });
+  }
   for (const Int n : {1024, 4096, 8192})
     add(jsd, [=](Workload& w) { w.rows = n, w.group = "trainer"; });
   add({Kind::topk_logits, head.dtype, 4096, 32000, 0, 0, 1024},
@@ -148,6 +154,7 @@ std::string Workload::name() const {
   add(factor_outside, "factor_outside");
   add(overwrite, "overwrite");
   add(soft_only, "soft_only");
+  add(close, "close");
   add(metrics, "metrics");
   add(softcap, "softcap");
   add(per_row, "per_row");
@@ -212,7 +219,12 @@ std::vector<Call> draw(const Workload& w, Device device) {
     o.labels = where(counted, randint(0, w.vocab, {w.rows}, DType::i64, device), o.ignore_index);
   }
   if (w.kind == Kind::jsd_heads) {
-    call.teacher = head(w.teacher_hidden);
+    Head teacher = w.close ? std::get<Head>(call.student) : head(w.teacher_hidden);
+    if (w.close) {
+      teacher.hidden = teacher.hidden.clone();
+      select(teacher.hidden, 1, 0).add_(std::sqrt(w.hidden) / 3000);
+    }
+    call.teacher = teacher;
     if (!w.soft_only) o.soft_weight = o.hard_weight = 0.5;
   }
   if (w.kind == Kind::jsd_heads || w.k > 0) o.divergence = w.divergence;

@@ -39,6 +39,7 @@ struct Workload {
   bool per_row = false;                   // ce_head through log_probs()
   bool frozen = false;                    // the student's head has no gradient
   bool soft_only = false;                 // jsd_heads without labels
+  bool close = false;                     // its teacher is the student, but for logits 0.001 apart
   /// "target" for those in the manual's table, "trainer" for the calls that trainers make, "sweep"
   /// for ce_head's chunk sizes, or "more".
   std::string group = "more";

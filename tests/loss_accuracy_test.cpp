@@ -13,7 +13,6 @@ TEST_P(LossAtSize, StudentCloseToItsTeacher) {
   const Tensor theirs = normal({rows, hidden}, 1, DType::bf16);
   const Tensor ours = (theirs + normal({rows, hidden}, 0.05)).to(DType::bf16);
   const TopK top = top_k_of(linear(theirs, weight, {}, DType::f32), 64);
-  const std::int64_t redone = chunks_redone(device);
   for (const DType dtype : {DType::bf16, DType::f32}) {
     const Head student{leaf(ours.to(dtype)), leaf(weight.to(dtype))};
     for (const auto& [teacher, divergence] :
@@ -29,7 +28,6 @@ TEST_P(LossAtSize, StudentCloseToItsTeacher) {
       EXPECT_EQ(losses::last_path() == losses::Path::quantized, quantized);
     }
   }
-  EXPECT_EQ(chunks_redone(device), redone);
 }
 
 // The hidden states differ by little more than their own rounding, and the likeliest columns share
@@ -39,7 +37,6 @@ TEST_P(LossAtSize, StudentTenTimesCloser) {
   const Tensor weight = normal({vocab, hidden}, 6 / std::sqrt(hidden), DType::bf16);
   const Tensor theirs = normal({rows, hidden}, 1, DType::bf16);
   const Head student{leaf((theirs + normal({rows, hidden}, 0.005)).to(DType::bf16)), leaf(weight)};
-  const std::int64_t redone = chunks_redone(device);
   for (const Divergence divergence :
        {Divergence::forward_kl, Divergence::reverse_kl, Divergence::jsd}) {
     const Call call{student, Head{theirs, weight}, {.divergence = divergence}};
@@ -47,11 +44,10 @@ TEST_P(LossAtSize, StudentTenTimesCloser) {
         << describe(call);
     EXPECT_EQ(losses::last_path() == losses::Path::quantized, has_epilogues(device));
   }
-  EXPECT_EQ(chunks_redone(device), redone);
 }
 
-// Only one hidden value in each row differs, so the logits do by about 1e-3. Neither chunk's rows
-// divide into equal parts, and the longer rows do not fit a block.
+// Only one hidden value in each row differs, so the logits do by about 1e-3. The longer rows do
+// not fit a block.
 TEST_P(LossAtSize, StudentTooCloseForQuantizedLogits) {
   const std::int64_t rows = 261, hidden = 16;
   for (const std::int64_t vocab : {250, device.is_cuda() ? 50257 : 1001}) {
@@ -61,15 +57,31 @@ TEST_P(LossAtSize, StudentTooCloseForQuantizedLogits) {
     select(ours, 1, 0).fill_(0.004);
     for (const Divergence divergence :
          {Divergence::forward_kl, Divergence::reverse_kl, Divergence::jsd}) {
-      const std::int64_t redone = chunks_redone(device);
       const Call call{Head{leaf(ours), leaf(weight)},
                       Head{theirs, weight},
                       {.divergence = divergence, .chunk_rows = 131, .metrics = true}};
       const Errors found = measure(call, Scale::real);
       EXPECT_LT(found.gradient, promised(DType::bf16).gradient) << describe(call);
-      EXPECT_EQ(chunks_redone(device) - redone, has_epilogues(device) ? 2 : 0);
+      EXPECT_EQ(losses::last_path(), losses::Path::chunked);
     }
   }
+}
+
+// The first chunk is far apart but counts for almost nothing, so its gradients must be thrown away.
+TEST_P(LossAtSize, OnlyALaterChunkIsTooClose) {
+  const std::int64_t rows = 384, vocab = 1001, hidden = 16;
+  const Tensor weight = normal({vocab, hidden}, 1 / std::sqrt(hidden), DType::bf16);
+  const Tensor theirs = normal({rows, hidden}, 1, DType::bf16), ours = theirs.clone();
+  select(theirs, 1, 0).fill_(0);
+  select(ours, 1, 0).fill_(0.004);
+  narrow(ours, 0, 0, 128).copy_(normal({128, hidden}, 1, DType::bf16));
+  const Tensor weights =
+      where(arange(rows, DType::i64, device) < 128, 1e-5, ones({rows}, DType::f32, device));
+  const Call call{Head{leaf(ours), leaf(weight)},
+                  Head{theirs, weight},
+                  {.weights = weights, .chunk_rows = 128}};
+  EXPECT_LT(measure(call, Scale::real).gradient, promised(DType::bf16).gradient);
+  EXPECT_EQ(losses::last_path(), losses::Path::chunked);
 }
 
 // Half the rows are as close as those above, and a mask keeps only them. The others are far apart,
@@ -95,7 +107,6 @@ TEST_P(LossAtSize, AMaskThatKeepsOnlyTheCloseRows) {
 }
 
 TEST_P(LossAtSize, LogitsOfSeveralHundred) {
-  const std::int64_t redone = chunks_redone(device);
   const std::int64_t rows = 160, vocab = 600, hidden = 4096;
   for (const DType dtype : {DType::bf16, DType::f32}) {
     const Head student{leaf(normal({rows, hidden}, 1, dtype)),
@@ -113,7 +124,6 @@ TEST_P(LossAtSize, LogitsOfSeveralHundred) {
                 has_epilogues(device) && dtype == DType::bf16);
     }
   }
-  EXPECT_EQ(chunks_redone(device), redone);
 }
 
 // The first rows' largest logits lie far above every other tile, and the rest lie far below zero.

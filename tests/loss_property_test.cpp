@@ -279,7 +279,6 @@ std::size_t for_seeds(Device device, Int count, const std::function<Case(Drawer,
   std::map<losses::Path, std::pair<Int, Errors>> paths;
   std::atomic<Int> next = first;
   std::mutex generator, tally;
-  const Int redone = chunks_redone(device);
   spared = 0;
   const auto work = [&] {
     const StreamGuard guard{Stream(device)};
@@ -302,8 +301,6 @@ std::size_t for_seeds(Device device, Int count, const std::function<Case(Drawer,
     fmt::print("{}: {} cases; the worst loss took {:.2f} of its bound, and gradient {:.2f}\n",
                to_string(path), found.first, found.second.loss, found.second.gradient);
   }
-  if (paths.contains(losses::Path::quantized))
-    fmt::print("{} quantized chunks were redone\n", chunks_redone(device) - redone);
   fmt::print("{} of {} cases were spared because they cancel\n", spared.load(), count);
   return paths.size();
 }

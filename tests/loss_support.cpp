@@ -1,8 +1,5 @@
 #include "loss_support.h"
 
-#include <fusel/losses/kernels/head_gemm.h>
-#include <fusel/tensor/backend/runtime.h>
-
 #include "oracle.h"
 
 #include <fmt/core.h>
@@ -216,13 +213,6 @@ bool cancels(const Call& call) {
 }
 
 bool has_epilogues(Device device) { return losses::capabilities_of(device).hopper; }
-
-std::int64_t chunks_redone([[maybe_unused]] Device device) {
-  if constexpr (runtime::built_with_cuda) {
-    if (has_epilogues(device)) return kernels::chunks_redone(device);
-  }
-  return 0;
-}
 
 Errors promised(DType dtype) {
   return dtype == DType::f64   ? Errors{1e-12, 1e-10}

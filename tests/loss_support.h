@@ -47,9 +47,6 @@ bool cancels(const Call& call);
 /// reach.
 bool has_epilogues(Device device);
 
-/// How many chunks of quantized logits have been done again in f32 so far.
-std::int64_t chunks_redone(Device device);
-
 /// The accuracy that the fused losses promise.
 Errors promised(DType dtype);
 

@@ -98,7 +98,12 @@ void Pass::run() {
     case Path::logits: row_loss({.order = nullptr, .first = 0, .count = problem.rows}); break;
     case Path::chunked: run_chunked(*this); break;
     case Path::exp_epilogue:
-    case Path::quantized: run_epilogue(*this); break;
+    case Path::quantized:
+      if (run_epilogue(*this)) break;
+      problem.close_heads = true;
+      plan = choose_plan(problem, capabilities_of(problem.device), order.counted);
+      grads = {};
+      return run();
   }
   // The kernels leave out the columns past vocab_size.
   const Index padding = problem.student.columns() - problem.vocab;

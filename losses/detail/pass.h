@@ -7,7 +7,7 @@
 namespace fusel::losses {
 
 /// The rows with the counted ones first, so that no GEMM is spent on the others. Unless their
-/// number is known, making it waits for the device, which is the only wait of a loss.
+/// number is known, making it waits for the device.
 struct RowOrder {
   RowOrder() = default;
   explicit RowOrder(const Problem& problem);
@@ -65,7 +65,8 @@ class Pass {
 };
 
 void run_chunked(Pass& pass);
-void run_epilogue(Pass& pass);
+/// It gives up, and returns false, on two heads that are too close for quantized logits.
+bool run_epilogue(Pass& pass);
 
 /// The path of this thread's latest pass, by which tests know what they have covered.
 Path last_path();

@@ -29,9 +29,9 @@ enum Feature : std::uint16_t {
   metrics = 1 << 12,
   log_probs = 1 << 13,
   entropy_gradient = 1 << 14,
-  // Quantized logits are judged a chunk at a time. A caller who gets each row's divergence may keep
-  // just the rows where the two sides are too close for them.
-  divergence_by_row = 1 << 15,
+  // Quantized logits are judged over all rows. A caller who gets each row's divergence may keep
+  // just the rows where the two sides are too close for them, so that counts as this too.
+  close_heads = 1 << 15,
 };
 
 constexpr unsigned epilogue_features =
@@ -59,7 +59,7 @@ unsigned features_of(const Problem& p) {
          when(p.student.is_head(), student_head) | when(p.target == Target::top_k, top_k_teacher) |
          when(full, p.teacher.is_head() ? teacher_head : teacher_in_memory) |
          when(full && kernels::traits_of(divergence).slope_jumps, slope_jumps) |
-         when(full && p.reduction == Reduction::none, divergence_by_row) |
+         when(p.close_heads || (full && p.reduction == Reduction::none), close_heads) |
          when(p.has_two_temperatures(), two_temperatures) | when(label_smoothing != 0, smoothing) |
          when(z_weight != 0, z_loss) | when(wants_metrics, metrics) |
          when(p.target == Target::ids, log_probs) | when(p.entropy_gradient, entropy_gradient);

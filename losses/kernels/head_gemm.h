@@ -69,28 +69,14 @@ struct HeadGemm {
   }
 };
 
-/// Device memory for finding out whether two heads are too close for quantized logits.
-struct RedoCheck {
-  /// Both sides' f32 logits fit over the teacher's codes for one such part of the rows. So those
-  /// codes must have room for a multiple of this many rows.
-  static constexpr int parts = 4;
-
-  double* margins;  // [rows]; MergedTiles::margin_over() defines them.
-  int* redo;
-};
-
 /// These do for one chunk what GEMMs followed by row_loss() would. The gradient is left in
 /// student.out, where it lacks the row factors if there are any.
 void sparse_head_loss(Stream stream, const RowLoss& loss, const HeadGemm& student);
+/// It also gives each row's margin, as MergedTiles::margin_over() defines it.
 void two_heads_loss(Stream stream, const RowLoss& loss, const HeadGemm& student,
-                    const HeadGemm& teacher, RedoCheck check);
+                    const HeadGemm& teacher, double* margins);
 
 void exp_gemm(Stream stream, const HeadGemm& head);
 void quantized_gemm(Stream stream, const HeadGemm& head);
-void redo_if_too_close(Stream stream, const RowLoss& loss, const HeadGemm& student,
-                       const HeadGemm& teacher, RedoCheck check);
-
-/// Waits for a GPU, and tells how many chunks this process has redone there. It is for tests.
-Index chunks_redone(Device device);
 
 }  // namespace fusel::kernels

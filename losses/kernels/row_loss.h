@@ -93,7 +93,6 @@ struct RowLoss {
   double factor;
   Span label_gradient;  // Unless it is null, this gets each label's entry before it is rounded.
   LogProbsView log_probs;
-  const int* only_if;  // Unless this is null, a GPU does nothing if it finds 0 there.
 
   template <class T>
   FUSEL_HD T weight(RowId id) const {

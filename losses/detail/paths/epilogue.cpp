@@ -14,12 +14,14 @@
 //   loss, dZ = stream(Q)        dZ is written over the student's Q, in bf16
 //   dX = dZ · W,  dW += dZᵀ · X
 //
-// The epilogue has summed the exponentials too. Two heads that prove too close for 16 bits get
-// their chunk done again, by kernels/cuda/close_heads.cu.
+// The epilogue has summed the exponentials too. Two heads may prove too close for 16 bits, so the
+// host looks at each chunk's margins before it spends the other two GEMMs.
 
 #include <fusel/losses/detail/head.h>
 #include <fusel/losses/kernels/head_gemm.h>
 #include <fusel/ops/detail/raw.h>
+
+#include <numeric>
 
 namespace fusel::losses {
 namespace {
@@ -38,9 +40,7 @@ class EpilogueHead {
     const bool quantized = pass.plan.path == Path::quantized, full = pass.args.has_full_teacher();
     const Index tiles = kernels::ceil_div(p.vocab, tile);
     if (role == teacher) {
-      const Index rows = kernels::round_up(pass.plan.chunk_rows, kernels::RedoCheck::parts);
-      out = workspace(rows, p.vocab, DType::bf16, p.device, tile);
-      check = {allocate<double>(1), allocate<int>(1)};
+      out = workspace(pass.plan.chunk_rows, p.vocab, DType::bf16, p.device, tile);
     } else if (full || p.wanted.any()) {
       out = room_for_gradient(pass);
     }
@@ -90,8 +90,7 @@ class EpilogueHead {
   }
 
   HeadChunk head;
-  Tensor out, row_factors;     // Each is undefined if the pass has no use for it.
-  kernels::RedoCheck check{};  // Only a teacher has this.
+  Tensor out, row_factors;  // Each is undefined if the pass has no use for it.
 
  private:
   template <class T>
@@ -107,7 +106,8 @@ class EpilogueHead {
 
 }  // namespace
 
-void run_epilogue([[maybe_unused]] Pass& pass) {
+bool run_epilogue([[maybe_unused]] Pass& pass) {
+  double margin = 0;  // of the rows so far
   if constexpr (runtime::built_with_cuda) {
     const Problem& p = pass.problem;
     EpilogueHead student(pass, EpilogueHead::student);
@@ -118,13 +118,21 @@ void run_epilogue([[maybe_unused]] Pass& pass) {
     pass.args.student.softcap = p.student.softcap;
     const Stream stream = current_stream(p.device);
     pass.each_chunk([&](kernels::Chunk chunk) {
+      if (margin < 0) return;
       pass.args.chunk = chunk;
-      teacher ? kernels::two_heads_loss(stream, pass.args, student(chunk), (*teacher)(chunk),
-                                        teacher->check)
-              : kernels::sparse_head_loss(stream, pass.args, student(chunk));
-      if (gradients) gradients->add(chunk, student.row_factors);
+      if (teacher) {
+        const Tensor margins = empty({chunk.count}, DType::f64, p.device);
+        kernels::two_heads_loss(stream, pass.args, student(chunk), (*teacher)(chunk),
+                                data_of<double>(margins));
+        const std::vector<double> found = margins.to_vector<double>();
+        margin = std::accumulate(found.begin(), found.end(), margin);
+      } else {
+        kernels::sparse_head_loss(stream, pass.args, student(chunk));
+      }
+      if (gradients && margin >= 0) gradients->add(chunk, student.row_factors);
     });
   }
+  return margin >= 0;
 }
 
 }  // namespace fusel::losses

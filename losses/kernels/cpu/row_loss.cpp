@@ -5,6 +5,7 @@
 #include <fusel/losses/kernels/math/row_program.h>
 #include <fusel/tensor/backend/launch.h>
 
+#include <utility>
 #include <vector>
 
 namespace fusel::kernels {
@@ -67,10 +68,9 @@ class CpuTeam {
     });
   }
 
-  void mask(const int* ids, int count) {
-    for (int i = 0; i < count; ++i) {
-      if (ids[i] >= 0) z_[ids[i]] = -infinity<T>();
-    }
+  void take(Slots<T> slots) {
+    slots.read_logits(group(),
+                      [&](int i) { return std::exchange(z_[slots.id[i]], -infinity<T>()); });
   }
 
   static bool owns(int /*column*/) { return true; }

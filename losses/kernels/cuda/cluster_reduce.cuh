@@ -51,7 +51,7 @@ class ClusterReduce {
   __device__ static void open([[maybe_unused]] int blocks) {
 #if __CUDA_ARCH__ >= 900
     if (blocks == 1) return;
-    if (threadIdx.x < 2) {
+    if (threadIdx.x < 3) {
       barrier(threadIdx.x).init(1);
       cuda::ptx::fence_mbarrier_init(cuda::ptx::sem_release, cuda::ptx::scope_cluster);
     }
@@ -64,6 +64,23 @@ class ClusterReduce {
 #if __CUDA_ARCH__ >= 900
     if (blocks > 1) cuda::ptx::barrier_cluster_wait();
 #endif
+  }
+
+  /// All blocks together are about to share() this many bytes, which they may do only once.
+  __device__ void expect_shared([[maybe_unused]] unsigned bytes, [[maybe_unused]] int blocks) {
+#if __CUDA_ARCH__ >= 900
+    shares_ = true;
+    if (blocks > 1 && threadIdx.x == 0) barrier(2).arrive_expect_tx(bytes);
+#endif
+  }
+
+  /// Stores a value at one place in every block's shared memory. The next all() waits for it.
+  template <class V>
+  __device__ static void share(V* place, V value, int blocks) {
+    if (blocks == 1) *place = value;
+#pragma unroll 1
+    for (int block = 0; blocks > 1 && block < blocks; ++block)
+      send(barrier(2), block, place, value);
   }
 
   /// Gives f(group, total) to every thread.
@@ -102,17 +119,23 @@ class ClusterReduce {
     V* per_block = reinterpret_cast<V*>(buffers().per_block[turn % 2]);
     const hopper::Barrier arrived = barrier(turn % 2);
     if (threadIdx.x == 0) arrived.arrive_expect_tx(blocks * sizeof(V));
-    if (Warp::lane() < blocks) {
-      const auto words = bit_cast<std::array<std::uint32_t, sizeof(V) / 4>>(own);
-      const hopper::Address place = hopper::address_of(per_block + block_in_cluster());
-#pragma unroll
-      for (unsigned i = 0; i < sizeof(V) / 4; ++i)
-        arrived.send(Warp::lane(), place + 4 * i, words[i]);
-    }
+    if (Warp::lane() < blocks) send(arrived, Warp::lane(), per_block + block_in_cluster(), own);
+    if (shares_) barrier(2).wait(0);
     arrived.wait(turn / 2 % 2);
     own = over(per_block, blocks);
 #endif
     return own;
+  }
+
+  template <class V>
+  __device__ static void send([[maybe_unused]] hopper::Barrier arrived, [[maybe_unused]] int block,
+                              [[maybe_unused]] V* place, [[maybe_unused]] V value) {
+#if __CUDA_ARCH__ >= 900
+    const auto words = bit_cast<std::array<std::uint32_t, sizeof(V) / 4>>(value);
+#pragma unroll
+    for (unsigned i = 0; i < words.size(); ++i)
+      arrived.send(block, hopper::address_of(place) + 4 * i, words[i]);
+#endif
   }
 
   template <class V, class Combine>
@@ -127,7 +150,7 @@ class ClusterReduce {
   struct alignas(16) Buffers {
     std::byte per_warp[most_block_threads / 32 * Bytes];
     std::byte per_block[2][most_cluster_blocks * Bytes];
-    std::uint64_t barriers[2];
+    std::uint64_t barriers[3];  // The last is for share().
   };
 
   __device__ static Buffers& buffers() {
@@ -140,6 +163,7 @@ class ClusterReduce {
   }
 
   unsigned count_ = 0;
+  bool shares_ = false;
 };
 
 }  // namespace fusel::kernels

@@ -4,6 +4,7 @@
 #include <fusel/losses/kernels/cuda/cluster_reduce.cuh>
 #include <fusel/losses/kernels/cuda/slices.cuh>
 #include <fusel/losses/kernels/math/divergences.h>
+#include <fusel/losses/kernels/math/slots.h>
 #include <fusel/losses/kernels/math/softmax_state.h>
 #include <fusel/losses/kernels/math/terms.h>
 
@@ -123,9 +124,13 @@ class GpuTeam {
     });
   }
 
-  __device__ void mask(const int* ids, int count) {
-    masked_ = {ids, count};
-    part().slice.mask(ids, count);
+  /// Each block finds the logits of its own columns, which spares a gather from device memory.
+  __device__ void take(Slots<T> slots) {
+    taken_ = {slots.id, slots.logit, slots.k + 1};
+    reduce_.expect_shared(taken_.count * sizeof(T), split_.blocks);
+    part().slice.template take<T>(taken_.ids, taken_.count, [&](int i, T z) {
+      reduce_.share(slots.logit + i, z, split_.blocks);
+    });
   }
 
   __device__ static bool owns(int column) { return part().begin <= column && column < part().end; }
@@ -143,8 +148,9 @@ class GpuTeam {
     unsigned slices = 1;   // The count of slices fetched so far gives the barrier's parity.
   };
 
-  struct Masked {
+  struct Taken {
     const int* ids = nullptr;
+    T* logits = nullptr;
     int count = 0;
   };
 
@@ -158,7 +164,7 @@ class GpuTeam {
   __device__ static bool fetches() { return threadIdx.x >= blockDim.x - 32; }
 
   __device__ __noinline__ static void replace_slice(const RowLoss& args, const RowSplit& split,
-                                                    Masked masked, int first) {
+                                                    Taken taken, int first) {
     Part& own = part();
     const unsigned earlier = own.slices;
 #if __CUDA_ARCH__ >= 900
@@ -171,7 +177,7 @@ class GpuTeam {
       if (Warp::lane() == 0) own.slice = slice, own.slices = earlier + 1;
     }
     own.slice.template receive<T>(args, split, earlier);
-    own.slice.mask(masked.ids, masked.count);
+    own.slice.template take<T>(taken.ids, taken.count, [&](int i, T z) { taken.logits[i] = z; });
   }
 
   __device__ static Pack load(int offset, DType dtype, int at) {
@@ -212,7 +218,7 @@ class GpuTeam {
   __device__ void each_pack(F f) const {
     constexpr DType plain = dtype_of<T>();
     for (int first = part().begin; first < part().end; first += split_.slice) {
-      if (first != part().slice.first) replace_slice(args_, split_, masked_, first);
+      if (first != part().slice.first) replace_slice(args_, split_, taken_, first);
       const DType student = part().slice.student_dtype(), teacher = part().slice.teacher_dtype();
       const bool keeps = Full && split_.resident && teacher == plain;
       // The usual dtypes get loops of their own, where no branch comes between loads and
@@ -241,7 +247,7 @@ class GpuTeam {
 
   const RowLoss& args_;
   const RowSplit& split_;
-  Masked masked_;
+  Taken taken_;
   ClusterReduce<sizeof(Pair<SoftmaxState<T>>)> reduce_;
 };
 

@@ -19,8 +19,7 @@ __global__ void __maxnreg__(sizeof(T) == 4 ? 80 : 128)
     row_loss_kernel(const __grid_constant__ RowLoss args, const __grid_constant__ RowSplit split) {
   GpuTeam<T, program == Program::full> team(args, split);
   wait_for_prior_grid();
-  if (args.only_if != nullptr && *args.only_if == 0) return;
-  const RowId id = args.chunk[cluster_number()];
+  const RowId id = args.chunk[own_row(args)];
   const T weight = args.weight<T>(id);
   preload_small_inputs(args, split, id);
   team.fetch(id, weight);
@@ -65,9 +64,7 @@ RowSplit split_for(const RowLoss& args, Device device, Index room, int unit) {
   while (blocks < most && slice_of(blocks) * column_bytes > block_bytes)
     blocks += blocks < 8 ? 1 : 8;  // Sizes from 9 to 15 leave SMs of a GPC idle.
   const Index rows_each = ceil_div(args.chunk.count, sm_count);
-  // Thousands of blocks would be slow even to find that they have nothing to do.
-  const bool streams =
-      blocks > 1 && (args.only_if != nullptr || (rows_each >= 4 && takes_one_pass(args)));
+  const bool streams = blocks > 1 && rows_each >= 4 && takes_one_pass(args);
   const bool resident = !streams && slice_of(blocks) * column_bytes <= room;
 
   // A row that is not held gets so little room that all rows run at once, or as many as can.

@@ -21,6 +21,9 @@ struct RowSplit {
   int ahead;  // A block prefetches its slice of the row this much later into L2, unless it is 0.
 };
 
+/// The last row comes first, as L2 still has the end of what the kernel before has written.
+__device__ int own_row(const RowLoss& args) { return args.chunk.count - 1 - cluster_number(); }
+
 __device__ std::byte* shared_memory(int offset) {
   extern __shared__ __align__(16) std::byte memory[];
   return memory + offset;
@@ -106,12 +109,17 @@ class Slice {
     if (student || teacher) __syncthreads();
   }
 
-  /// Sets the student's logits at these ids to -inf.
-  __device__ void mask(const int* ids, int count) const {
+  /// Calls found(i, logit) for each of the ids that lies here, and leaves -inf in its column. An id
+  /// of -1 goes with column 0, and has the logit -inf.
+  template <class T, class F>
+  __device__ void take(const int* ids, int count, F found) const {
+    const Span row = Span{shared_memory(0), student_.row.dtype}.at(-first);
 #pragma unroll 1
     for (int i = threadIdx.x; i < count; i += blockDim.x) {
-      if (ids[i] < max(first, 0) || ids[i] >= end) continue;
-      Span{shared_memory(0), student_.row.dtype}.set(ids[i] - first, none);
+      const int id = ids[i];
+      if (max(id, 0) < first || max(id, 0) >= end) continue;
+      found(i, id < 0 ? T{none} : row.get<T>(id));
+      if (id >= 0) row.set(id, none);
     }
     __syncthreads();
   }
@@ -179,8 +187,8 @@ template <class T>
 __device__ void prefetch_later_row([[maybe_unused]] const RowLoss& args,
                                    [[maybe_unused]] const RowSplit& split) {
 #if __CUDA_ARCH__ >= 900
-  const int row = cluster_number() + split.ahead, first = block_in_cluster() * split.slice;
-  if (split.ahead == 0 || row >= args.chunk.count) return;
+  const int row = own_row(args) - split.ahead, first = block_in_cluster() * split.slice;
+  if (split.ahead == 0 || row < 0) return;
   const RowId id = args.chunk[row];
   const bool slots = Warp::lane() >= 2;
   const RowSpans& rows = slots ? (Warp::lane() == 2 ? args.top_k.ids : args.top_k.logprobs)
@@ -214,7 +222,7 @@ __device__ void preload_small_inputs(const RowLoss& args, const RowSplit& split,
     touch(sink[2][1], args.mean_scale, 0);
     touch(sink[2][2], args.upstream, id.batch);
     if (args.top_k.tail_logprob) touch(sink[2][3], args.top_k.tail_logprob[id], 0);
-    touch(sink[2][4], args.weights, min(id.batch + split.ahead, args.batch_rows - 1));
+    touch(sink[2][4], args.weights, max(id.batch - split.ahead, Index{0}));
   }
   __pipeline_commit();
 }

@@ -95,7 +95,7 @@ __global__ void __launch_bounds__(threads)
   for (int tile = threadIdx.x; tile < head.tiles; tile += threads) first[tile] = -1;
 
   const Slots<float> slots = shared_slots(loss);
-  slots.load(ThreadBlock{}, loss, id, [](int, int) { return 0.F; });
+  slots.load(ThreadBlock{}, loss, id);
   slots.each(ThreadBlock{}, slots.k + 1, [&](int i) {
     head.lists.next[row * head.lists.slots + i] =
         atomicExch(first + slots.id[i] / tile_columns, SlotLists::entry(i, slots.id[i]));
@@ -121,8 +121,9 @@ __global__ void __launch_bounds__(threads)
   const Index row = blockIdx.x;
   const RowContext<float> context(loss, loss.chunk[row]);
   const Slots<float> slots = shared_slots(loss);
-  slots.load(ThreadBlock{}, loss, context.id,
-             [&](int i, int) { return head.lists.logits[row * head.lists.slots + i]; });
+  slots.load(ThreadBlock{}, loss, context.id);
+  slots.read_logits(ThreadBlock{},
+                    [&](int i) { return head.lists.logits[row * head.lists.slots + i]; });
   const MergedTiles sums(head, row, slots);
   auto team = [&] {
     if constexpr (Quantized) {

@@ -60,13 +60,12 @@ __global__ void __launch_bounds__(threads, 4)
 }  // namespace
 
 void two_heads_loss(Stream stream, const RowLoss& loss, const HeadGemm& student,
-                    const HeadGemm& teacher, RedoCheck check) {
+                    const HeadGemm& teacher, double* margins) {
   const runtime::DeviceScope scope(stream.device());
   quantized_gemm(stream, teacher);
   quantized_gemm(stream, student);
   launch_clusters(stream, two_heads_kernel, {student.rows, 1, threads}, loss, student, teacher,
-                  check.margins);
-  redo_if_too_close(stream, loss, student, teacher, check);
+                  margins);
 }
 
 }  // namespace fusel::kernels

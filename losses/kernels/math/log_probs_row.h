@@ -62,8 +62,8 @@ FUSEL_HD void finish_log_probs(Team& team, const RowLoss& args, RowId row, Slots
 /// One pass finds the argmax, and another the normaliser and the entropy.
 template <class T, class Team>
 FUSEL_HD void log_probs_row(Team& team, const RowLoss& args, RowId row, Slots<T> slots) {
-  slots.load(team.group(), args, row,
-             [&](int, int column) { return args.student.get<T>(row, column); });
+  slots.load(team.group(), args, row);
+  slots.read_logits(team.group(), [&](int i) { return args.student.get<T>(row, slots.id[i]); });
   team.await();
   const Peak<T> peak = row_peak<T>(team);
   const Entropy<T> found = row_entropy(team, peak, T(args.objective.inv_temperature));

@@ -11,7 +11,8 @@
 //   keep_slopes(f)              is a pass that sums the Terms f(z, t), and keeps slopes if it can
 //   all_reduce(own, identity, combine, f)
 //                               combines all threads' `own`, and gives f(group, total) to all
-//   mask(ids, count)            makes z read as -inf in those columns from now on
+//   take(slots)                 moves their logits out of the row, and leaves -inf in their place;
+//                               they have all arrived after the next fold() and all_reduce()
 //   write(slope, f, correct)    is the last pass: it stores correct(f(z, slope(z, t)), z)
 //   patch(column, value)        stores one value over write()'s, if owns(column)
 //   group(), reports()          give the threads that share slots, and the one that speaks for all
@@ -85,11 +86,10 @@ FUSEL_HD void write_sparse_gradient(Team& team, const RowLoss& args, const RowCo
 template <class T, class Team>
 FUSEL_HD void sparse_row(Team& team, const RowLoss& args, RowId id, Slots<T> slots) {
   const RowContext<T>& context = team.prepare([&] { return RowContext<T>(args, id); });
-  slots.load(team.group(), args, id,
-             [&](int, int column) { return args.student.get<T>(id, column); });
+  slots.load(team.group(), args, id);
   team.await();
   const RowStats<T> stats = row_stats<T, false>(team, args.objective);
-  team.mask(slots.id, slots.k + 1);
+  team.take(slots);
 
   const MergeStates<T> merge{sparse_inv_temperature<T>(args)};
   const bool two_temperatures = merge.inv_temperature != 1 && args.objective.hard_weight != 0;

@@ -67,9 +67,9 @@ struct Slots {
     return group.all(total, combine);
   }
 
-  /// Reads the teacher's slots and merges repeated ids. `logit_of(i, id)` gives the student's.
-  template <class Group, class F>
-  FUSEL_HD void load(Group group, const RowLoss& args, RowId row, F logit_of) const {
+  /// Reads the teacher's slots and merges repeated ids. The student's logits are yet to come.
+  template <class Group>
+  FUSEL_HD void load(Group group, const RowLoss& args, RowId row) const {
     FUSEL_ROLLED
     for (int i = group.lane(); i <= k; i += group.lanes()) {
       const auto label =
@@ -79,18 +79,23 @@ struct Slots {
       id[i] = slot.id;
       stored[i] = slot.logprob;
     }
-    const auto fetch = [&](int i) { return i <= k && id[i] >= 0 ? logit_of(i, id[i]) : T{0}; };
-    T z = fetch(group.lane());  // The search hides this load.
     repeats.find(group, id);
     FUSEL_ROLLED
     for (int i = group.lane(); i <= k; i += group.lanes()) {
-      if (i != group.lane()) z = fetch(i);
       if (repeats.first(i) < i) id[i] = -1;
-      logit[i] = id[i] >= 0 ? z : -infinity<T>();
       logprob[i] = T(stored[i]);
       repeats.each_after(i, [&](int j) { logprob[i] = log_add_exp(logprob[i], T(stored[j])); });
       gradient[i] = 0;
     }
+    group.sync();
+  }
+
+  /// `logit_of(i)` gives the student's logit in a slot that is in use.
+  template <class Group, class F>
+  FUSEL_HD void read_logits(Group group, F logit_of) const {
+    FUSEL_ROLLED
+    for (int i = group.lane(); i <= k; i += group.lanes())
+      logit[i] = id[i] >= 0 ? logit_of(i) : -infinity<T>();
     group.sync();
   }
 
