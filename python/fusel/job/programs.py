@@ -19,7 +19,9 @@ def command_of(stage: str) -> list[str]:
 def output_of(stage: str, words: Sequence[object]) -> str:
     """What it says on stderr is shown only if it fails."""
     command = [*command_of(stage), *map(str, words)]
-    done = subprocess.run(command, env=environment(), capture_output=True, text=True)
+    done = subprocess.run(
+        command, env=environment(), capture_output=True, encoding="utf-8", errors="replace"
+    )
     if done.returncode != 0:
         raise SystemExit(done.stderr.strip() or f"fusel: {stage} ended with {done.returncode}")
     return done.stdout
