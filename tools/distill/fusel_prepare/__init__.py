@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 from collections.abc import Callable
 
 
@@ -16,6 +17,8 @@ def start() -> None:
 
 def guarded(command: Callable[[], None]) -> None:
     """Runs a command, and turns the errors that a user can mend into one line."""
+    # No command needs PyTorch, but some versions of `transformers` take seconds to import it.
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     try:
         command()
     except ModuleNotFoundError as missing:
