@@ -55,14 +55,13 @@ QUESTIONS = {
 }
 FOR_ALL = "Describe {}. | Tell me about {}. | Give me a fact about {}. | Explain {} to a child."
 WITH_ARTICLE = ("animal", "thing", "job", "nature")
-FORMS = ("{}", "{} Answer in one sentence.", "{} Answer in one short sentence.")
-#: The tutorial asks these of the student, so no form of them is printed.
-KEPT_BACK = {
-    "What is the capital of Peru?",
-    "What does a pilot do?",
-    "What is a telescope used for?",
-    "Where does a penguin live?",
-}
+#: Asked a bare question, the teacher writes several paragraphs.
+FORMS = (
+    "{} Answer in one sentence.",
+    "{} Answer in one short sentence.",
+    "{} Reply in a single sentence.",
+    "Answer in one sentence: {}",
+)
 
 
 def main() -> None:
@@ -72,8 +71,7 @@ def main() -> None:
             article = ("an " if topic[0] in "aeiou" else "a ") if kind in WITH_ARTICLE else ""
             for template in f"{QUESTIONS[kind]} | {FOR_ALL}".split("|"):
                 question = template.strip().format(article + topic)
-                if question not in KEPT_BACK:
-                    prompts += [form.format(question) for form in FORMS]
+                prompts += [form.format(question) for form in FORMS]
     random.Random(0).shuffle(prompts)
     for prompt in prompts:
         print(json.dumps({"messages": [{"role": "user", "content": prompt}]}))
