@@ -79,6 +79,9 @@ GEMMA3 = {
     size: config("gemma3_text", 262144, layers, widths, (4, 1), head_dim=256, sliding_window=512)
     for size, layers, widths in [("270m", 18, (640, 2048)), ("1b", 26, (1152, 6912))]
 }
+QWEN3_5 = config(
+    "qwen3_5_text", 248320, 24, (1024, 3584), (8, 2), head_dim=256, linear_num_value_heads=16
+)
 STANDARD = {
     "6x512": Workload(config("llama", 50304, 6, (512, 1408), (8, 8)), 16, 512),
     "smollm2-135m": Workload(config("llama", 49152, 30, (576, 1536), (9, 3)), 16, 2048),
@@ -92,10 +95,14 @@ STANDARD = {
     "gemma3-270m": Workload(GEMMA3["270m"], 8, 2048),
     "gemma3-270m-packed": Workload(GEMMA3["270m"], 8, 2048, packed=True),
     "gemma3-1b": Workload(GEMMA3["1b"], 8, 2048),
+    # PyTorch needs flash-linear-attention for these.
+    "qwen3.5-0.8b": Workload(QWEN3_5, 8, 2048),
+    "qwen3.5-0.8b-packed": Workload(QWEN3_5, 8, 2048, packed=True),
 }
 WORKLOADS = STANDARD | {
     "smollm2-360m": Workload(config("llama", 49152, 32, (960, 2560), (15, 5)), 12, 1500),
     "qwen3-1.7b": Workload(QWEN3["1.7b"], 6, 1536),
+    "qwen3.5-0.8b-8k": Workload(QWEN3_5, 2, 8192),
     "qwen2.5-3b": Workload(QWEN["3b"], 8, 2048),
     # These are llmq's published settings: labels alone, and 524,288 tokens a step.
     **{

@@ -289,6 +289,8 @@ def measure(work: Workload, way: str, args: argparse.Namespace) -> dict[str, Any
     if work.labels_only or work.packed:
         return {}
     if way == "floor":
+        if "linear_attention" in getattr(work.student, "layer_types", []):
+            return {}  # No library call stands for its recurrence.
         return {way: {"ms": milliseconds(floor_step(work), args.warm_ups, args.steps)}}
     ms = milliseconds(pytorch_step(work, with_fusel=way == "mixed"), args.warm_ups, args.steps)
     return {way: {"ms": ms, "mib": torch.cuda.max_memory_allocated() / 2**20}}

@@ -45,18 +45,6 @@ Tensor take_dequantized(StateDict& weights, const std::string& name, Device devi
 
 }  // namespace
 
-StateDict load_weights(const std::filesystem::path& folder) {
-  if (std::filesystem::exists(folder / "adapter_config.json")) {
-    fail(
-        "{}: transformers would apply the adapter in adapter_config.json; merge it into the "
-        "weights first",
-        folder.native());
-  }
-  Safetensors stored = load_safetensors(folder);
-  for (const auto& [name, bytes] : stored.e4m3) stored.tensors[name + e4m3_suffix] = bytes;
-  return stored.tensors;
-}
-
 Decoder::Decoder() = default;
 Decoder::~Decoder() = default;
 
@@ -68,8 +56,9 @@ Decoder::Decoder(std::string_view config_json, DType dtype, Device device) {
   network_ = std::make_unique<Network>(*this, std::move(spec), [&](const WeightInfo& info) {
     const Shape shape = info.shape();
     const Init init = info.init;
-    return (init.deviation > 0 ? randn(shape, DType::f32, device).mul_(init.deviation)
-                               : full(shape, init.mean, DType::f32, device))
+    return (init.deviation > 0
+                ? randn(shape, DType::f32, device).mul_(init.deviation).add_(init.mean)
+                : full(shape, init.mean, DType::f32, device))
         .to(dtype);
   });
 }
@@ -83,13 +72,27 @@ std::unique_ptr<Decoder> Decoder::from_weights(ModelSpec spec, StateDict weights
                                                Device device) {
   require_memory(device, spec.weight_bytes(dtype), "the model");
   const std::string table_name = spec.names.base + "." + spec.names.embed_tokens + ".weight";
+  // Some checkpoints store a tied head all the same. One that differs is untied, as in
+  // `transformers`.
+  const std::string own_head = head_name + ".weight",
+                    stored = weights.contains(table_name) ? table_name
+                                                          : spec.names.embed_tokens + ".weight";
+  if (spec.tied && weights.contains(own_head) && weights.contains(stored)) {
+    const Tensor &head = weights[own_head], &table = weights[stored];
+    if (head.defined() && table.defined() && head.shape() == table.shape() &&
+        sum(head.to(device) != table.to(device)).item<Int>() == 0) {
+      weights.erase(own_head);
+    } else {
+      spec.given["tie_word_embeddings"] = spec.complete["tie_word_embeddings"] = spec.tied = false;
+    }
+  }
   const bool tied = spec.tied;
   const MakeParameter take = [&](const WeightInfo& info) {
     const std::string& name = info.name;
     // A model saved without its head has no prefix, and a tied table may be stored as the head.
     auto found = weights.extract(name);
     if (found.empty()) found = weights.extract(name.substr(name.find('.') + 1));
-    if (found.empty() && tied && name == table_name) found = weights.extract(head_name + ".weight");
+    if (found.empty() && tied && name == table_name) found = weights.extract(own_head);
     if (found.empty()) fail("the weights lack {}", name);
     const Tensor value = weights.contains(found.key() + e4m3_suffix)
                              ? take_dequantized(weights, found.key(), device)
@@ -102,14 +105,8 @@ std::unique_ptr<Decoder> Decoder::from_weights(ModelSpec spec, StateDict weights
   std::unique_ptr<Decoder> decoder(new Decoder);
   decoder->network_ = std::make_unique<Network>(*decoder, std::move(spec), take);
 
-  const Tensor table = decoder->network_->tokens->weight.detach();
   for (const auto& [name, value] : weights) {
-    // Some checkpoints store a tied head all the same.
-    const bool copy_of_table = name == head_name + ".weight" && value.defined() &&
-                               value.shape() == table.shape() &&
-                               sum(copy_of(value, dtype, device) != table).item<Int>() == 0;
-    if (!is_buffer(name) && !copy_of_table)
-      fail("the weights have {}, for which the config has no place", name);
+    if (!is_buffer(name)) fail("the weights have {}, for which the config has no place", name);
   }
   return decoder;
 }
@@ -134,9 +131,7 @@ std::unique_ptr<Decoder> Decoder::load(const std::filesystem::path& folder, DTyp
 std::unique_ptr<Decoder> Decoder::load_fp8(const std::filesystem::path& folder, DType dtype,
                                            Device device) {
   require_fp8(device);
-  auto decoder = from_folder(folder, dtype, device, true);
-  for (const Tensor& parameter : decoder->parameters()) parameter.requires_grad_(false);
-  return decoder;
+  return from_folder(folder, dtype, device, true);
 }
 
 void Decoder::save(const std::filesystem::path& folder) const { save(folder, state_dict()); }

@@ -111,9 +111,7 @@ Tensor linear_glu(const Tensor& x, const Tensors& weights, const Tensors& biases
 Tensor with_glu_backward(const Tensor& y, const Units& x, const Tensor& weight, double scale) {
   const auto backward = [scale, activation = x.activation](const Backward& pass) {
     const Tensor &both = pass.saved(0), &down = pass.saved(1), dx = empty_like(both);
-    const Tensor g =
-        as_rows(pass.grad().is_contiguous() && is_aligned(pass.grad()) ? pass.grad()
-                                                                       : copy_of(pass.grad()));
+    const Tensor g = as_rows(aligned(pass.grad()));
     const Int hidden_size = down.size(0), size = down.size(1);
     if (size % 32 != 0 || hidden_size % 8 != 0 || !down.is_contiguous() || !is_aligned(down)) {
       const Tensor of_units = empty({g.size(0), size}, g.dtype(), g.device());

@@ -41,10 +41,6 @@ Qkv split(const Tensors& inputs, const AttentionProblem& p) {
 }
 
 /// On Hopper, cuDNN silently misreads a pointer that is not aligned to 16 bytes.
-Tensor aligned(const Tensor& x) {
-  return x.is_contiguous() && is_aligned(x) ? x.detach() : copy_of(x);
-}
-
 /// It is undefined if cuDNN does not serve the call.
 Tensor flash_attention(const Tensors& inputs, const AttentionProblem& p) {
   if (p.device.is_cpu() || size_of(p.dtype) != 2 || p.head_dim % 8 != 0 || p.head_dim == 0 ||

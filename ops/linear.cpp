@@ -11,21 +11,6 @@
 namespace fusel {
 namespace {
 
-/// cat(parts, 0), which is a view if they lie end to end already.
-Tensor stacked(const Tensors& parts) {
-  if (parts.size() < 2) return parts.empty() ? Tensor{} : parts[0];
-  const TensorImpl& first = impl(parts[0]);
-  Int rows = 0, offset = first.offset;
-  for (const Tensor& part : parts) {
-    if (impl(part).storage != first.storage || impl(part).offset != offset || !part.is_contiguous())
-      return cat(parts, 0);
-    rows += part.size(0);
-    offset += part.numel();
-  }
-  const Shape shape = first.shape.with(0, rows);
-  return alias(parts[0], shape, contiguous_strides(shape));
-}
-
 /// Rows of an odd length are not aligned, so such a GEMM works in a padded copy.
 bool is_odd(const Tensor& weight) { return size_of(weight.dtype()) == 2 && odd_rows(weight) > 0; }
 
@@ -158,6 +143,20 @@ Tensor apply(const char* op, const Tensor& x, const Tensors& weights, const Tens
 Tensors listed(const Tensor& bias) { return bias.defined() ? Tensors{bias} : Tensors{}; }
 
 }  // namespace
+
+Tensor stacked(const Tensors& parts) {
+  if (parts.size() < 2) return parts.empty() ? Tensor{} : parts[0];
+  const TensorImpl& first = impl(parts[0]);
+  Int rows = 0, offset = first.offset;
+  for (const Tensor& part : parts) {
+    if (impl(part).storage != first.storage || impl(part).offset != offset || !part.is_contiguous())
+      return cat(parts, 0);
+    rows += part.size(0);
+    offset += part.numel();
+  }
+  const Shape shape = first.shape.with(0, rows);
+  return alias(parts[0], shape, contiguous_strides(shape));
+}
 
 Tensor record_linear(const char* op, const Tensor& y, const Tensor& x, const Tensors& weights,
                      const Tensors& biases, const Tensor& residual, double scale) {

@@ -228,7 +228,9 @@ TEST_F(DecoderFolder, WeightsMustFitTheConfig) {
   const Values expected = values(model.logits(ones({1, 2}, DType::i64)));
   EXPECT_EQ(load_with("h.0.attn.bias", ones({1})), expected);
   EXPECT_EQ(load_with("lm_head.weight", model.parameters()[0]), expected);
-  EXPECT_TRUE(throws([&] { load_with("lm_head.weight", ones({11, 8})); }, {"lm_head.weight"}));
+  // As in transformers, a head that differs from the table is not tied to it.
+  EXPECT_EQ(norm(load_with("lm_head.weight", zeros({11, 8}))), 0);
+  EXPECT_TRUE(throws([&] { load_with("lm_head.weight", ones({10, 8})); }, {"lm_head.weight"}));
   EXPECT_TRUE(throws([&] { load_with("transformer.ln_f.bias", {}); }, {"lack", "ln_f.bias"}));
   EXPECT_TRUE(
       throws([&] { load_with("transformer.ln_f.bias", ones({7})); }, {"ln_f.bias", "[7]", "[8]"}));

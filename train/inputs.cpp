@@ -100,6 +100,7 @@ void Inputs::choose_student(const Tokenizer& of_data) {
 
 nn::ModelSpec Inputs::cut_down(const nn::ModelSpec& whole) {
   StudentOptions& o = options_.student;
+  whole.require_trainable();
   for (const Int layer : o.keep_layers) {
     if (layer < 0 || layer >= std::ssize(whole.layers))
       fail("--keep-layers has {}, but the model has layers 0 to {}", layer,

@@ -48,14 +48,21 @@ Capacity plan_capacity(const Decoder::Network& network, const GenerateOptions& o
   const bool on_gpu = weight.device().is_cuda();
   const Int longest =
       std::min(longest_prompt + std::min(o.max_new_tokens, spec.max_positions), spec.max_positions);
-  double block = 0;  // All these are in bytes.
-  for (const LayerSpec& layer : spec.layers)
-    block += static_cast<double>(2 * cache_block * layer.attention.num_kv_heads *
-                                 layer.attention.head_dim * size_of(weight.dtype()));
+  double block = 1, state = 0;  // All these are in bytes.
+  for (const LayerSpec& layer : spec.layers) {
+    const AttentionSpec& a = layer.attention;
+    const int size = size_of(weight.dtype());
+    if (const auto& h = layer.delta_net) {
+      state += static_cast<double>(conv_taps * h->channels() * size +
+                                   h->values() * h->key_dim * std::max(4, size));
+    } else {
+      block += static_cast<double>(2 * cache_block * a.num_kv_heads * a.head_dim * size);
+    }
+  }
   const double prefill = static_cast<double>(prefill_tokens + longest) *
                          spec.inference_bytes_per_token(weight.dtype()),
-               row = static_cast<double>(16 * spec.vocab_size +
-                                         4 * spec.layers[0].attention.num_heads * longest),
+               row = state + static_cast<double>(16 * spec.vocab_size +
+                                                 4 * spec.layers[0].attention.num_heads * longest),
                budget =
                    (on_gpu ? 0.85 : 0.5) * static_cast<double>(available_memory(weight.device())) -
                    prefill;
@@ -82,8 +89,10 @@ struct Engine::Scheduler {
         longest_prompt(longest),
         capacity(plan_capacity(network, options, sequences, longest)),
         runner(model, network, options, capacity.blocks, capacity.sequences, capacity.longest),
-        free_blocks(capacity.blocks) {
-    std::iota(free_blocks.rbegin(), free_blocks.rend(), 0);
+        free_blocks(capacity.blocks),
+        free_places(capacity.sequences) {
+    for (std::vector<Int>* all : {&free_blocks, &free_places})
+      std::iota(all->rbegin(), all->rend(), 0);
   }
 
   /// The last token of an answer is drawn at the model's last position, at the latest.
@@ -104,6 +113,7 @@ struct Engine::Scheduler {
   void release(Sequence& s) {
     free_blocks.insert(free_blocks.end(), s.blocks.begin(), s.blocks.end());
     s.blocks.clear();
+    free_places.push_back(s.place);
   }
   void requeue(Sequence& s) {
     release(s);
@@ -123,6 +133,8 @@ struct Engine::Scheduler {
            (room -= blocks_lacking(waiting.front(), headroom)) >= 0) {
       grow(running.emplace_back(std::move(waiting.front())), 1);
       waiting.pop_front();
+      running.back().place = free_places.back();
+      free_places.pop_back();
       tokens += running.back().length();
       if (tokens < prefill_tokens) continue;
       runner.prefill(std::span(running).subspan(std::exchange(first, running.size())));
@@ -189,7 +201,7 @@ struct Engine::Scheduler {
   const Int longest_prompt;
   const Capacity capacity;
   Runner runner;
-  std::vector<Int> free_blocks;
+  std::vector<Int> free_blocks, free_places;
   std::deque<Sequence> waiting;
   std::vector<Sequence> running;  // from the oldest to the youngest
 };

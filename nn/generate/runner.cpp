@@ -36,15 +36,15 @@ Runner::Runner(const Decoder& model, const Decoder::Network& network,
       options_(options),
       device_(network.tokens->weight.device()),
       longest_(longest),
-      idle_{0, 0, 1, {0}, 1, {blocks}},
+      idle_{0, 0, 1, {0}, 1, {blocks}, sequences},
       // For a single row, cuBLAS takes a kernel that is twice as slow.
       ids_(empty({kernels::round_up(sequences, 8), 1}, DType::i64, device_)),
-      places_(empty({4, ids_.size(0), 1}, DType::i64, device_)),
+      indices_(empty({5, ids_.size(0), 1}, DType::i64, device_)),
       table_(empty({ids_.size(0), kernels::ceil_div(longest, cache_block)}, DType::i64, device_)),
       graphs_(device_) {
   for (const auto& layer : network.layers)
-    states_.push_back(
-        layer->mixer().make_state(blocks + 1, network.tokens->weight.dtype(), device_));
+    states_.push_back(layer->mixer().make_state(blocks + 1, sequences + 1,
+                                                network.tokens->weight.dtype(), device_));
   for (const Tensor& weight : model.parameters()) weights_.emplace_back(weight, weight.data_ptr());
   if (options.repetition_penalty != 1)
     history_ = empty({ids_.size(0), longest}, DType::i64, device_);
@@ -77,13 +77,14 @@ void Runner::forget_graphs_of_moved_weights() {
 }
 
 void Runner::prefill(std::span<const Sequence> sequences) const {
-  std::vector<Int> ids, documents, seq_lens, slots;
+  std::vector<Int> ids, documents, seq_lens, slots, places;
   for (const Sequence& s : sequences) {
     for (Int t = 0; t + 1 < s.length(); ++t) {
       ids.push_back(s.tokens[t]);
       seq_lens.push_back(std::max(s.rope_length, t + 1));
       slots.push_back(slot_of(s, t));
     }
+    places.resize(ids.size(), s.place);
     if (s.length() > 1) documents.push_back(s.length() - 1);
   }
   if (ids.empty()) return;
@@ -92,6 +93,7 @@ void Runner::prefill(std::span<const Sequence> sequences) const {
   batch.seq_lens = on_device(seq_lens, row);
   batch.max_len = std::ranges::max(seq_lens);
   batch.slots = on_device(slots, row);
+  batch.places = on_device(places, row);
   network_(std::move(batch), states_);
 }
 
@@ -103,7 +105,7 @@ void Runner::sample(const Tensor& logits) const {
       device_, lane_grid(logits, 1),
       kernels::Sample{.logits = lanes(logits, 1),
                       .kth = span(kth),
-                      .streams = data_of<Int>(select(places_, 0, 3)),
+                      .streams = data_of<Int>(select(indices_, 0, 3)),
                       .out = data_of<Int>(ids_),
                       .temperature = o.temperature > 0 ? std::clamp(o.temperature, 1e-30, 1e30) : 0,
                       .top_p = o.top_p,
@@ -112,13 +114,14 @@ void Runner::sample(const Tensor& logits) const {
 
 void Runner::step(Int rows) const {
   const auto own = [&](const Tensor& all) { return narrow(all, 0, 0, rows); };
-  const Tensor ids = maximum(own(ids_), 0), positions = own(select(places_, 0, 0));
+  const Tensor ids = maximum(own(ids_), 0), positions = own(select(indices_, 0, 0));
   Head head = network_({.ids = ids,
                         .positions = positions,
-                        .seq_lens = own(select(places_, 0, 1)),
+                        .seq_lens = own(select(indices_, 0, 1)),
                         .max_len = longest_,
-                        .slots = own(select(places_, 0, 2)),
-                        .block_table = own(table_)},
+                        .slots = own(select(indices_, 0, 2)),
+                        .block_table = own(table_),
+                        .places = own(select(indices_, 0, 4))},
                        states_)
                   .head;
   const Int vocab = options_.vocab_size.value_or(network_.spec.vocab_size);
@@ -136,7 +139,7 @@ std::vector<Int> Runner::decode(std::span<const Sequence> sequences, Int steps) 
   const Int used = std::ssize(sequences),
             rows = device_.is_cuda() ? std::min(bucket_of(used), ids_.size(0)) : used;
   std::vector<const Sequence*> all(rows, &idle_);
-  std::vector<Int> last(rows), places(steps * 4 * rows);
+  std::vector<Int> last(rows), indices(steps * 5 * rows);
   for (Int row = 0; row < rows; ++row) {
     if (row < used) all[row] = &sequences[row];
     const Sequence& s = *all[row];
@@ -146,18 +149,18 @@ std::vector<Int> Runner::decode(std::span<const Sequence> sequences, Int steps) 
     for (Int step = 0, at = row; step < steps; ++step) {
       const Int length = s.length() + step;
       for (const Int value : {length - 1, length, slot_of(s, length - 1),
-                              static_cast<Int>(stream + (length - s.prompt_length))})
-        places[std::exchange(at, at + rows)] = value;
+                              static_cast<Int>(stream + (length - s.prompt_length)), s.place})
+        indices[std::exchange(at, at + rows)] = value;
     }
   }
   narrow(ids_, 0, 0, rows).copy_(from_vector(last, {rows, 1}));
   write_lists(table_, all, &Sequence::blocks);
   if (history_.defined()) write_lists(history_, all, &Sequence::tokens);
-  const Tensor plan = on_device(places, {steps, 4, rows, 1}),
+  const Tensor plan = on_device(indices, {steps, 5, rows, 1}),
                drawn = empty({steps, used, 1}, DType::i64, device_);
   forget_graphs_of_moved_weights();
   for (Int i = 0; i < steps; ++i) {
-    narrow(places_, 1, 0, rows).copy_(select(plan, 0, i));
+    narrow(indices_, 1, 0, rows).copy_(select(plan, 0, i));
     graphs_.run(rows, [&] { step(rows); });
     select(drawn, 0, i).copy_(narrow(ids_, 0, 0, used));
   }

@@ -15,6 +15,7 @@ struct Sequence {
   /// length.
   Int rope_length;
   std::vector<Int> blocks{};  // of the cache, which has all its tokens but the last
+  Int place = 0;              // among the states that are kept for each running sequence
 };
 
 /// The device's side of the engine. It holds the cache, and runs the model on it.
@@ -42,12 +43,12 @@ class Runner {
   const GenerateOptions& options_;
   Device device_;
   Int longest_;
-  Sequence idle_;  // It fills up a batch, and has the cache's last block to itself.
+  Sequence idle_;  // It fills up a batch, and has the last block and place to itself.
   std::vector<LayerState> states_;
   std::vector<std::pair<Tensor, void*>> weights_;  // each with the address that the graphs read
   // A step reads and writes the first rows of these.
   Tensor ids_;      // [sequences, 1]: the tokens that were drawn last
-  Tensor places_;   // [4, sequences, 1]: positions, lengths, slots and random streams
+  Tensor indices_;  // [5, sequences, 1]: positions, lengths, slots, random streams and places
   Tensor table_;    // [sequences, blocks]
   Tensor history_;  // [sequences, longest], for a repetition penalty
   Graphs graphs_;

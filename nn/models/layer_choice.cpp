@@ -51,7 +51,10 @@ void restate_layer_rules(ModelSpec& spec, Config& config) {
   const auto period = restate("no_rope_layer_interval", 1, [&](Int value, Int layer) {
     return ends_period(value, layer) == !attention(layer).rope;
   });
-  spec.layer_period = period.value_or(spec.layer_period);
+  const auto interval = restate("full_attention_interval", 1, [&](Int value, Int layer) {
+    return ends_period(value, layer) == !spec.layers[layer].delta_net;
+  });
+  spec.layer_period = interval.value_or(period.value_or(spec.layer_period));
 
   // This is the number of layers before the first with a window, if windows are in use at all.
   const bool slides = config["use_sliding_window"] == true && !config["sliding_window"].is_null();

@@ -1,6 +1,7 @@
 #include <fusel/autograd/checkpoint.h>
 #include <fusel/nn/models/network.h>
 #include <fusel/ops/arithmetic.h>
+#include <fusel/ops/views.h>
 #include <fusel/tensor/factories.h>
 
 namespace fusel::nn {
@@ -44,6 +45,8 @@ Decoder::Network::Network(Decoder& owner, ModelSpec given, const MakeParameter& 
   final_norm =
       std::make_unique<Norm>(loader, base + names.final_norm, spec.final_norm, loader.hidden());
   if (!spec.tied) output = table(head_name, spec.vocab_size);
+  if (!spec.quantized && !spec.has_experts()) return;
+  for (const Tensor& parameter : owner.parameters()) parameter.requires_grad_(false);
 }
 
 void Decoder::Network::require_fit(const std::vector<std::vector<Int>>& sequences, const char* what,
@@ -66,18 +69,25 @@ Tensor Decoder::Network::embed(const TokenBatch& batch) const {
   return positions ? x + (*positions)(batch.positions) : x;
 }
 
-void Decoder::Network::add_rope_tables(TokenBatch& batch) const {
+void Decoder::Network::add_positions(TokenBatch& batch) const {
   for (const LayerSpec& layer : spec.layers) {
     const Rope* rope = layer.attention.rope.get();
     if (rope != nullptr && !batch.rope.contains(rope))
       batch.rope[rope] = rope->tables(batch.positions, batch.seq_lens, batch.max_len);
   }
+  if (!spec.has_delta_net()) return;
+  batch.timeline = {
+      expand(batch.positions, batch.ids.shape()).contiguous(), batch.documents, {}, batch.places};
+  if (batch.documents.empty()) return;
+  std::vector<Int> starts{0};
+  for (const Int length : batch.documents) starts.push_back(starts.back() + length);
+  batch.timeline.starts = from_vector(starts).to(batch.ids.device());
 }
 
 DecoderOutput Decoder::Network::operator()(TokenBatch batch, std::span<const LayerState> states,
                                            const std::vector<Int>& wanted) const {
   Tensor x = embed(batch);
-  add_rope_tables(batch);
+  add_positions(batch);
   const auto shared = std::make_shared<const TokenBatch>(std::move(batch));
   std::vector<Tensor> outputs(wanted.size());
   for (Int i = 0; i < std::ssize(layers); ++i) {

@@ -18,7 +18,7 @@ struct Decoder::Network {
                            const std::vector<Int>& wanted = {}) const;
   // The two things that come before the layers.
   Tensor embed(const TokenBatch& batch) const;
-  void add_rope_tables(TokenBatch& batch) const;
+  void add_positions(TokenBatch& batch) const;
   /// Throws unless each sequence has 1 to max_positions ids of the vocabulary. A message calls it
   /// `what`, and numbers it from `first`.
   void require_fit(const std::vector<std::vector<Int>>& sequences, const char* what,

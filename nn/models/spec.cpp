@@ -19,12 +19,13 @@ void require_whole_blocks(const Json& quantization, const ModelSpec& spec) {
   std::vector<Json> shapes{member(quantization, "weight_block_size")};
   for (const Json& group : member(quantization, "config_groups"))
     shapes.push_back(member(member(group, "weights"), "block_structure"));
-  const auto& [norm, a, mlp] = spec.layers[0];
+  const AttentionSpec& a = spec.layers[0].attention;
   const Int packed = spec.names.qkv.size() == 1 ? a.num_heads + 2 * a.num_kv_heads : 0;
   for (const Json& shape : shapes) {
     for (const Json& side : shape) {
       const Int block = integer_in(side, "a block's size in quantization_config", 1, INT32_MAX);
-      for (const Int size : {spec.hidden_size, mlp.intermediate_size, a.num_heads * a.head_dim,
+      for (const Int size : {spec.hidden_size, spec.layers[0].mlp.intermediate_size,
+                             spec.layers.back().mlp.intermediate_size, a.num_heads * a.head_dim,
                              a.num_kv_heads * a.head_dim, packed * a.head_dim}) {
         if (size > block && size % block != 0)
           fail("quantization_config has blocks of {}, which do not divide a size of {}", block,
@@ -34,10 +35,40 @@ void require_whole_blocks(const Json& quantization, const ModelSpec& spec) {
   }
 }
 
+/// The config of the text model, if this one wraps it with a model that sees images.
+Json unwrapped(const Json& outer) {
+  static const std::map<Json, const char*> usual_types{{"gemma3", "gemma3_text"},
+                                                       {"mistral3", "mistral"},
+                                                       {"qwen3_5", "qwen3_5_text"},
+                                                       {"qwen3_5_moe", "qwen3_5_moe_text"}};
+  const Json& type = member(outer, "model_type");
+  if (!usual_types.contains(type)) return outer;
+  Json text = member(outer, "text_config");
+  if (!text.is_object()) Config(outer).refuse("text_config", "must be an object");
+  text.emplace("model_type", usual_types.at(type));
+  // The head is the wrapper's own.
+  text["tie_word_embeddings"] =
+      Config(outer).flag("tie_word_embeddings", type == "gemma3" || type == "mistral3");
+  text.erase("final_logit_softcapping");
+  for (const char* key : {"bos_token_id", "eos_token_id", "quantization_config", "auto_map",
+                          "transformers_weights"}) {
+    if (!member(outer, key).is_null()) text[key] = outer[key];
+  }
+  return text;
+}
+
+/// The outputs of the mixer's projections, and the inputs of its last one.
+std::pair<Int, Int> mixer_widths(const LayerSpec& layer) {
+  if (const auto& h = layer.delta_net) return {h->channels() + h->values(), h->values()};
+  const AttentionSpec& a = layer.attention;
+  return {((a.gated ? 2 : 1) * a.num_heads + 2 * a.num_kv_heads) * a.head_dim,
+          a.num_heads * a.head_dim};
+}
+
 }  // namespace
 
 ModelSpec read_spec(std::string_view config_json) {
-  Json given = parse_object(config_json);
+  Json given = unwrapped(parse_object(config_json));
   const Json quantization = member(given, "quantization_config");
   if (is_plain_fp8(quantization)) given.erase("quantization_config");
   Config config(given);
@@ -71,6 +102,23 @@ ModelSpec read_spec(std::string_view config_json) {
   return spec;
 }
 
+bool ModelSpec::has_delta_net() const {
+  return std::ranges::any_of(layers, [](const LayerSpec& x) { return x.delta_net.has_value(); });
+}
+
+bool ModelSpec::has_experts() const {
+  return std::ranges::any_of(layers, [](const LayerSpec& x) { return x.experts.has_value(); });
+}
+
+void ModelSpec::require_trainable() const {
+  if (quantized) fail("a model in FP8 cannot be trained or pruned");
+  if (has_experts()) {
+    fail(
+        "a mixture of experts can only teach, as its routing and its experts have no gradients "
+        "here");
+  }
+}
+
 double ModelSpec::parameter_count() const {
   auto rows = static_cast<double>(vocab_size * (tied ? 1 : 2));
   if (!names.embed_positions.empty()) rows += static_cast<double>(max_positions);
@@ -84,21 +132,27 @@ double ModelSpec::weight_bytes(DType dtype) const {
 
 double ModelSpec::layer_weights() const {
   double rows = 0;
-  for (const auto& [norm, attention, mlp] : layers) {
-    rows += static_cast<double>(2 * (attention.num_heads + attention.num_kv_heads) *
-                                    attention.head_dim +
-                                (mlp.gated ? 3 : 2) * mlp.intermediate_size);
+  for (const LayerSpec& layer : layers) {
+    const auto [outputs, inputs] = mixer_widths(layer);
+    const ExpertsSpec experts = layer.experts.value_or(ExpertsSpec{1, 1, false, 0});
+    const Int neurons = experts.count * layer.mlp.intermediate_size + experts.shared_size;
+    rows += static_cast<double>(outputs + inputs + (layer.mlp.gated ? 3 : 2) * neurons);
   }
   return rows * static_cast<double>(hidden_size);
 }
 
 /// A layer keeps the input and the output of both norms, the queries and the attention's output,
-/// and the inputs of its MLP's GEMMs.
+/// and the inputs of its MLP's GEMMs. A DeltaNet keeps both sides of its convolution, its deltas
+/// and states, and four tensors around its gate. Each active expert has an input and an output.
 double ModelSpec::activations_per_token() const {
   double count = 0;
-  for (const auto& [norm, attention, mlp] : layers) {
-    count += static_cast<double>(4 * hidden_size + 2 * attention.num_heads * attention.head_dim +
-                                 (mlp.gated ? 3 : 1) * mlp.intermediate_size);
+  for (const LayerSpec& layer : layers) {
+    const auto [outputs, inputs] = mixer_widths(layer);
+    const Int neurons = layer.mlp.intermediate_size;
+    count += static_cast<double>(4 * hidden_size +
+                                 (layer.delta_net ? 2 * outputs + 6 * inputs : 2 * inputs) +
+                                 (layer.experts ? layer.experts->active * (hidden_size + neurons)
+                                                : (layer.mlp.gated ? 3 : 1) * neurons));
   }
   return count;
 }

@@ -6,6 +6,7 @@
 #include <fusel/nn/models/config.h>
 #include <fusel/nn/models/rope.h>
 #include <fusel/nn/tokenizer.h>
+#include <fusel/ops/detail/delta_rule.h>
 
 #include <functional>
 
@@ -29,6 +30,10 @@ struct AttentionSpec {
   bool qkv_bias = false, output_bias = false;
   QkNorm qk_norm = QkNorm::none;
   std::optional<Int> window{};
+  bool gated = false;  // Whether each query is followed by a gate for its head's result.
+  /// A query at position t is multiplied by 1 + query_growth · log(1 + ⌊t / context⌋).
+  double query_growth = 0;
+  Int context = INT64_MAX;
 };
 
 struct MlpSpec {
@@ -38,10 +43,19 @@ struct MlpSpec {
   bool bias = false;
 };
 
+/// Each expert is the layer's MLP.
+struct ExpertsSpec {
+  Int count, active;
+  bool normalizes;  // Whether the active ones' probabilities are made to sum to 1.
+  Int shared_size;  // the neurons of one more MLP that every token takes, or 0
+};
+
 struct LayerSpec {
   NormSpec norm;
   AttentionSpec attention;
   MlpSpec mlp;
+  std::optional<DeltaHeads> delta_net{};  // It takes the place of attention.
+  std::optional<ExpertsSpec> experts{};
 };
 
 /// The modules' names in `transformers`. The defaults are Llama's, which most families share.
@@ -81,6 +95,11 @@ struct ModelSpec {
   /// The config as it was given, and with every field that the model depends on written out.
   Json given{}, complete{};
 
+  bool has_delta_net() const;
+  bool has_experts() const;
+  /// Throws if the model only runs forward.
+  void require_trainable() const;
+
   /// Lower bounds, for refusing a model that cannot fit before it fills the device.
   double parameter_count() const;
   double layer_weights() const;  // those of its parameters that are in the layers' matrices
@@ -93,7 +112,8 @@ struct ModelSpec {
 /// Missing fields take the defaults of `transformers`. What cannot be honoured is refused by name.
 ModelSpec read_spec(std::string_view config_json);
 
-/// Maps the weights in a model's folder. The bytes of one in FP8 have a name with this suffix.
+/// Maps the weights of the text model in a folder. The bytes of one in FP8 have a name with this
+/// suffix.
 inline const std::string e4m3_suffix = "_e4m3";
 StateDict load_weights(const std::filesystem::path& folder);
 

@@ -40,4 +40,15 @@ Tensor from_e4m3(const Tensor& bytes);
 Tensor project(const Units& x, const Fp8Rows& weight, const Tensor& bias, const Tensor& residual,
                double scale);
 
+/// The weights of several maps, one below another. With `scales` they are the bytes of Fp8Rows.
+struct StackedWeights {
+  Tensor values, scales{};
+};
+
+/// addend + Σ weights[..., j] · down[e](swiglu(gate_up[e](x))), for the experts e = chosen[..., j].
+/// It has no gradient.
+Tensor add_experts(const Tensor& addend, const Tensor& x, const Tensor& chosen,
+                   const Tensor& weights, const StackedWeights& gate_up,
+                   const StackedWeights& down);
+
 }  // namespace fusel

@@ -31,6 +31,9 @@ void affine_into(const Tensor& out, const Tensor& a, const Tensor& b, const Tens
 Tensor record_linear(const char* op, const Tensor& y, const Tensor& x, const Tensors& weights,
                      const Tensors& biases = {}, const Tensor& residual = {}, double scale = 1);
 
+/// cat(parts, 0), which is a view if they lie end to end already.
+Tensor stacked(const Tensors& parts);
+
 /// x itself if BLAS can read it, and otherwise a copy.
 Tensor blas_readable(const Tensor& x);
 
@@ -76,6 +79,12 @@ T* data_of(const Tensor& x) {
 /// Whether x starts on a boundary of 16 bytes, as TMA needs.
 inline bool is_aligned(const Tensor& x) {
   return reinterpret_cast<std::uintptr_t>(x.data_ptr()) % 16 == 0;
+}
+
+/// x without its history if it is also contiguous, and otherwise a copy. cuDNN too would
+/// silently misread it.
+inline Tensor aligned(const Tensor& x) {
+  return x.is_contiguous() && is_aligned(x) ? x.detach() : copy_of(x);
 }
 
 /// The runs along `dim` of a contiguous tensor, and the grid with one row for each.

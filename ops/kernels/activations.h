@@ -44,9 +44,15 @@ struct GluBackward {
 /// their rows are aligned to 16 bytes.
 struct GluGemm {
   Span x, gate, up;
-  Span both, out;  // `both` may be null.
+  Span both, out;  // Either may be null.
   Index rows, hidden_size, size;
-  bool gelu;  // in its tanh form
+  bool gelu = false;  // in its tanh form
+
+  /// In a mixture, each block of rows has its own expert, whose weights follow the one before's.
+  static constexpr Index block = 256;
+  Index experts = 1;
+  const int* blocks = nullptr;                                  // as in PlaceChoices
+  const float *row_scales = nullptr, *weight_scales = nullptr;  // if x and the weights are in FP8
 };
 
 void glu_gemm(Stream stream, const GluGemm& args);

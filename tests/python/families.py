@@ -34,6 +34,15 @@ LONGROPE = {
     "long_factor": [2.0, 5.0, 9.0],
 }
 TOKENS = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
+QWEN3_5 = LLAMA | {
+    "head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 6,
+    "linear_value_head_dim": 10,
+    "layer_types": ["linear_attention", "full_attention"],
+}
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 12}
 CONFIGS = {
     "gpt2": hf.GPT2Config(**GPT2),
     "gpt2 unusual": hf.GPT2Config(
@@ -62,9 +71,16 @@ CONFIGS = {
     "qwen3 with yarn": hf.Qwen3Config(
         **LLAMA, head_dim=16, attention_bias=True, rope_parameters=dict(YARN)
     ),
+    "qwen3.5": hf.Qwen3_5TextConfig(**QWEN3_5),
     "mistral": hf.MistralConfig(**LLAMA, sliding_window=20),
     "ministral": hf.MinistralConfig(
         **LLAMA, head_dim=8, sliding_window=20, layer_types=["full_attention", "sliding_attention"]
+    ),
+    "ministral3": hf.Ministral3Config(
+        **LLAMA,
+        head_dim=8,
+        max_position_embeddings=512,
+        rope_parameters=YARN | {"factor": 16.0, "rope_theta": 1e4, "llama_4_scaling_beta": 0.3, "original_max_position_embeddings": 32},
     ),
     "smollm3": hf.SmolLM3Config(
         **LLAMA, **TOKENS, no_rope_layer_interval=2, use_sliding_window=True, sliding_window=20
@@ -77,6 +93,13 @@ CONFIGS = {
         rope_parameters=LONGROPE | {"partial_rotary_factor": 0.75},
     ),
     "olmo2": hf.Olmo2Config(**LLAMA, **TOKENS),
+    "olmo3": hf.Olmo3Config(
+        **LLAMA,
+        **TOKENS,
+        sliding_window=20,
+        layer_types=["sliding_attention", "full_attention"],
+        rope_scaling=dict(YARN),
+    ),
     "granite": hf.GraniteConfig(
         **LLAMA,
         embedding_multiplier=12.0,
@@ -94,6 +117,12 @@ CONFIGS = {
         rope_scaling={"rope_type": "linear", "factor": 8.0},
     ),
 }
+MIXTURES = {
+    "qwen3 moe": hf.Qwen3MoeConfig(**LLAMA, **EXPERTS, head_dim=12, norm_topk_prob=True),
+    "qwen3 moe in one layer": hf.Qwen3MoeConfig(**LLAMA, **EXPERTS, mlp_only_layers=[0]),
+    "qwen3.5 moe": hf.Qwen3_5MoeTextConfig(**QWEN3_5, **EXPERTS, shared_expert_intermediate_size=20),
+}
+EVERY = CONFIGS | MIXTURES
 
 
 def load(folder):
@@ -105,7 +134,7 @@ def load(folder):
 
 
 def save_tiny(name, folder, **options):
-    model = hf.AutoModelForCausalLM.from_config(CONFIGS[name] if isinstance(name, str) else name)
+    model = hf.AutoModelForCausalLM.from_config(EVERY[name] if isinstance(name, str) else name)
     for parameter in model.parameters():  # so that no bias is 0 and no norm is 1
         parameter.data += 0.1 * torch.randn_like(parameter)
     model.save_pretrained(folder, **options)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 import transformers as hf
-from families import CONFIGS, save_tiny
+from families import EVERY, save_tiny
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
@@ -63,8 +63,8 @@ def save_chat_tokenizer(folder, template=CHATML):
 
 
 def save_chat_model(folder, family="qwen3", **changes):
-    fields = CONFIGS[family].to_dict() | {"vocab_size": 320, "eos_token_id": STOP} | changes
-    save_tiny(type(CONFIGS[family]).from_dict(fields), folder)
+    fields = EVERY[family].to_dict() | {"vocab_size": 320, "eos_token_id": STOP} | changes
+    save_tiny(type(EVERY[family]).from_dict(fields), folder)
     save_chat_tokenizer(folder)
 
 

@@ -25,12 +25,25 @@ CONFIGS = {
     "granite": hf.GraniteConfig(**SIZES, residual_multiplier=0.5),
     "gpt2": hf.GPT2Config(vocab_size=200, n_embd=64, n_layer=2, n_head=4, n_positions=64),
 }
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+MIXTURES = {
+    "qwen3": hf.Qwen3MoeConfig(**SIZES, **EXPERTS),
+    "qwen3.5": hf.Qwen3_5MoeTextConfig(
+        **SIZES,
+        **EXPERTS,
+        head_dim=32,
+        linear_num_key_heads=1,
+        linear_num_value_heads=2,
+        shared_expert_intermediate_size=32,
+        layer_types=["linear_attention", "full_attention"],
+    ),
+}
 READ = "--tokens tokens --seq-len 64"
 
 
 def save_teacher(family="qwen2"):
     torch.manual_seed(0)
-    model = hf.AutoModelForCausalLM.from_config(CONFIGS[family])
+    model = hf.AutoModelForCausalLM.from_config((CONFIGS | MIXTURES)[family])
     for parameter in model.parameters():
         parameter.data += 0.1 * torch.randn_like(parameter)
     model.save_pretrained("teacher")
@@ -63,6 +76,14 @@ def test_the_teacher_has_a_scale_for_each_token_and_each_output(device, family):
     command = f"eval --model teacher --teacher teacher --teacher-dtype fp8 {READ} --dtype f32"
     found = json.loads(run("fusel-distill", *command.split(), "--device", device))["kl"]
     assert found == pytest.approx((log_p.exp() * (log_p - log_q)).sum(-1).mean().item(), rel=0.05)
+
+
+@pytest.mark.parametrize("family", MIXTURES)
+def test_a_mixture_in_fp8_stays_close(device, family):
+    save_teacher(family)
+    command = f"eval --model teacher --teacher teacher --teacher-dtype fp8 {READ}"
+    found = json.loads(run("fusel-distill", *command.split(), "--device", device))["kl"]
+    assert 1e-4 < found < 0.05
 
 
 def store_in_fp8(quantization, suffix, block):

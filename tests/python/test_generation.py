@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers as hf
 from conftest import disk_with_room, distill, log, prepare_here, records, refused
-from families import CONFIGS, load
+from families import EVERY, load
 from models import STOP, TEXT, chat, save_chat_model, write_lines
 from safetensors.torch import save_file
 
@@ -32,7 +32,7 @@ def state_defaults(**fields):
     Path("model/generation_config.json").write_text(json.dumps({"eos_token_id": STOP} | fields))
 
 
-@pytest.mark.parametrize("family", CONFIGS)
+@pytest.mark.parametrize("family", EVERY)
 def test_greedy_tokens_with_a_penalty_are_those_of_transformers(family):
     """Three run at once and stop unevenly, so most start beside others that are under way."""
     save_chat_model("model", family)

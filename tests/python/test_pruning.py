@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 
 pytestmark = pytest.mark.usefixtures("token_file")
 PRUNE = "prune --model model --tokens tokens --max-tokens 600"
+WITH_PLAIN_HEADS = [name for name in CONFIGS if name != "qwen3.5"]  # It keeps all its heads.
 
 
 def logits(folder):
@@ -25,7 +26,7 @@ def stated_kl(said):
     return float(re.search(r"KL from the original: (\S+)", said)[1])
 
 
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("name", WITH_PLAIN_HEADS)
 def test_every_axis_of_every_family(name):
     torch.manual_seed(0)
     save_tiny(name, "model")
@@ -43,7 +44,7 @@ def test_every_axis_of_every_family(name):
     assert logits("same").equal(logits("model"))
 
 
-@pytest.mark.parametrize("name", [name for name in CONFIGS if not re.search("gpt2|longrope", name)])
+@pytest.mark.parametrize("name", [x for x in WITH_PLAIN_HEADS if not re.search("gpt2|longrope", x)])
 def test_channels_and_heads_that_are_silent_go_without_a_trace(name):
     torch.manual_seed(0)
     config = type(CONFIGS[name]).from_dict(CONFIGS[name].to_dict() | {"rms_norm_eps": 1e-12})

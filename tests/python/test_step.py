@@ -18,6 +18,13 @@ PUBLISHED_HEADS = {
     "gemma3": hf.Gemma3TextConfig(
         **SIZES, **HEADS, head_dim=256, sliding_window=100, sliding_window_pattern=2
     ),
+    "qwen3.5": hf.Qwen3_5TextConfig(
+        **SIZES,
+        **HEADS,
+        linear_num_key_heads=2,
+        linear_num_value_heads=4,
+        layer_types=["linear_attention", "full_attention"],
+    ),
     "olmo2": hf.Olmo2Config(**SIZES, **HEADS),
     "granite": hf.GraniteConfig(**SIZES, **HEADS, residual_multiplier=0.22),
 }

@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers as hf
 from conftest import ROOT, distill, prepare_here, read_json, refused, run
-from families import CONFIGS, LLAMA, LLAMA3_ROPE, LONGROPE, YARN, error, load, save_tiny
+from families import CONFIGS, EVERY, LLAMA, LLAMA3_ROPE, LONGROPE, YARN, error, load, save_tiny
 from models import chat, edit_json, save_chat_tokenizer, write_lines
 from safetensors.torch import load_file, save_file, save_model
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -19,30 +19,39 @@ QWEN_YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 FOUR_PAIRS = LONGROPE | {"short_factor": [1.0, 1.5, 2.0, 3.0], "long_factor": [2.0, 5.0, 9.0, 9.0]}
 
 
-def compare(folder, time=270):
+def compare(folder, time=270, documents=None):
+    """With `documents`, each row is filled by sequences of those lengths."""
     model = load(folder)
     tokens = torch.randint(model.config.vocab_size, (2, time))
-    save_file({"tokens": tokens}, "tokens")
+    packing = {"documents": torch.tensor(2 * documents)} if documents else {}
+    save_file({"tokens": tokens} | packing, "tokens")
     run("fusel-logits", folder, "tokens", "saved")
-    ours, theirs = load_file("saved/results.bin"), model(tokens, labels=tokens)
-    theirs.loss.backward()
-    for name, p in model.named_parameters():  # A small norm could hide among the large matrices.
-        assert "k_proj.bias" in name or "c_attn" in name or error(ours[name], p.grad) < 1e-3, name
-    gradients = [(ours[name].flatten(), p.grad.flatten()) for name, p in model.named_parameters()]
+
+    def logits_of(model):
+        return torch.cat([model(part).logits for part in tokens.split(documents or time, 1)], 1)
+
+    ours, theirs = load_file("saved/results.bin"), logits_of(model)
     errors = {
-        "logits": error(ours["logits"], theirs.logits),
-        "gradients": error(*map(torch.cat, zip(*gradients, strict=True))),
-        "saved": error(load("saved")(tokens).logits, ours["logits"]),
+        "logits": error(ours["logits"], theirs),
+        "saved": error(logits_of(load("saved")), ours["logits"]),
     }
+    if "moe" not in model.config.model_type:
+        torch.nn.functional.cross_entropy(theirs[:, :-1].mT, tokens[:, 1:]).backward()
+        named = dict(model.named_parameters())
+        for name, p in named.items():  # A small norm could hide among the large matrices.
+            assert "k_proj.bias" in name or "c_attn" in name or error(ours[name], p.grad) < 1e-3, name
+        gradients = [(ours[name].flatten(), p.grad.flatten()) for name, p in named.items()]
+        errors["gradients"] = error(*map(torch.cat, zip(*gradients, strict=True)))
     print(folder, errors)
     assert max(errors.values()) < 1e-4
 
 
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("name", EVERY)
 def test_tiny_models(name):
     torch.manual_seed(0)
     save_tiny(name, "model", max_shard_size="20KB" if "llama" in name else "1GB")
     compare("model")
+    compare("model", 100, documents=[70, 1, 2, 27])
 
 
 @pytest.mark.parametrize(
@@ -76,13 +85,13 @@ def test_each_way_to_write_rope(fields):
 
 
 @pytest.mark.parametrize(
-    "family", ["qwen3", "mistral", "smollm3", "phi3", "olmo2", "granite", "gemma3_text"]
+    "family", ["qwen3", "mistral", "smollm3", "phi3", "olmo2", "granite", "gemma3_text", "olmo3", "ministral3", "qwen3_5_text"]
 )
 def test_missing_fields_take_the_familys_defaults(family):
     sizes = {k: LLAMA[k] for k in ("hidden_size", "intermediate_size")} | {"num_hidden_layers": 6}
     if family not in ("smollm3", "phi3"):  # Their padding token needs the whole vocabulary.
         sizes["vocab_size"] = 97
-    if family in ("mistral", "phi3", "olmo2", "granite"):
+    if family in ("mistral", "phi3", "olmo2", "olmo3", "granite"):
         sizes["hidden_size"] = 64
     torch.manual_seed(0)
     save_tiny(hf.AutoConfig.for_model(family, **sizes), "model")
@@ -177,7 +186,9 @@ def test_generation_goes_past_the_context_of_dynamic_rope():
 def test_saved_models_give_the_same_logits_in_transformers_4():
     torch.manual_seed(0)
     save_file({"tokens": torch.randint(97, (1, 70))}, "tokens")
-    for name in CONFIGS:
+    # It has no classes for the newest families.
+    names = [name for name in CONFIGS if name not in ("ministral3", "qwen3.5")]
+    for name in names:
         save_tiny(name, "model")
         run("fusel-logits", "model", "tokens", name)
     check = """
@@ -190,7 +201,7 @@ for folder in sys.argv[1:]:
     assert (ours - theirs).norm() < 1e-4 * theirs.norm(), folder
 """
     older = os.environ | {"PYTHONPATH": os.environ["FUSEL_TRANSFORMERS4"]}
-    run(sys.executable, "-c", check, *CONFIGS, env=older)
+    run(sys.executable, "-c", check, *names, env=older)
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama 3"])

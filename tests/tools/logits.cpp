@@ -1,6 +1,6 @@
 // For the comparison with transformers: fusel-logits MODEL TOKENS OUT reads the tensor "tokens"
 // from a safetensors file, and saves the model again in the folder OUT, beside its logits and
-// gradients.
+// gradients. If the file also has "documents", those lengths fill the rows.
 
 #include <fusel/fusel.h>
 
@@ -11,10 +11,18 @@ int main(int argc, char** argv) try {
   if (argc != 4) throw Error("usage: fusel-logits MODEL TOKENS OUT");
   const Device device = Device::best();
   const auto model = nn::Decoder::load(argv[1], DType::f32, device);
-  const Tensor tokens = load_safetensors(argv[2]).tensors["tokens"].to(device);
-  cross_entropy(model->head(tokens), tokens, {.shift = true}).value.backward();
-  StateDict results{{"logits", model->logits(tokens)}};
-  for (const auto& [name, parameter] : model->named_parameters()) results[name] = parameter.grad();
+  StateDict given = load_safetensors(argv[2]).tensors;
+  const Tensor tokens = given["tokens"].to(device);
+  std::vector<std::int64_t> documents;
+  if (given.contains("documents")) documents = given["documents"].to_vector<std::int64_t>();
+  StateDict results{{"logits", model->logits(tokens, documents).detach()}};
+  if (const Tensor loss =
+          cross_entropy(model->head(tokens, documents), tokens, {.shift = true}).value;
+      loss.requires_grad()) {
+    loss.backward();
+    for (const auto& [name, parameter] : model->named_parameters())
+      results[name] = parameter.grad();
+  }
   model->save(argv[3]);
   save_safetensors(std::filesystem::path(argv[3]) / "results.bin", {results});
 } catch (const std::exception& error) {

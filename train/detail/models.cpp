@@ -10,8 +10,10 @@ nn::ModelSpec read_config(const fs::path& path, bool quantized) {
     spec.quantized = quantized;
     return spec;
   } catch (const Error& error) {
-    fail("{}: {}. Any model can still teach through a cache: see fusel-distill import",
-         file.native(), error.what());
+    fail(
+        "{}: {}. Any model can still be distilled in PyTorch with fusel.hf, or teach through a "
+        "cache: see fusel-distill import",
+        file.native(), error.what());
   }
 }
 

@@ -17,24 +17,19 @@ ModelSpec phi3_spec(Config& config) {
   spec.names.gate_up = {"mlp.gate_up_proj"};
   add_uniform_window(spec, config, true);
 
-  const char *key = rope_key(config), *share_key = "partial_rotary_factor";
+  const char* key = rope_key(config);
   Config rope(config[key]);
   // The first Phi-3 models have these two names for LongRoPE.
   const Json type = rope[rope["rope_type"].is_null() ? "type" : "rope_type"];
   if (type == "su" || type == "yarn") rope.set("rope_type", "longrope");
-  const double share = rope.positive(share_key, config.positive(share_key, 1));
-  const auto dims = static_cast<Int>(std::min(share, 1.0) *
-                                     static_cast<double>(spec.layers[0].attention.head_dim));
-  if (share > 1 || dims == 0 || dims % 2 != 0)
-    rope.refuse(share_key, "must leave an even part of each head");
   config.set(key, rope.completed());
-  config.set(share_key, share);
-  add_rope(spec, config, dims);
+  add_partial_rope(spec, config, 1);
 
   // `transformers` 4 takes these three fields and no other. The rest stand at the top level too.
   if (Json older = config["rope_scaling"]; !older.is_null()) {
     older["type"] = older["rope_type"];
-    for (const char* other : {"rope_type", "original_max_position_embeddings", share_key})
+    for (const char* other :
+         {"rope_type", "original_max_position_embeddings", "partial_rotary_factor"})
       older.erase(other);
     config.set("rope_scaling", older);
     if (const AttentionSpec& a = spec.layers[0].attention;

@@ -11,10 +11,12 @@ Tensor Residual::add(const Projection& output, const Units& x) const {
 
 Layer::Layer(const Loader& l, const LayerSpec& spec)
     : mixer_norm_(l, l.model.names.attention_norm, spec.norm, l.hidden()),
-      mixer_(make_mixer(l, spec.attention, spec.norm)),
+      mixer_(spec.delta_net ? make_mixer(l, *spec.delta_net, spec.norm)
+                            : make_mixer(l, spec.attention, spec.norm)),
       mixer_output_norm_(l, l.model.names.attention_output_norm, spec.norm, l.hidden()),
       feed_forward_norm_(l, l.model.names.mlp_norm, spec.norm, l.hidden()),
-      feed_forward_(make_feed_forward(l, spec.mlp)),
+      feed_forward_(spec.experts ? make_feed_forward(l, *spec.experts, spec.mlp)
+                                 : make_feed_forward(l, spec.mlp)),
       feed_forward_output_norm_(l, l.model.names.mlp_output_norm, spec.norm, l.hidden()),
       residual_scale_(l.model.residual_scale) {}
 

@@ -22,8 +22,10 @@ struct TokenBatch {
   Tensor slots{};  // [batch, time]: in generation, where the cache is to have each token
   /// [batch, blocks]. If it is defined, each row is one more token of the sequence in these blocks.
   Tensor block_table{};
-  /// The forward pass fills this in, since many layers share a RoPE.
+  Tensor places{};  // [batch, time]: in generation, the place of each token's sequence in a state
+  // The forward pass fills these in, since many layers share them.
   std::map<const Rope*, Rope::Tables> rope{};
+  Timeline timeline{};
 };
 
 /// What a mixer keeps of each sequence during generation, such as keys and values.
@@ -42,8 +44,8 @@ struct Residual {
 
 struct Mixer {
   virtual ~Mixer() = default;
-  /// An empty state for a cache of this many blocks of tokens.
-  virtual LayerState make_state(Int blocks, DType dtype, Device device) const = 0;
+  /// An empty state for this many blocks of tokens, in as many sequences as there are places.
+  virtual LayerState make_state(Int blocks, Int places, DType dtype, Device device) const = 0;
   /// `state` is null unless the model is generating. Otherwise the batch's tokens are added to it.
   virtual Tensor forward(const Tensor& x, const Residual& residual, const TokenBatch& batch,
                          const LayerState* state) const = 0;
@@ -56,7 +58,10 @@ struct FeedForward {
 
 // There is one for each kind of spec, in the file of that kind.
 std::unique_ptr<Mixer> make_mixer(const Loader& loader, const AttentionSpec& spec, NormSpec norm);
+std::unique_ptr<Mixer> make_mixer(const Loader& loader, const DeltaHeads& heads, NormSpec norm);
 std::unique_ptr<FeedForward> make_feed_forward(const Loader& loader, const MlpSpec& spec);
+std::unique_ptr<FeedForward> make_feed_forward(const Loader& loader, const ExpertsSpec& spec,
+                                               const MlpSpec& each);
 
 enum class Half : std::uint8_t { mixer, feed_forward };
 

@@ -1,8 +1,8 @@
 #include <fusel/nn/models/layers/weights.h>
 #include <fusel/ops/arithmetic.h>
 #include <fusel/ops/copies.h>
+#include <fusel/ops/detail/raw.h>
 #include <fusel/ops/norm.h>
-#include <fusel/ops/views.h>
 
 #include <cmath>
 
@@ -68,7 +68,7 @@ Projection::Projection(const Loader& loader, const std::vector<std::string>& nam
                                        {.deviation = model.initializer_range / shrink}));
     biases.push_back(o.bias ? loader.parameter(names[i] + ".bias", {out}, {}) : Tensor{});
   }
-  if (model.quantized) {
+  if (model.quantized && !o.exact) {
     for (std::size_t i = 0; i < names.size(); ++i) {
       if (const Shape& shape = weights[i].shape(); shape[0] % 16 != 0 || shape[1] % 16 != 0)
         fail("FP8 needs sizes that are multiples of 16, but {}{} is {}", loader.prefix, names[i],
@@ -89,6 +89,11 @@ std::vector<Tensor> Projection::weights() const {
   std::vector<Tensor> all(linears_.size());
   std::ranges::transform(linears_, all.begin(), &Linear::matrix);
   return all;
+}
+
+StackedWeights Projection::stacked() const {
+  if (linears_.empty()) return {fp8_.bytes, fp8_.scales};
+  return {fusel::stacked(weights())};
 }
 
 std::vector<Tensor> Projection::biases() const {

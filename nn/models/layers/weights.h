@@ -90,8 +90,9 @@ class Projection {
   struct Options {
     Dim in;
     std::vector<Dim> outs;
-    bool bias;
+    bool bias = false;
     bool adds_to_residual = false;
+    bool exact = false;  // Whether it stays out of FP8, as small maps that steer others do.
   };
 
   /// There is a name for each map, or one name if the checkpoint has them in one weight.
@@ -99,6 +100,7 @@ class Projection {
 
   /// Each is [out, in]. In FP8 there are none.
   std::vector<Tensor> weights() const;
+  StackedWeights stacked() const;
 
   /// residual + scale · the results side by side.
   Tensor operator()(const Units& x, const Tensor& residual = {}, double scale = 1) const;

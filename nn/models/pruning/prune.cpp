@@ -76,11 +76,10 @@ struct Pruner {
 
   Pruner(const Decoder& decoder, const std::vector<Ids>& sequences, const PrunedSize& size)
       : original(*decoder.network_), whole(original.spec), spec(pruned_spec(whole, size)) {
-    if (whole.quantized) fail("prune: a model in FP8 cannot be pruned");
     if (sequences.empty()) fail("prune: there are no sequences");
     original.require_fit(sequences, "prune: sequence");
     batches = batches_of(sequences, original.tokens->weight.device());
-    for (TokenBatch& batch : batches) original.add_rope_tables(batch);
+    for (TokenBatch& batch : batches) original.add_positions(batch);
     const Importance importance = measure(original, batches);
     kept.layers = cheapest_layers(whole, std::ssize(spec.layers),
                                   [&](Int, Int layer) { return -importance.layers[layer]; });
@@ -96,7 +95,9 @@ struct Pruner {
     for (const Int layer : kept.layers) {
       const LayerSpec &from = whole.layers[layer], &to = spec.layers[cuts.size()];
       const auto& [of_mixer, of_neurons] = importance.units[layer];
-      const auto [heads, groups] = best_heads(of_mixer, from.attention, to.attention);
+      const auto [heads, groups] = from.delta_net
+                                       ? std::pair<Ids, Ids>{}
+                                       : best_heads(of_mixer, from.attention, to.attention);
       const Int size = from.attention.head_dim;
       kept.heads.push_back(heads);
       kept.neurons.push_back(best(of_neurons, to.mlp.intermediate_size));
@@ -152,7 +153,7 @@ struct Pruner {
     } else {
       pruned.tokenizer = original.tokenizer;
     }
-    for (TokenBatch& batch : batches) pruned.add_rope_tables(batch);
+    for (TokenBatch& batch : batches) pruned.add_positions(batch);
     if (spec.layer_weights() < whole.layer_weights()) refit(original, pruned, kept, batches);
     return {std::move(model), kept};
   }

@@ -70,6 +70,8 @@ ModelSpec with_heads_and_width(const ModelSpec& whole, const PrunedSize& o) {
   const AttentionSpec& attention = whole.layers[0].attention;
   const Int heads = at_most(o.heads, attention.num_heads, "heads"),
             width = at_most(o.width, whole.hidden_size, "channels of width");
+  if (attention.gated && heads < attention.num_heads)
+    fail("cannot keep {} heads: this family is pruned only by layers, neurons and width", heads);
   if (!whole.complete.contains("head_dim") && width != heads * attention.head_dim) {
     fail("cannot keep {} heads at a width of {}: in this family the width must be {} for each head",
          heads, width, attention.head_dim);
@@ -88,6 +90,7 @@ ModelSpec with_heads_and_width(const ModelSpec& whole, const PrunedSize& o) {
 }  // namespace
 
 ModelSpec pruned_spec(const ModelSpec& whole, const PrunedSize& o, std::vector<Int> layers) {
+  whole.require_trainable();
   std::pair sizes{at_most(o.layers, std::ssize(whole.layers), "layers"),
                   at_most(o.ffn, whole.layers[0].mlp.intermediate_size, "ffn neurons")};
   const ModelSpec spec = with_heads_and_width(whole, o);

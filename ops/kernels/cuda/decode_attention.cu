@@ -7,14 +7,13 @@
 // kernel merges their results.
 
 #include <fusel/ops/kernels/paged_cache.h>
-#include <fusel/tensor/backend/cuda/launch.cuh>
+#include <fusel/tensor/backend/cuda/mma.cuh>
 #include <fusel/tensor/detail/impl.h>
 
 namespace fusel::kernels {
 namespace {
 
 constexpr int tokens = CacheLayout::block, heads_in_warp = 8, most_splits = 32, attend_threads = 64;
-using Words = std::array<std::uint32_t, 4>;
 using Sums = std::array<float, 4>;
 
 struct Splits {
@@ -23,26 +22,10 @@ struct Splits {
   int count, warps;
 };
 
-/// d += a · b, of [16, 16] and [16, 8]. With g = lane / 4 and t = lane % 4, a lane has rows g and
-/// g + 8 of a and d, column g of b, terms 2t, 2t + 1, 2t + 8 and 2t + 9, and columns 2t, 2t + 1 of
-/// d.
-__device__ void mma(Sums& d, Words a, std::uint32_t b0, std::uint32_t b1) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
-      "{%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
-}
-
 /// The cache's unused places may hold NaN, which a probability of 0 would not hide.
 __device__ Words load_if(bool wanted, Span from, Index offset) {
   const auto* at = reinterpret_cast<const uint4*>(static_cast<BFloat16*>(from.data) + offset);
   return bit_cast<Words>(wanted ? __ldcs(at) : uint4{});
-}
-
-template <class Combine>
-__device__ float over_quad(float x, Combine combine) {
-  x = combine(x, __shfl_xor_sync(~0U, x, 1));
-  return combine(x, __shfl_xor_sync(~0U, x, 2));
 }
 
 /// A head has up to 64 · Chunks elements. The scores are q · kᵀ with a row for each head, which is

@@ -33,6 +33,13 @@ inline constexpr int gemm_shared_bytes = barriers_offset + 2 * stages * 8 + 1024
 
 struct GemmSizes {
   int rows, steps, pairs, tiles;  // There are `pairs` of row tiles, and `tiles` in a row.
+  /// In a grouped GEMM, pair i finds its W this many rows times groups[i] further on.
+  int group_rows = 0;
+  const int* groups = nullptr;
+
+  __device__ int first_weight_row(int row) const {
+    return groups[row / (2 * tile_rows)] * group_rows;
+  }
 };
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -99,7 +106,8 @@ __device__ void produce(const CUtensorMap& input, const Args& args, const GemmSi
   const int rank = blockIdx.x % 2;
   each_tile(sizes, [&](int i) {
     const auto [row, tile] = TileCoord(sizes, i);
-    const WeightBox weight = Epilogue::weight_box(args, tile, rank);
+    WeightBox weight = Epilogue::weight_box(args, tile, rank);
+    if (sizes.groups != nullptr) weight.row += sizes.first_weight_row(row);
 #pragma unroll 1
     for (int step = 0; step < sizes.steps; ++step, ++stage.count) {
       stage.empty().wait(stage.parity() ^ 1);
@@ -111,7 +119,7 @@ __device__ void produce(const CUtensorMap& input, const Args& args, const GemmSi
   });
 }
 
-template <class Epilogue, class Args>
+template <class Epilogue, bool Fp8, class Args>
 __device__ void consume(const Args& args, const GemmSizes& sizes, Stage stage) {
   // The shuffle shows the compiler that `warp` is uniform, so addresses use uniform registers.
   const int warp = __shfl_sync(~0U, threadIdx.x / 32 - 4, 0), lane = threadIdx.x % 32;
@@ -129,7 +137,7 @@ __device__ void consume(const Args& args, const GemmSizes& sizes, Stage stage) {
     };
     for (int step = 0; step < sizes.steps; ++step, ++stage.count) {
       stage.full().wait(stage.parity());
-      acc.multiply(stage.hidden() + warp / 4 * (box_bytes / 2), stage.weight(), step > 0);
+      acc.multiply<Fp8>(stage.hidden() + warp / 4 * (box_bytes / 2), stage.weight(), step > 0);
       Accumulator::wait_for_earlier();
       if (step > 0) release_previous();
       epilogue.overlap(step, place);
@@ -143,8 +151,8 @@ __device__ void consume(const Args& args, const GemmSizes& sizes, Stage stage) {
   if (lane == 0) tma_store_wait<0>();
 }
 
-/// The body of a kernel that launch_gemm() runs.
-template <class Epilogue, class Args>
+/// The body of a kernel that launch_gemm() runs. Two numbers in FP8 count as one in bf16.
+template <class Epilogue, bool Fp8 = false, class Args>
 __device__ void run_gemm(const CUtensorMap& input, const Args& args, const GemmSizes& sizes) {
   extern __shared__ std::byte memory[];
   const Address start = (address_of(memory) + 1023) & ~1023U;
@@ -163,7 +171,7 @@ __device__ void run_gemm(const CUtensorMap& input, const Args& args, const GemmS
     sync_cluster();  // Neither block may exit while the other still signals it.
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 240;");
-    consume<Epilogue>(args, sizes, {start});
+    consume<Epilogue, Fp8>(args, sizes, {start});
     __syncwarp();
     sync_cluster();
   }
