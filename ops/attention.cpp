@@ -40,13 +40,13 @@ Qkv split(const Tensors& inputs, const AttentionProblem& p) {
                             : split_heads(inputs[0], p.kv_heads);
 }
 
-/// On Hopper, cuDNN silently misreads a pointer that is not aligned to 16 bytes.
 /// It is undefined if cuDNN does not serve the call.
 Tensor flash_attention(const Tensors& inputs, const AttentionProblem& p) {
   if (p.device.is_cpu() || size_of(p.dtype) != 2 || p.head_dim % 8 != 0 || p.head_dim == 0 ||
       p.time < 2 || p.batch * p.heads == 0 || portable_kernels())
     return {};
   Tensors saved;
+  // On Hopper, cuDNN silently misreads a pointer that is not aligned to 16 bytes.
   for (const Tensor& x : inputs) saved.push_back(aligned(x));
   const Qkv qkv = split(saved, p);
   std::shared_ptr<const FlashAttention> plan;

@@ -257,5 +257,22 @@ TEST(Quantizer, KeepsItsBoundAtEveryDepth) {
   }
 }
 
+// Without a gradient a GPU sums a row in parts of 16 KiB, which start where the row is aligned. The
+// slots hold nearly all the mass, so one that is also summed with the rest would show.
+TEST_P(LossPath, LogitsWithoutAGradient) {
+  for (const DType dtype : {DType::f32, DType::bf16, DType::f16}) {
+    for (const std::int64_t vocab : {8197, 16385}) {
+      const Ids columns{0, 4089, 4095, 4096, 8185, 8191, 8192, vocab - 1};
+      const Tensor slots = expand(ids(columns), {9, 8}).contiguous(),
+                   z = scatter(normal({9, vocab}, 1, dtype), 1, slots, normal({9, 8}, 1, dtype) + 15),
+                   hard = ids({0, 1, 4096, -100, 8191, 8193, vocab - 1, 77, 4095});
+      const TopK teacher{slots, log_softmax(normal({9, 8}), 1) - 0.1};
+      for (const Call& call : {Call{z, {}, {.labels = hard}}, Call{z, teacher},
+                               Call{z, teacher, {.labels = hard, .hard_weight = 0.5}}})
+        EXPECT_TRUE(accurate(call, Scale::real));
+    }
+  }
+}
+
 }  // namespace
 }  // namespace fusel::test

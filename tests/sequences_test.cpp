@@ -30,7 +30,19 @@ const std::vector<std::string> configs{
       "query_pre_attn_scalar": 8, "tie_word_embeddings": false, "final_logit_softcapping": 9)"),
     config(R"("model_type": "phi3", "original_max_position_embeddings": 6,
       "partial_rotary_factor": 0.5,
-      "rope_scaling": {"type": "longrope", "short_factor": [1, 2], "long_factor": [3, 7]})")};
+      "rope_scaling": {"type": "longrope", "short_factor": [1, 2], "long_factor": [3, 7]})"),
+    config(R"("model_type": "qwen3_5_text", "full_attention_interval": 2,
+      "linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_key_head_dim": 6,
+      "linear_value_head_dim": 4)")};
+
+std::vector<std::string> configs_and(const std::vector<const char*>& more) {
+  std::vector<std::string> all = configs;
+  for (const char* fields : more) all.push_back(config(fields));
+  return all;
+}
+
+const char* const mixture = R"("model_type": "qwen3_moe", "num_experts": 5,
+  "num_experts_per_tok": 2, "moe_intermediate_size": 8)";
 
 Tensor row_of(const Ids& tokens, Device device) {
   return from_vector(tokens, {1, std::ssize(tokens)}).to(device);
@@ -65,7 +77,7 @@ TEST_P(Sequences, APackedDocumentScoresAsItDoesAlone) {
 
 TEST_P(Sequences, GreedyGenerationFollowsTheLogits) {
   const Lists prompts{{5}, {1, 2, 3, 4, 5, 6, 7, 8, 9}, {7, 7, 2}};
-  for (const std::string& each : configs) {
+  for (const std::string& each : configs_and({mixture})) {
     const nn::Decoder model(each, DType::f64, device);
     const Lists found = model.generate(prompts, {.max_new_tokens = 60, .temperature = 0});
     for (std::size_t i = 0; i < prompts.size(); ++i) {
@@ -87,9 +99,8 @@ TEST_P(Sequences, GreedyGenerationFollowsTheLogits) {
 TEST_P(Sequences, AnAnswerIsTheSameWhateverRunsBesideIt) {
   Lists prompts;
   for (int i = 0; i < 9; ++i) prompts.push_back(randint(0, 23, {1 + i * i % 19}).to_vector<Int>());
-  std::vector<std::string> all = configs;
-  all.push_back(
-      config(R"("model_type": "llama", "rope_scaling": {"type": "dynamic", "factor": 3})"));
+  std::vector<std::string> all = configs_and(
+      {mixture, R"("model_type": "llama", "rope_scaling": {"type": "dynamic", "factor": 3})"});
   all.back().replace(all.back().find("80"), 2, "12");
   for (const std::string& each : all) {
     const nn::Decoder model(each, DType::f64, device);
@@ -162,7 +173,11 @@ TEST_P(Sequences, FurtherAnswersLeaveTheFirstAsItIs) {
 }
 
 TEST_P(Sequences, GenerationInBf16ChoosesLikelyTokens) {
-  for (const std::string& each : configs) {
+  // These sizes take a GPU's fast kernels. Rounding would change which experts are the best few.
+  const char* fast = R"("model_type": "qwen3_5_moe_text", "full_attention_interval": 2,
+    "linear_num_key_heads": 1, "linear_num_value_heads": 2, "num_experts": 3,
+    "num_experts_per_tok": 3, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16)";
+  for (const std::string& each : configs_and({fast})) {
     const nn::Decoder model(each, DType::bf16, device), exact(each, DType::f32, device);
     exact.load_state_dict(model.state_dict());
     Ids tokens{1, 2, 3, 4, 5, 6, 7};

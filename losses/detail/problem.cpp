@@ -255,9 +255,11 @@ Problem make_problem(const char* op, const Student& student, const Teacher* teac
 Loss mask_rows(Problem& p, const LossOptions& o) {
   const Tensor labels = o.labels.defined() ? packed(o.labels) : Tensor{};
   const Tensor weights = o.weights.defined() ? packed(o.weights) : Tensor{};
-  p.mask = {.labels = p.new_result({p.rows}, DType::i64),
-            .weights = p.new_result({p.rows}, p.compute),
-            .scale = p.new_result({}, p.compute)};
+  // The mask outlives the call only for the sake of a gradient.
+  const auto allocate = [&](const Shape& shape, DType dtype) {
+    return p.wanted.any() ? p.new_result(shape, dtype) : empty(shape, dtype, p.device);
+  };
+  p.mask = {allocate({p.rows}, DType::i64), allocate({p.rows}, p.compute), allocate({}, p.compute)};
   Loss loss{.count = p.new_result({}, DType::i64), .weight_sum = p.new_result({}, p.compute)};
   if (o.counted_rows && (*o.counted_rows < 0 || *o.counted_rows > p.rows))
     fail("{}: counted_rows is {}, but there are {} rows", p.op, *o.counted_rows, p.rows);

@@ -105,5 +105,7 @@ struct RowLoss {
 
 void row_loss(Device device, const RowLoss& args);
 void row_loss_on_gpu(Stream stream, const RowLoss& args);
+/// Faster kernels for a few slots and no gradient. They return false for any other call.
+bool launch_loss_alone(Stream stream, const RowLoss& args);
 
 }  // namespace fusel::kernels

@@ -81,8 +81,7 @@ inline bool is_aligned(const Tensor& x) {
   return reinterpret_cast<std::uintptr_t>(x.data_ptr()) % 16 == 0;
 }
 
-/// x without its history if it is also contiguous, and otherwise a copy. cuDNN too would
-/// silently misread it.
+/// x without its history if it is also contiguous, and otherwise a copy.
 inline Tensor aligned(const Tensor& x) {
   return x.is_contiguous() && is_aligned(x) ? x.detach() : copy_of(x);
 }

@@ -1,7 +1,7 @@
 // The row kernel on a GPU. Its two or three passes read the row from shared memory, so that device
 // memory is read only once. A row of 128k logits does not fit one SM, so on Hopper a cluster of up
-// to 16 blocks shares it. On other GPUs, for a row too long even for a cluster, or if there is only
-// one pass, a single block takes the row and streams it through a slice at a time.
+// to 16 blocks shares it. On other GPUs, or for a row too long even for a cluster, a
+// single block takes the row and streams it through a slice at a time.
 
 #include <fusel/losses/kernels/cuda/gpu_team.cuh>
 #include <fusel/losses/kernels/math/log_probs_row.h>
@@ -42,13 +42,6 @@ constexpr Index block_bytes = 68 << 10,
 constexpr Index ahead_bytes = 10 << 20;        // L2 evicts a prefetch of twice this before its use.
 constexpr Index static_bytes = 4 << 10;        // The kernel and the driver take less than this.
 
-/// Whether the row program reads a row only once, so that nothing is gained by holding it.
-bool takes_one_pass(const RowLoss& args) {
-  const Objective& o = args.objective;
-  return !args.has_full_teacher() && args.target != Target::ids && !args.gradient &&
-         o.smoothing == 0 && !o.metrics && (o.hard_weight == 0 || o.inv_temperature == 1);
-}
-
 RowSplit split_for(const RowLoss& args, Device device, Index room, int unit) {
   const bool hopper = runtime::hopper_kernels(device);
   const int sm_count = runtime::gpu(device).sm_count;
@@ -64,8 +57,7 @@ RowSplit split_for(const RowLoss& args, Device device, Index room, int unit) {
   while (blocks < most && slice_of(blocks) * column_bytes > block_bytes)
     blocks += blocks < 8 ? 1 : 8;  // Sizes from 9 to 15 leave SMs of a GPC idle.
   const Index rows_each = ceil_div(args.chunk.count, sm_count);
-  const bool streams = blocks > 1 && rows_each >= 4 && takes_one_pass(args);
-  const bool resident = !streams && slice_of(blocks) * column_bytes <= room;
+  const bool resident = slice_of(blocks) * column_bytes <= room;
 
   // A row that is not held gets so little room that all rows run at once, or as many as can.
   const Index share = std::clamp<Index>(room / rows_each - static_bytes, warp_bytes, block_bytes);
@@ -102,6 +94,7 @@ void launch_rows(Stream stream, const RowLoss& args) {
 
 void row_loss_on_gpu(Stream stream, const RowLoss& args) {
   const runtime::DeviceScope scope(stream.device());
+  if (launch_loss_alone(stream, args)) return;
   with_compute_type<RowLoss>(args.compute, [&]<class T>(T) {
     if (args.has_full_teacher()) return launch_rows<T, Program::full>(stream, args);
     if (args.target == Target::ids) return launch_rows<T, Program::log_probs>(stream, args);
