@@ -39,6 +39,16 @@ def changed_at(folder):
     return {path: path.stat().st_mtime_ns for name in kept for path in Path(folder).glob(name)}
 
 
+def answer_of(folder, *turns):
+    """The likeliest six tokens, by `transformers`."""
+    tokenizer = hf.AutoTokenizer.from_pretrained(folder)
+    ids = tokenizer.apply_chat_template(
+        chat(*turns), add_generation_prompt=True, return_tensors="pt", return_dict=False
+    )
+    found = load(folder).generate(ids, max_new_tokens=6, do_sample=False)[0, ids.shape[1] :]
+    return tokenizer.decode(found, skip_special_tokens=True)
+
+
 def test_a_job_that_is_killed_in_each_stage_gives_the_same_student():
     command = f"{JOB} --size 0.6 --generate.batch 2 --steps 80 --batch 1 --save-every 20 --out"
     fusel(command, "whole")
@@ -71,7 +81,8 @@ def test_a_job_that_is_killed_in_each_stage_gives_the_same_student():
         last["all_tokens"] / last["tokens"]
     )
     assert load("cut").config.intermediate_size < load("teacher").config.intermediate_size
-    assert hf.AutoTokenizer.from_pretrained("cut").chat_template
+    said = fusel("ask cut Why? --max-new-tokens 6 --device cpu")
+    assert said.strip() and said == answer_of("cut", "Why?") + "\n"
     assert not {"checkpoint.safetensors", "log.jsonl"} & {x.name for x in Path("cut").iterdir()}
 
     card = Path("cut/README.md").read_text()
@@ -226,17 +237,9 @@ def test_a_mistake_is_named_before_any_work(flags, cause):
 
 
 def test_ask_answers_through_the_chat_template_as_transformers_does():
-    model, tokenizer = load("teacher"), hf.AutoTokenizer.from_pretrained("teacher")
     turns = []
     for question in ("Line 1?", "And the café?"):
-        ids = tokenizer.apply_chat_template(
-            chat(*turns, question),
-            add_generation_prompt=True,
-            return_tensors="pt",
-            return_dict=False,
-        )
-        found = model.generate(ids, max_new_tokens=6, do_sample=False)[0, ids.shape[1] :]
-        turns += [question, tokenizer.decode(found, skip_special_tokens=True)]
+        turns += [question, answer_of("teacher", *turns, question)]
     flags = ["--max-new-tokens", 6, "--device", "cpu"]
 
     def asked(*words, **options):
