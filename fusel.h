@@ -9,7 +9,6 @@
 #include <fusel/data/batches.h>
 #include <fusel/data/cache.h>
 #include <fusel/data/import.h>
-#include <fusel/data/prompts.h>
 #include <fusel/data/tokens.h>
 #include <fusel/dist/communicator.h>
 #include <fusel/dist/job.h>

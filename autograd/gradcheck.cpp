@@ -40,16 +40,6 @@ Tensor gradient_of(const Tensor& output, Int o, const Tensor& x) {
               {.grad_output = upstream, .retain_graph = true, .allow_unused = true})[0];
 }
 
-/// The result is indexed by output element, and then by element of x.
-std::vector<Values> analytic_jacobian(const Tensor& output, const Tensor& x) {
-  std::vector<Values> jacobian;
-  for (Int o = 0; o < output.numel(); ++o) {
-    const Tensor row = gradient_of(output, o, x);
-    jacobian.push_back(row.defined() ? row.to_vector<double>() : Values(x.numel()));
-  }
-  return jacobian;
-}
-
 [[noreturn]] void refuse_unused(const std::string& cause) {
   fail(
       "gradcheck: {}, so nothing would be checked; compute the output from the function's "
@@ -89,7 +79,11 @@ bool gradcheck(const Function& fn, const std::vector<Tensor>& inputs,
     if (!reached && gradient_of(output, 0, inputs[i]).defined())
       refuse_unused(fmt::format("the function uses input {} itself", i));
     depends |= reached;
-    const std::vector<Values> jacobian = analytic_jacobian(output, leaves[i]);
+    std::vector<Values> jacobian;  // by output element, and then by the input's
+    for (Int o = 0; o < output.numel(); ++o) {
+      const Tensor row = gradient_of(output, o, leaves[i]);
+      jacobian.push_back(row.defined() ? row.to_vector<double>() : Values(inputs[i].numel()));
+    }
     for (Int e = 0; e < inputs[i].numel(); ++e) {
       const Values above = nudged(fn, inputs, i, e, options.eps);
       const Values below = nudged(fn, inputs, i, e, -options.eps);

@@ -1,5 +1,6 @@
-#include <fusel/data/detail/pieces.h>
-#include <fusel/tensor/detail/fail.h>
+#include <fusel/data/batches.h>
+#include <fusel/data/detail/shards.h>
+#include <fusel/tensor/detail/impl.h>
 #include <fusel/tensor/factories.h>
 
 #include <algorithm>
@@ -44,6 +45,16 @@ std::vector<Window> windows_of_stream(const TokenFile& file, const BatchOptions&
   return windows;
 }
 
+/// For each token, whether the teacher says anything of it in the row before.
+std::vector<bool> counted_tokens(const CachedSequence& sequence) {
+  const std::vector<std::int32_t> slots = sequence.ids.to_vector<std::int32_t>();
+  std::vector<bool> counted(sequence.ids.size(0));
+  for (Int i = 0, k = sequence.ids.size(1); i < std::ssize(slots) - k; ++i) {
+    if (slots[i] >= 0) counted[i / k + 1] = true;
+  }
+  return counted;
+}
+
 Windows windows_of(const TokenFile& file, Int number, Int seq_len) {
   return cut_into_windows(number, file.counted(number), seq_len);
 }
@@ -72,6 +83,97 @@ std::vector<Window> windows_of_sequences(const Source& source, const BatchOption
   return all;
 }
 
+/// A run of tokens in a row. Its content may have one more than its positions, as the last label.
+struct Piece {
+  CachedSequence content;
+  std::vector<bool> labelled;  // [positions]
+  bool ends_document = true;
+};
+
+Piece piece_of(const Document& document) {
+  return {{from_vector(document.tokens)}, {document.counted.begin() + 1, document.counted.end()}};
+}
+
+Piece read_span(const Source& source, Int sequence, Span span, Int vocab_size) {
+  if (const auto* cache = std::get_if<TeacherCache>(&source)) {
+    const CachedSequence content = cache->read(sequence, span.first, span.count);
+    const std::vector<bool> counted = counted_tokens(content);
+    return {content, {counted.begin() + 1, counted.end()}};
+  }
+  const auto& file = std::get<TokenFile>(source);
+  if (!is_stream(source))
+    return piece_of(file.document(sequence, vocab_size, span.first, span.count));
+  std::vector<Int> tokens = file.read(span.first, span.count, vocab_size);
+  if (const std::optional<Int>& bos = file.provenance().bos_id) tokens.insert(tokens.begin(), *bos);
+  return piece_of({tokens, std::vector(tokens.size(), true)});
+}
+
+void read_window(const Source& source, const Window& window, Int vocab_size,
+                 std::vector<Piece>& row) {
+  // No context counts, nor does the token after it. A stream's only context is its BOS.
+  for (const Span context : {window.start, window.question}) {
+    if (context.count == 0 || is_stream(source)) continue;
+    row.push_back({read_span(source, window.sequence, context, vocab_size).content,
+                   std::vector(context.count, false), false});
+  }
+  row.push_back(read_span(source, window.sequence, window.text, vocab_size));
+  std::fill_n(row.back().labelled.begin(), std::max<Int>(0, window.overlap - 1), false);
+}
+
+/// Lays each row's pieces end to end, pads the rows, and moves them to the device.
+Batch collate(const std::vector<std::vector<Piece>>& rows, bool packed, Device device) {
+  constexpr Int no_label = -100;
+  const Int size = std::ssize(rows);
+  Int time = 0;
+  for (const std::vector<Piece>& row : rows) {
+    Int length = 0;
+    for (const Piece& piece : row) length += std::ssize(piece.labelled);
+    time = std::max(time, length);
+  }
+
+  std::vector<Int> labels, documents;
+  std::vector<std::pair<const Piece*, Int>> places;
+  for (Int end = time; const std::vector<Piece>& row : rows) {
+    for (Int start = end - time; const Piece& piece : row) {
+      places.emplace_back(&piece, std::ssize(labels));
+      const std::vector<Int> tokens = piece.content.tokens.to_vector<Int>();
+      for (std::size_t t = 0; t < piece.labelled.size(); ++t)
+        labels.push_back(piece.labelled[t] ? tokens[t + 1] : no_label);
+      if (piece.ends_document) start += documents.emplace_back(std::ssize(labels) - start);
+    }
+    if (std::ssize(labels) < end) documents.push_back(end - std::ssize(labels));
+    labels.resize(end, no_label);
+    end += time;
+  }
+  const auto moved = [&](const Tensor& x) {
+    return device.is_cpu() ? x : copy_of(x, x.dtype(), device);
+  };
+  const auto padded = [&](Tensor CachedSequence::* part, double padding, DType dtype) {
+    const Tensor& sample = places[0].first->content.*part;
+    if (!sample.defined()) return Tensor{};
+    Int width = 0;
+    for (const auto& [piece, first] : places)
+      width = std::max(width, (piece->content.*part).size(-1));
+    const Tensor all =
+        full(sample.dim() == 2 ? Shape{size, time, width} : Shape{size, time}, padding, dtype);
+    for (const auto& [piece, first] : places) {
+      const Tensor& own = piece->content.*part;
+      const Shape shape = own.shape().with(0, std::ssize(piece->labelled));
+      alias(all, shape, all.strides().without(0), first * all.stride(1))
+          .copy_(alias(own, shape, own.strides()));
+    }
+    return moved(all);
+  };
+  return {.tokens = padded(&CachedSequence::tokens, 0, DType::i64),
+          .labels = moved(from_vector(labels, {size, time})),
+          .ids = padded(&CachedSequence::ids, -1, DType::i32),
+          .logprobs = padded(&CachedSequence::logprobs, 0, DType::f32),
+          .tail_logprob = padded(&CachedSequence::tail_logprob, 0, DType::f32),
+          .counted = size * time - std::ranges::count(labels, no_label),
+          .documents = packed ? documents : std::vector<Int>{},
+          .samples = padded(&CachedSequence::samples, -1, DType::i32)};
+}
+
 }  // namespace
 
 std::string name_of(const Source& source) {
@@ -95,7 +197,11 @@ Int default_seq_len(const Source& source, Int max_tokens) {
 }
 
 Batches::Batches(Source source, const BatchOptions& options)
-    : source_(std::move(source)), options_(checked(options)) {
+    : source_(std::move(source)), options_(options) {
+  if (options.rank < 0 || options.rank >= options.ranks)
+    fail("Batches: there is no rank {} among {}", options.rank, options.ranks);
+  if (options.batch_size < 1 || options.seq_len < 0)
+    fail("Batches: batch_size cannot be {} with seq_len {}", options.batch_size, options.seq_len);
   if (options_.seq_len == 0) options_.seq_len = default_seq_len(source_, options_.max_tokens);
   const auto* file = std::get_if<TokenFile>(&source_);
   packed_ =
@@ -129,7 +235,7 @@ Batch Batches::read(const std::vector<std::span<const Window>>& rows) const {
   for (const std::span<const Window> row : rows) {
     pieces.emplace_back();
     for (const Window& window : row)
-      pieces.back().push_back(read_piece(source_, window, options_.vocab_size));
+      read_window(source_, window, options_.vocab_size, pieces.back());
   }
   Batch batch = collate(pieces, packed_, options_.device);
   if (const auto* cache = std::get_if<TeacherCache>(&source_))
@@ -180,24 +286,6 @@ Batch pack(const std::vector<Document>& documents, const BatchOptions& options) 
       pieces[row].push_back(piece_of(documents[window.sequence]));
   }
   return collate(pieces, true, options.device);
-}
-
-void for_each_batch(const TokenFile& tokens, Int first, const BatchOptions& options,
-                    const std::function<void(const Tensor&)>& f) {
-  const std::optional<Int>& bos = tokens.provenance().bos_id;
-  const Int end = std::min(tokens.size(), checked(options).max_tokens);
-  const Int stride = (options.seq_len > 0 ? options.seq_len : stream_row) - (bos ? 1 : 0);
-  if (stride < 1) fail("for_each_batch: seq_len 1 leaves no room after the BOS");
-  for (Int at = first * stride; at < end;) {
-    const Int count = std::min(stride, end - at),
-              rows = std::min(options.batch_size, (end - at) / count);
-    std::vector<Int> ids;
-    for (Int row = 0; row < rows; ++row, at += count) {
-      if (bos) ids.push_back(*bos);
-      std::ranges::copy(tokens.read(at, count, options.vocab_size), std::back_inserter(ids));
-    }
-    f(moved(from_vector(ids, {rows, std::ssize(ids) / rows}), options.device));
-  }
 }
 
 }  // namespace fusel::data

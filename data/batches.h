@@ -5,7 +5,6 @@
 #include <fusel/data/rows.h>
 #include <fusel/data/tokens.h>
 
-#include <functional>
 #include <variant>
 
 namespace fusel::data {
@@ -107,10 +106,5 @@ class Batches {
 
 /// Packs documents of 2 to seq_len + 1 tokens into as many rows as they need.
 Batch pack(const std::vector<Document>& documents, const BatchOptions& options);
-
-/// Calls f with the disjoint windows of seq_len that cover a stream's first max_tokens, from window
-/// `first` on, as a [batch, time] tensor at a time. The last may be shorter, and then comes alone.
-void for_each_batch(const TokenFile& tokens, std::int64_t first, const BatchOptions& options,
-                    const std::function<void(const Tensor&)>& f);
 
 }  // namespace fusel::data

@@ -3,8 +3,11 @@
 #include <fusel/tensor/detail/impl.h>
 #include <fusel/tensor/factories.h>
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <charconv>
+#include <mutex>
 
 namespace fusel::data {
 namespace {
@@ -20,6 +23,91 @@ Int shard_number(const fs::path& path) {
 }
 
 }  // namespace
+
+/// The shards that a folder has, up to the last one or the first gap. Each is verified once here.
+class Shards {
+ public:
+  explicit Shards(fs::path path) : folder(std::move(path)) {
+    for (std::error_code absent; !finished && fs::exists(shard_path(folder, size()), absent);) {
+      Shard shard = load_shard(folder, size(), Verify::always);
+      const bool tails = shard.rows.parts.tail_logprob.defined();
+      if (size() == 0) info = shard.info, has_tails = tails, samples = shard.rows.samples();
+      const bool follows = shard.previous.empty() || shard.previous == last_checksum();
+      if (shard.info != info || tails != has_tails || shard.rows.samples() != samples || !follows)
+        fail("{}: this shard is of another cache than the first",
+             shard_path(folder, size()).native());
+      for (std::size_t i = 1; i < shard.offsets.size(); ++i)
+        places_.push_back({size(), shard.offsets[i - 1], shard.offsets[i] - shard.offsets[i - 1]});
+      for (const Int token : shard.rows.parts.tokens.to_vector<Int>())
+        largest_token = std::max(largest_token, token);
+      files.merge(shard.files);
+      finished = shard.last;
+      mapped_[size() % mapped_.size()] = {size(), std::make_shared<StoredRows>(shard.rows)};
+      checksums.push_back(shard.checksum);
+      stamps_.push_back(shard.stamp);
+    }
+  }
+
+  Int size() const { return std::ssize(checksums); }
+  Int sequences() const { return std::ssize(places_); }
+  std::string last_checksum() const { return checksums.empty() ? "" : checksums.back(); }
+
+  Int length(Int sequence) const {
+    if (sequence < 0 || sequence >= sequences())
+      fail("{}: no sequence {} among {}", folder.native(), sequence, sequences());
+    return places_[sequence].length;
+  }
+
+  CachedSequence read(Int sequence, Int first, Int count) const {
+    if (first < 0 || count < 0 || count > length(sequence) - first) {
+      fail("{}: cannot read {} rows from {} of {}", folder.native(), count, first,
+           length(sequence));
+    }
+    const Place& place = places_[sequence];
+    CachedSequence found = stamps_[place.shard].guard(
+        [&] { return rows_of(place.shard)->read(place.first + first, count); });
+    at_place(shard_path(folder, place.shard),
+             [&] { check_values(found, info.vocab_size, place.first + first); });
+    found.temperature = info.temperature;
+    return found;
+  }
+
+  fs::path folder;
+  CacheInfo info;
+  Files files;
+  std::vector<std::string> checksums;
+  bool finished = false, has_tails = false;
+  Int largest_token = 0, samples = 0;
+
+ private:
+  struct Place {
+    Int shard, first, length;
+  };
+  struct Mapped {
+    Int shard = -1;
+    std::shared_ptr<const StoredRows> rows;
+  };
+
+  std::shared_ptr<const StoredRows> rows_of(Int shard) const {
+    const std::scoped_lock lock(mutex_);
+    Mapped& slot = mapped_[shard % mapped_.size()];
+    if (slot.shard == shard) return slot.rows;
+    const Shard again = load_shard(folder, shard, Verify::never);
+    const auto end = std::ranges::upper_bound(places_, shard, {}, &Place::shard);
+    const bool same_size = again.offsets.back() == end[-1].first + end[-1].length;
+    if (!same_size || (!again.checksum.empty() && again.checksum != checksums[shard]))
+      fail("{}: this shard has changed since the cache was opened",
+           shard_path(folder, shard).native());
+    slot = {shard, std::make_shared<StoredRows>(again.rows)};
+    return slot.rows;
+  }
+
+  std::vector<Place> places_;
+  std::vector<FileStamp> stamps_;
+  // Linux allows a process 65,530 mappings, so shards take turns in this table.
+  mutable std::vector<Mapped> mapped_ = std::vector<Mapped>(4096);
+  mutable std::mutex mutex_;
+};
 
 std::optional<CacheInfo> cache_info(const fs::path& folder) {
   if (std::error_code absent; !fs::exists(shard_path(folder, 0), absent)) return {};
@@ -118,14 +206,14 @@ TeacherCache::TeacherCache(const fs::path& folder) : shards_(std::make_shared<Sh
 const fs::path& TeacherCache::folder() const { return shards_->folder; }
 const CacheInfo& TeacherCache::info() const { return shards_->info; }
 const Files& TeacherCache::teacher_files() const { return shards_->files; }
-std::string TeacherCache::checksum() const { return shards_->checksum(); }
+std::string TeacherCache::checksum() const {
+  return hash_of(fmt::format("{}", fmt::join(shards_->checksums, "")));
+}
 Int TeacherCache::size() const { return shards_->sequences(); }
 Int TeacherCache::length(Int sequence) const { return shards_->length(sequence); }
 
 CachedSequence TeacherCache::read(Int sequence, Int first, Int count) const {
-  CachedSequence rows = shards_->read(sequence, first, count);
-  rows.temperature = info().temperature;
-  return rows;
+  return shards_->read(sequence, first, count);
 }
 
 void TeacherCache::require_below(Int vocab_size) const {

@@ -147,12 +147,15 @@ TEST_F(Documents, OfAlikeLengthsLeaveLittlePaddingToo) {
 
 TEST_F(Documents, GivePromptsUpToTheirLastTurn) {
   const data::TokenFile file = file_of({".x.xx.", "..", "xxx", ".......x"});
-  data::Prompts all(file, 3, {.seq_len = 6});
-  std::vector<Ids> prompts = all.shuffled(0, all.rows());
-  std::ranges::sort(prompts);
+  const std::vector<Ids> prompts{file.prompt(0, 99), file.prompt(1, 99), file.prompt(2, 99)};
   EXPECT_EQ(prompts, (std::vector<Ids>{{0, 1, 2}, {6, 7}, {8}}));
-  EXPECT_EQ(all.left_out(), 1);
-  EXPECT_TRUE(throws([&] { data::Prompts(file, 6, {.seq_len = 6}); }, {"max_new_tokens"}));
+  const auto described = [&](Int seq_len, Int room) {
+    return training::DataLoader(file, {.seq_len = seq_len, .on_policy = 1, .max_new_tokens = room})
+        .describe();
+  };
+  EXPECT_NE(described(6, 3).find("; 1 prompts are left out"), std::string::npos);
+  EXPECT_NE(described(6, 5).find("; 2 prompts are left out"), std::string::npos);
+  EXPECT_TRUE(throws([&] { described(6, 6); }, {"--max-new-tokens"}));
   EXPECT_TRUE(throws([&] { data::pack({{{1}, {true}}}, {}); }, {"document 0", "1 tokens"}));
 }
 

@@ -1,5 +1,4 @@
 #include <fusel/data/detail/shards.h>
-#include <fusel/train/detail/progress.h>
 #include <fusel/train/detail/upgrade.h>
 
 #include <random>
@@ -10,11 +9,12 @@ namespace {
 
 /// A sequence's draws depend on its tokens alone, and not on the batch, the rank or an
 /// interruption.
-Tensor sampling_offsets(const Tensor& tokens, const std::vector<Int>& documents) {
+Tensor sampling_offsets(const data::Batch& batch) {
+  const Tensor& tokens = batch.tokens;
   const std::vector<Int> ids = tokens.to_vector<Int>();
   std::vector<float> offsets;
   for (const Int length :
-       documents.empty() ? std::vector(tokens.size(0), tokens.size(1)) : documents) {
+       batch.documents.empty() ? std::vector(tokens.size(0), tokens.size(1)) : batch.documents) {
     std::seed_seq seed(ids.begin() + std::ssize(offsets),
                        ids.begin() + std::ssize(offsets) + length);
     std::mt19937 random(seed);
@@ -24,167 +24,143 @@ Tensor sampling_offsets(const Tensor& tokens, const std::vector<Int>& documents)
   return from_vector(offsets, tokens.shape());
 }
 
+/// Makes a document's last label one more token. The teacher says nothing where there is no label.
+void end_in_label(data::CachedSequence& document, const Tensor& labels) {
+  document.tokens = cat({document.tokens, narrow(labels, 0, -1, 1)});
+  const Tensor counts = labels >= 0;
+  for (const data::TeacherPart& part : data::teacher_parts) {
+    Tensor& x = document.*part.member;
+    if (!x.defined()) continue;
+    const Tensor blank = full_like(narrow(x, 0, 0, 1), part.blank);
+    x = cat({where(x.dim() == 2 ? unsqueeze(counts, 1) : counts, x, blank), blank});
+  }
+}
+
 /// Runs a teacher on one batch after another. Every rank pushes all batches, and runs one of each
 /// round. The first rank checks and writes a round while the devices work on the next one.
 class TopKQueue {
  public:
-  /// It gets the batch's tokens and the teacher's top k, on the CPU of the first rank.
-  using Store = std::function<void(const data::CachedSequence& batch)>;
+  struct Work {
+    data::Batch batch;                  // on the CPU, and without labels if it is of a stream
+    std::vector<data::Span> sequences;  // the positions to store, with the rows end to end
+    data::Span share;                   // of the queue's `total`
+  };
 
-  TopKQueue(const nn::Decoder& teacher, const InferenceOptions& options, const CacheOptions& to)
-      : teacher_(teacher), o_(options), to_(to) {}
+  /// Only the first rank has a writer.
+  TopKQueue(const nn::Decoder& teacher, const InferenceOptions& options, const CacheOptions& to,
+            data::CacheWriter* writer, Int total, const char* unit)
+      : teacher_(teacher), o_(options), to_(to), writer_(writer), total_(total), unit_(unit) {}
 
-  /// `tokens` are on the CPU.
-  void push(Tensor tokens, std::vector<Int> documents, Store store) {
-    filling_.batches.push_back({std::move(tokens), std::move(documents), std::move(store)});
-    if (std::ssize(filling_.batches) == o_.ranks.size()) advance();
+  void push(Work work) {
+    if (!progress_) progress_ = std::make_unique<Progress>(first_ = work.share.first, total_);
+    filling_.push_back(std::move(work));
+    if (std::ssize(filling_) == o_.ranks.size()) advance();
   }
-
   void flush() {
-    while (!filling_.batches.empty() || !running_.batches.empty()) advance();
+    while (!filling_.empty() || !running_.empty()) advance();
   }
 
  private:
-  struct Work {
-    Tensor tokens;
-    std::vector<Int> documents;
-    Store store;
-  };
-  /// One batch for each rank, or fewer at the end. The results are [ranks, most rows, ...].
-  struct Round {
-    std::vector<Work> batches{};
-    std::vector<Tensor> parts{};  // as teacher_parts lists them
-  };
-
   void advance() {
-    Round done = std::exchange(running_, std::exchange(filling_, {}));
-    const bool writes = o_.ranks.is_first() && !done.batches.empty();
-    for (Tensor& x : done.parts) x = writes ? x.to(Device::cpu()) : Tensor{};
+    const std::vector<Work> done = std::exchange(running_, std::exchange(filling_, {}));
+    std::vector<Tensor> parts = std::exchange(parts_, {});
+    for (Tensor& x : parts) x = writer_ != nullptr ? x.to(Device::cpu()) : Tensor{};
     // The ranks agree on errors here, where the devices are idle and nothing bad is yet written.
     o_.ranks.sum();
-    if (!running_.batches.empty()) run(running_);
-    if (writes) o_.ranks.attempt([&] { write(done); });
+    if (!running_.empty()) run();
+    for (Int rank = 0; writer_ != nullptr && rank < std::ssize(done); ++rank)
+      o_.ranks.attempt([&] { write(done[rank], parts, rank); });
   }
 
-  void run(Round& round) const {
+  void run() {
     const dist::Ranks& ranks = o_.ranks;
     const Int k = std::min(to_.top_k, teacher_.vocab_size());  // top_k() refuses a larger one.
     Int rows = 0;
-    for (const Work& batch : round.batches) rows = std::max(rows, batch.tokens.numel());
-    round.parts = {empty({ranks.size(), rows, k}, DType::i32, o_.device),
-                   empty({ranks.size(), rows, k}, DType::f32, o_.device),
-                   empty({ranks.size(), rows}, DType::f32, o_.device)};
+    for (const Work& work : running_) rows = std::max(rows, work.batch.tokens.numel());
+    parts_ = {empty({ranks.size(), rows, k}, DType::i32, o_.device),
+              empty({ranks.size(), rows, k}, DType::f32, o_.device),
+              empty({ranks.size(), rows}, DType::f32, o_.device)};
     if (to_.samples > 0)
-      round.parts.push_back(empty({ranks.size(), rows, to_.samples}, DType::i32, o_.device));
+      parts_.push_back(empty({ranks.size(), rows, to_.samples}, DType::i32, o_.device));
     const auto own = [&](const Tensor& all) { return select(all, 0, ranks.rank()); };
     const auto teach = [&] {
-      if (ranks.rank() >= std::ssize(round.batches)) return;
-      const Work& batch = round.batches[ranks.rank()];
-      const TopK top =
-          top_k(teacher_.head(batch.tokens.to(o_.device), batch.documents), to_.top_k,
-                {.temperature = to_.temperature,
-                 .samples = to_.samples,
-                 .offsets =
-                     to_.samples > 0 ? sampling_offsets(batch.tokens, batch.documents) : Tensor{}});
+      if (ranks.rank() >= std::ssize(running_)) return;
+      const data::Batch& batch = running_[ranks.rank()].batch;
+      const TopK top = top_k(teacher_.head(batch.tokens.to(o_.device), batch.documents), to_.top_k,
+                             {.temperature = to_.temperature,
+                              .samples = to_.samples,
+                              .offsets = to_.samples > 0 ? sampling_offsets(batch) : Tensor{}});
       const std::array found{top.ids, top.logprobs, top.tail_logprob, top.samples};
-      for (std::size_t i = 0; i < round.parts.size(); ++i)
-        narrow(own(round.parts[i]), 0, 0, batch.tokens.numel()).copy_(flatten(found[i], 0, 1));
+      for (std::size_t i = 0; i < parts_.size(); ++i)
+        narrow(own(parts_[i]), 0, 0, batch.tokens.numel()).copy_(flatten(found[i], 0, 1));
     };
     ranks.attempt([&] { with_memory_advice(teach); });
-    for (const Tensor& all : round.parts) ranks.all_gather(all, own(all));
+    for (const Tensor& all : parts_) ranks.all_gather(all, own(all));
   }
 
-  static void write(const Round& round) {
-    for (Int rank = 0; const Work& batch : round.batches) {
-      const Int rows = batch.tokens.size(0), time = batch.tokens.size(1);
-      const auto own = [&](const Tensor& all) {
-        const Tensor found = narrow(select(all, 0, rank), 0, 0, rows * time);
-        return view(found, all.dim() == 3 ? Shape{rows, time, all.size(2)} : Shape{rows, time});
-      };
-      data::CachedSequence found{batch.tokens};
-      for (std::size_t i = 0; i < round.parts.size(); ++i)
-        found.*data::teacher_parts[i].member = own(round.parts[i]);
-      batch.store(found);
-      ++rank;
+  void write(const Work& work, const std::vector<Tensor>& parts, Int rank) {
+    for (const data::Span span : work.sequences) {
+      const auto own = [&](const Tensor& x) { return narrow(x, 0, span.first, span.count); };
+      data::CachedSequence sequence{own(flatten(work.batch.tokens))};
+      for (std::size_t i = 0; i < parts.size(); ++i)
+        sequence.*data::teacher_parts[i].member = own(select(parts[i], 0, rank));
+      if (work.batch.labels.defined()) end_in_label(sequence, own(flatten(work.batch.labels)));
+      writer_->add(sequence);
     }
+    const Int done = work.share.first + work.share.count;
+    progress_->show(done, fmt::format("{}/{} {}, {:.0f} a second", done, total_, unit_,
+                                      static_cast<double>(done - first_) / progress_->seconds()));
   }
 
   const nn::Decoder& teacher_;
   const InferenceOptions& o_;
   const CacheOptions& to_;
-  Round filling_, running_;
+  data::CacheWriter* writer_;
+  Int total_, first_ = 0;
+  const char* unit_;
+  std::unique_ptr<Progress> progress_;
+  std::vector<Work> filling_, running_;  // A round has a batch for each rank, or fewer at the end.
+  std::vector<Tensor> parts_;  // [ranks, most rows, ...] of running_, as teacher_parts lists them
 };
 
-void show(Progress& progress, Int done, Int total, Int first, const char* unit) {
-  progress.show(done, fmt::format("{}/{} {}, {:.0f} a second", done, total, unit,
-                                  static_cast<double>(done - first) / progress.seconds()));
-}
-
-void cache_stream(const data::TokenFile& tokens, const data::BatchOptions& batching,
-                  TopKQueue& queue, data::CacheWriter* writer, Int stored) {
-  const Int total = batching.max_tokens, added = tokens.provenance().bos_id ? 1 : 0;
-  const Int first = std::min(total, stored * (batching.seq_len - added));
-  if (first > 0) say("the cache has {} of the {} tokens already\n", first, total);
-  Int done = first;
-  Progress progress(first, total);
-  const auto store = [&](const data::CachedSequence& batch) {
-    for (Int i = 0; i < batch.tokens.size(0); ++i) {
-      data::CachedSequence row{select(batch.tokens, 0, i)};
-      for (const data::TeacherPart& part : data::teacher_parts) {
-        if (const Tensor& x = batch.*part.member; x.defined()) row.*part.member = select(x, 0, i);
-      }
-      writer->add(row);
+/// The windows share no token. The last may be shorter, and then comes alone.
+void cache_stream(const data::TokenFile& tokens, const data::BatchOptions& o, TopKQueue& queue,
+                  Int stored) {
+  const std::optional<Int>& bos = tokens.provenance().bos_id;
+  const Int stride = o.seq_len - (bos ? 1 : 0), total = o.max_tokens;
+  if (stride < 1) fail("--seq-len 1 leaves no room after the BOS");
+  if (stored > 0)
+    say("the cache has {} of the {} tokens already\n", std::min(total, stored * stride), total);
+  for (Int at = stored * stride; at < total;) {
+    const Int count = std::min(stride, total - at), time = count + (bos ? 1 : 0),
+              rows = std::min(o.batch_size, (total - at) / count);
+    std::vector<Int> ids;
+    std::vector<data::Span> windows;
+    for (Int row = 0; row < rows; ++row) {
+      windows.push_back({row * time, time});
+      if (bos) ids.push_back(*bos);
+      std::ranges::copy(tokens.read(at + row * count, count, o.vocab_size),
+                        std::back_inserter(ids));
     }
-    show(progress, done += batch.tokens.numel() - added * batch.tokens.size(0), total, first,
-         "tokens");
-  };
-  data::for_each_batch(tokens, stored, batching,
-                       [&](const Tensor& batch) { queue.push(batch, {}, store); });
-  queue.flush();
-}
-
-/// A document of a packed batch, with its last label as one more token. The teacher says nothing
-/// where there is no label.
-data::CachedSequence document_at(const data::CachedSequence& batch, const Tensor& labels, Int first,
-                                 Int length) {
-  const auto own = [&](const Tensor& x) { return narrow(flatten(x, 0, 1), 0, first, length); };
-  data::CachedSequence document{cat({own(batch.tokens), narrow(own(labels), 0, length - 1, 1)})};
-  const Tensor counts = own(labels) >= 0;
-  for (const data::TeacherPart& part : data::teacher_parts) {
-    const Tensor& x = batch.*part.member;
-    if (!x.defined()) continue;
-    const Tensor blank = full_like(narrow(own(x), 0, 0, 1), part.blank);
-    document.*part.member =
-        cat({where(x.dim() == 3 ? unsqueeze(counts, 1) : counts, own(x), blank), blank});
+    queue.push({{from_vector(ids, {rows, time})}, windows, {at, rows * count}});
+    at += rows * count;
   }
-  return document;
 }
 
 /// The documents are stored in the order of their rows, which does not depend on --batch.
-void cache_documents(const data::Batches& batches, Int batch_size, TopKQueue& queue,
-                     data::CacheWriter* writer, Int stored) {
+void cache_documents(const data::Batches& batches, Int batch_size, TopKQueue& queue, Int stored) {
   if (stored > 0) say("the cache has {} sequences already\n", stored);
-  std::optional<Progress> progress;
-  for (Int row = 0, first_row = 0; row < batches.rows();) {
+  for (Int row = 0; row < batches.rows(); row += batch_size) {
     const data::Batch batch = batches.in_order(row, batch_size);
     const std::vector<Int> labels = batch.labels.to_vector<Int>();
-    std::vector<std::pair<Int, Int>> wanted;
+    std::vector<data::Span> wanted;
     for (Int first = 0; const Int length : batch.documents) {
       // A document ends in a label, and padding does not.
-      if (labels[first + length - 1] >= 0 && stored-- <= 0) wanted.emplace_back(first, length);
+      if (labels[first + length - 1] >= 0 && stored-- <= 0) wanted.push_back({first, length});
       first += length;
     }
-    if (!wanted.empty() && !progress) progress.emplace(first_row = row, batches.rows());
-    row += batch.tokens.size(0);
-    if (wanted.empty()) continue;
-    queue.push(batch.tokens, batch.documents,
-               [&, wanted, row, first_row, batch](const data::CachedSequence& found) {
-                 for (const auto& [first, length] : wanted)
-                   writer->add(document_at(found, batch.labels, first, length));
-                 show(*progress, row, batches.rows(), first_row, "rows");
-               });
+    if (!wanted.empty()) queue.push({batch, wanted, {row, batch.tokens.size(0)}});
   }
-  queue.flush();
 }
 
 /// Opens the cache under a name that has all that decides its content.
@@ -263,9 +239,11 @@ Written make_cache(const InferenceOptions& o, const CacheOptions& to) {
     if (o.on_start && ranks.is_first()) o.on_start();
     if (packed) say("{}", describe_packing(*packed));
     const NoGrad no_grad;
-    TopKQueue queue(*teacher, o, to);
-    packed ? cache_documents(*packed, batching.batch_size, queue, writer.get(), stored)
-           : cache_stream(*tokens, batching, queue, writer.get(), stored);
+    TopKQueue queue(*teacher, o, to, writer.get(), packed ? packed->rows() : batching.max_tokens,
+                    packed ? "rows" : "tokens");
+    packed ? cache_documents(*packed, batching.batch_size, queue, stored)
+           : cache_stream(*tokens, batching, queue, stored);
+    queue.flush();
   }
   return {ranks.from_first([&] { return writer->finish(), writer->size(); }), batching.max_tokens};
 }

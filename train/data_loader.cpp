@@ -18,9 +18,7 @@ DataLoader::DataLoader(const data::Source& source, const DataLoaderOptions& o)
     fail("--on-policy needs documents, and not a cache");
   choose_lengths();
   if (o.on_policy < 1) batches_ = std::make_unique<data::Batches>(source, batching_);
-  if (o.on_policy > 0)
-    prompts_ = std::make_unique<data::Prompts>(std::get<data::TokenFile>(source), max_new_tokens(),
-                                               batching_);
+  if (o.on_policy > 0) prompts_ = rows_of_prompts(std::get<data::TokenFile>(source));
   choose_steps();
 }
 
@@ -31,7 +29,7 @@ void DataLoader::choose_lengths() {
   Int wanted = std::max(o.min_seq_len, data::default_seq_len(source_));
   if (o.on_policy > 0) {
     const auto& file = std::get<data::TokenFile>(source_);
-    data::require_prompts(file);
+    require_prompts(file);
     Int prompt = 0, answer = 0;
     for (Int number = 0; number < file.documents(); ++number) {
       const Int length = std::ssize(file.prompt(number, INT64_MAX));
@@ -49,10 +47,23 @@ void DataLoader::choose_lengths() {
   }
 }
 
+data::Rows DataLoader::rows_of_prompts(const data::TokenFile& file) const {
+  std::vector<data::Window> windows;
+  for (Int number = 0; number < file.documents(); ++number) {
+    const Int length = std::ssize(file.prompt(number, options_.vocab_size)) + max_new_tokens();
+    if (length <= seq_len() + 1) windows.push_back({number, {0, length}});
+  }
+  if (windows.empty()) {
+    fail("{}: no prompt leaves room for {} new tokens in a row of {}", file.name(),
+         max_new_tokens(), seq_len());
+  }
+  return {windows, seq_len()};
+}
+
 void DataLoader::choose_steps() {
   const DataLoaderOptions& o = options_;
-  const Int rows = batches_ ? batches_->rows() : prompts_->rows(),
-            positions = batches_ ? batches_->positions() : prompts_->positions();
+  const Int rows = batches_ ? batches_->rows() : prompts_.size(),
+            positions = batches_ ? batches_->positions() : prompts_.positions();
   tokens_in_a_row_ = static_cast<double>(positions) / static_cast<double>(rows);
   const auto rows_for = [&](Int tokens) {
     return std::max<Int>(1, std::llround(static_cast<double>(tokens) / tokens_in_a_row_));
@@ -66,10 +77,10 @@ void DataLoader::choose_steps() {
   if (step_rows_ < ranks) fail("a step has {} rows, too few for {} ranks", step_rows_, ranks);
   set_batch_size(o.batch_size.value_or((rank_rows() + o.accumulate - 1) / o.accumulate));
 
-  const auto share_of = [&](const auto& all) {
-    return all ? static_cast<double>(step_rows_) / static_cast<double>(all->rows()) : 0;
+  const auto share_of = [&](Int all) {
+    return static_cast<double>(step_rows_) / static_cast<double>(std::max<Int>(all, 1));
   };
-  passes_in_a_step_ = (1 - o.on_policy) * share_of(batches_) + o.on_policy * share_of(prompts_);
+  passes_in_a_step_ = (1 - o.on_policy) * share_of(rows) + o.on_policy * share_of(prompts_.size());
   const double steps = std::ceil(o.epochs / passes_in_a_step_ * (1 - 1e-12));
   if (steps > INT32_MAX && !o.steps)
     fail("--epochs {} would take over {} steps", o.epochs, INT32_MAX);
@@ -81,12 +92,12 @@ void DataLoader::set_batch_size(Int rows) { batch_size_ = std::clamp<Int>(rows, 
 std::unique_ptr<DataLoader> DataLoader::held_out_rollouts(const data::Source& source,
                                                           Int max_tokens) const {
   const auto* file = std::get_if<data::TokenFile>(&source);
-  if (!prompts_ || file == nullptr || file->documents() == 0) return nullptr;
+  if (!has_rollouts() || file == nullptr || file->documents() == 0) return nullptr;
   for (Int number = 0; number < file->documents(); ++number) {
     if (std::ranges::count(file->counted(number), true) > 0) return nullptr;
   }
   DataLoaderOptions o = options_;
-  const Int rows = data::Prompts(*file, max_new_tokens(), batching_).rows();
+  const Int rows = rows_of_prompts(*file).size();
   o.step_rows = std::max<Int>(job_.size, std::min(rows, max_tokens / seq_len()));
   o.steps = 1, o.on_policy = 1, o.batch_size = batch_size_;
   o.seq_len = seq_len(), o.max_new_tokens = max_new_tokens();
@@ -95,8 +106,8 @@ std::unique_ptr<DataLoader> DataLoader::held_out_rollouts(const data::Source& so
 
 std::string DataLoader::hash() const {
   return hash_of(Json{checksum_of(source_), seq_len(), step_rows_, options_.seed,
-                      options_.on_policy, prompts_ ? max_new_tokens() : 0, options_.temperature,
-                      options_.top_p}
+                      options_.on_policy, has_rollouts() ? max_new_tokens() : 0,
+                      options_.temperature, options_.top_p}
                      .dump());
 }
 
@@ -116,11 +127,11 @@ std::string describe_packing(const data::Batches& batches) {
 
 std::string DataLoader::describe() const {
   std::string text = batches_ ? describe_packing(*batches_) : "";
-  if (prompts_) {
+  if (has_rollouts()) {
     text += fmt::format(
         "on-policy: answers of up to {} tokens; {} prompts are left out, as they leave no room for "
         "that in a row of {}\n",
-        max_new_tokens(), prompts_->left_out(), seq_len());
+        max_new_tokens(), data::documents_in(source_) - prompts_.windows(), seq_len());
   }
   return fmt::format(
       "{}steps: {} of {} rows, about {:.0f} tokens, with --batch {}; {:.2f} passes over the data\n",
@@ -152,7 +163,7 @@ std::vector<data::Batch> DataLoader::batches(Int step, const nn::Module& model) 
       is_on_policy(step) ? roll_out(rollouts_before(step) * step_rows_, model) : prefetched_.get();
   if (step + 1 < steps_) prefetch(step + 1);
   for (data::Batch& part : parts) {
-    if (prompts_) part.on_policy = is_on_policy(step);
+    if (has_rollouts()) part.on_policy = is_on_policy(step);
   }
   return parts;
 }
@@ -187,17 +198,27 @@ std::vector<data::Batch> DataLoader::roll_out(Int first, const nn::Module& model
   if (student == nullptr) fail("DataLoader: on-policy steps need an nn::Decoder");
   generation_.stop_ids = student->tokenizer().stop_ids();
   const std::vector<data::Span> spans = own_rows(first);
-  const Int own_first = spans[0].first,
-            own_count = spans.back().first + spans.back().count - own_first;
-  const std::vector<std::vector<Int>> prompts = prompts_->shuffled(own_first, own_count);
+  const auto documents_in = [&](data::Span rows) {
+    std::vector<Int> numbers;
+    for (Int row = rows.first; row < rows.first + rows.count; ++row) {
+      for (const data::Window& window : prompts_.shuffled(row, options_.seed))
+        numbers.push_back(window.sequence);
+    }
+    return numbers;
+  };
+  std::vector<std::vector<Int>> prompts;
+  for (const data::Span rows : spans) {
+    for (const Int number : documents_in(rows))
+      prompts.push_back(std::get<data::TokenFile>(source_).prompt(number, options_.vocab_size));
+  }
   // A prompt's draws go by its place in the step, however ranks and batches divide that.
   generation_.first_prompt = first * seq_len() +  // No row has that many prompts.
-                             prompts_->count_in(first, own_first - first);
+                             std::ssize(documents_in({first, spans[0].first - first}));
   const std::vector<std::vector<Int>> answers = student->generate(prompts, generation_);
 
   std::vector<data::Batch> parts;
   for (std::size_t next = 0; const data::Span rows : spans) {
-    std::vector<data::Document> documents(prompts_->count_in(rows.first, rows.count));
+    std::vector<data::Document> documents(documents_in(rows).size());
     Int stopped = 0;
     for (auto& [tokens, counted] : documents) {
       tokens = prompts[next];

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <fusel/data/prompts.h>
+#include <fusel/data/batches.h>
 #include <fusel/dist/job.h>
 #include <fusel/nn/decoder.h>
 #include <fusel/tensor/stream.h>
@@ -58,7 +58,7 @@ class DataLoader : public BatchSource {
   std::int64_t seq_len() const { return batching_.seq_len; }
   std::int64_t max_new_tokens() const { return generation_.max_new_tokens; }
   /// The length of the longest row.
-  std::int64_t max_time() const { return prompts_ || !batches_ ? seq_len() : batches_->max_time(); }
+  std::int64_t max_time() const { return has_rollouts() ? seq_len() : batches_->max_time(); }
   /// The rows of a step over all ranks, and the most that one rank has.
   std::int64_t step_rows() const { return step_rows_; }
   std::int64_t rank_rows() const { return (step_rows_ + job_.size - 1) / job_.size; }
@@ -77,6 +77,10 @@ class DataLoader : public BatchSource {
  private:
   void choose_lengths();
   void choose_steps();
+  /// A row has as many prompts as fill it once each has max_new_tokens() more. One that leaves no
+  /// room for those is left out.
+  data::Rows rows_of_prompts(const data::TokenFile& file) const;
+  bool has_rollouts() const { return options_.on_policy > 0; }
   /// On-policy steps are spread evenly.
   std::int64_t rollouts_before(std::int64_t step) const;
   bool is_on_policy(std::int64_t n) const { return rollouts_before(n + 1) > rollouts_before(n); }
@@ -92,7 +96,7 @@ class DataLoader : public BatchSource {
   data::BatchOptions batching_;
   nn::GenerateOptions generation_;
   std::unique_ptr<data::Batches> batches_;  // There are none if every step is on-policy.
-  std::unique_ptr<data::Prompts> prompts_;
+  data::Rows prompts_;
   std::int64_t steps_ = 0, step_rows_ = 0, batch_size_ = 0, prefetched_step_ = -1;
   double tokens_in_a_row_ = 0, passes_in_a_step_ = 0;
   Stream copies_{options_.device};

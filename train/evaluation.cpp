@@ -1,4 +1,3 @@
-#include <fusel/train/detail/progress.h>
 #include <fusel/train/detail/tokenizers.h>
 
 namespace fusel::training {

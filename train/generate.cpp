@@ -1,40 +1,10 @@
 #include <fusel/train/detail/completions.h>
-#include <fusel/train/detail/progress.h>
 #include <fusel/train/detail/tokenizers.h>
 
 #include <fmt/ranges.h>
 
 namespace fusel::training {
 namespace {
-
-/// The documents whose prompts fit the model.
-struct Questions {
-  Questions() = default;
-  Questions(const data::TokenFile& file, const nn::ModelSpec& model, bool skip_bad) {
-    std::vector<Int> too_long;
-    for (Int number = 0; number < file.documents(); ++number) {
-      const Int length = std::ssize(file.prompt(number, model.vocab_size));
-      if (length > model.max_positions) {
-        too_long.push_back(number + 1);
-        continue;
-      }
-      numbers.push_back(number);
-      longest = std::max(longest, length);
-      without_prompt += length == 1 ? 1 : 0;
-    }
-    left_out = std::ssize(too_long);
-    if (too_long.empty() || (skip_bad && !numbers.empty())) return;
-    too_long.resize(std::min<Int>(left_out, 20));
-    fail(
-        "{}: {} prompts are longer than the model's {} positions, in documents {}{}; "
-        "--skip-bad leaves them out",
-        file.name(), left_out, model.max_positions, fmt::join(too_long, ", "),
-        left_out > 20 ? " and more" : "");
-  }
-
-  std::vector<Int> numbers;
-  Int longest = 0, left_out = 0, without_prompt = 0;
-};
 
 /// Each rank's numbers, end to end.
 std::vector<double> gather_all(const dist::Ranks& ranks, const std::vector<double>& own) {
@@ -48,44 +18,14 @@ std::vector<double> gather_all(const dist::Ranks& ranks, const std::vector<doubl
   return ranks.sum(all);
 }
 
-/// Runs the lines from `first` to `total` through the ranks' engines, and calls `take` with each
-/// answer, in the order of the lines. A prompt has `each` lines.
-void answer_lines(nn::Engine& engine, const dist::Ranks& ranks, Int first, Int total, Int each,
-                  const std::function<std::vector<Int>(Int line)>& prompt_of,
-                  const std::function<void(Int line, const std::vector<Int>&)>& take) {
-  using Clock = std::chrono::steady_clock;
-  std::map<Int, std::vector<Int>> early;  // These wait for a line before them.
-  for (Int next = first + ranks.rank(), done = first; done < total;) {
-    std::vector<double> ended;  // For each answer: its line, its length and its ids.
-    // Ranks meet once a second, so that none waits for another's every step.
-    const auto until = Clock::now() + std::chrono::seconds(ranks.size() > 1 ? 1 : 0);
-    ranks.attempt([&] {
-      do {
-        for (; next < total && engine.size() < engine.batch_size(); next += ranks.size())
-          engine.submit(next / each, prompt_of(next), next % each);
-        for (const auto& [prompt, index, tokens] : engine.step()) {
-          ended.insert(ended.end(), {static_cast<double>(prompt * each + index),
-                                     static_cast<double>(tokens.size())});
-          ended.insert(ended.end(), tokens.begin(), tokens.end());
-        }
-      } while ((engine.size() > 0 || next < total) && Clock::now() < until);
-    });
-    ended = gather_all(ranks, ended);
-    for (auto at = ended.begin(); at != ended.end(); at += 2 + static_cast<Int>(at[1]))
-      early[static_cast<Int>(at[0])].assign(at + 2, at + 2 + static_cast<Int>(at[1]));
-    for (; early.contains(done); early.erase(done++))
-      ranks.attempt([&] { take(done, early[done]); });
-  }
-}
-
 /// `generate`, once its inputs are open and checked.
 struct Generation {
   Generation(const InferenceOptions& o, const CompletionOptions& to)
       : file(o.tokens), spec(read_config(o.model)), options(to.generation) {
-    data::require_prompts(file);
+    require_prompts(file);
     const Tokenizer tokenizer = Tokenizer::read(o.model);
     if (!o.allow_tokenizer_mismatch) require_same_ids(file, tokenizer);
-    questions = Questions(file, spec, to.skip_bad);
+    choose_documents(to.skip_bad);
     if (std::min(options.num_answers, options.max_new_tokens) < 1)
       fail("--num-answers and --max-new-tokens must be positive");
     options.stop_ids = tokenizer_of(file, tokenizer).stop_ids();
@@ -108,27 +48,79 @@ struct Generation {
     if (o.fp8_teacher) recipe["--teacher-dtype"] = "fp8";
   }
 
-  Int lines() const { return std::ssize(questions.numbers) * options.num_answers; }
+  /// Takes those whose prompts fit the model.
+  void choose_documents(bool skip_bad) {
+    std::vector<Int> too_long;
+    for (Int number = 0; number < file.documents(); ++number) {
+      const Int length = std::ssize(file.prompt(number, spec.vocab_size));
+      if (length > spec.max_positions) {
+        too_long.push_back(number + 1);
+        continue;
+      }
+      numbers.push_back(number);
+      longest = std::max(longest, length);
+      without_prompt += length == 1 ? 1 : 0;
+    }
+    if (too_long.empty() || (skip_bad && !numbers.empty())) return;
+    fail(
+        "{}: {} prompts are longer than the model's {} positions, in documents {}{}; "
+        "--skip-bad leaves them out",
+        file.name(), too_long.size(), spec.max_positions,
+        fmt::join(std::span(too_long).first(std::min<Int>(std::ssize(too_long), 20)), ", "),
+        too_long.size() > 20 ? " and more" : "");
+  }
+
+  Int lines() const { return std::ssize(numbers) * options.num_answers; }
   Completion asked(Int line) const {
-    const Int number = questions.numbers[line / options.num_answers];
+    const Int number = numbers[line / options.num_answers];
     const std::string id = file.record_id(number);
     return {id.empty() ? Json() : Json::parse(id), file.prompt(number, spec.vocab_size)};
   }
   void announce(Int batch_size) const {
     say("answers: up to {} tokens each, {} at a time\n", options.max_new_tokens, batch_size);
-    if (questions.left_out > 0)
-      say("{} prompts are left out, as they are too long\n", questions.left_out);
-    if (questions.without_prompt > 0)
-      say("{} texts have no prompt, and are continued from their first token\n",
-          questions.without_prompt);
+    if (const Int left_out = file.documents() - std::ssize(numbers); left_out > 0)
+      say("{} prompts are left out, as they are too long\n", left_out);
+    if (without_prompt > 0)
+      say("{} texts have no prompt, and are continued from their first token\n", without_prompt);
   }
 
   data::TokenFile file;
   nn::ModelSpec spec;
   nn::GenerateOptions options;
-  Questions questions;
+  std::vector<Int> numbers;
+  Int longest = 0, without_prompt = 0;
   Json recipe;
 };
+
+/// Runs the lines from `first` on through the ranks' engines, and calls `take` with each
+/// answer, in the order of the lines.
+void answer_lines(nn::Engine& engine, const dist::Ranks& ranks, const Generation& job, Int first,
+                  const std::function<void(Int line, const std::vector<Int>&)>& take) {
+  using Clock = std::chrono::steady_clock;
+  const Int total = job.lines(), each = job.options.num_answers;
+  std::map<Int, std::vector<Int>> early;  // These wait for a line before them.
+  for (Int next = first + ranks.rank(), done = first; done < total;) {
+    std::vector<double> ended;  // For each answer: its line, its length and its ids.
+    // Ranks meet once a second, so that none waits for another's every step.
+    const auto until = Clock::now() + std::chrono::seconds(ranks.size() > 1 ? 1 : 0);
+    ranks.attempt([&] {
+      do {
+        for (; next < total && engine.size() < engine.batch_size(); next += ranks.size())
+          engine.submit(next / each, job.asked(next).prompt, next % each);
+        for (const auto& [prompt, index, tokens] : engine.step()) {
+          ended.insert(ended.end(), {static_cast<double>(prompt * each + index),
+                                     static_cast<double>(tokens.size())});
+          ended.insert(ended.end(), tokens.begin(), tokens.end());
+        }
+      } while ((engine.size() > 0 || next < total) && Clock::now() < until);
+    });
+    ended = gather_all(ranks, ended);
+    for (auto at = ended.begin(); at != ended.end(); at += 2 + static_cast<Int>(at[1]))
+      early[static_cast<Int>(at[0])].assign(at + 2, at + 2 + static_cast<Int>(at[1]));
+    for (; early.contains(done); early.erase(done++))
+      ranks.attempt([&] { take(done, early[done]); });
+  }
+}
 
 }  // namespace
 
@@ -176,9 +168,7 @@ Written write_completions(const InferenceOptions& o, const CompletionOptions& to
     model = load_teacher(o);
     const Int own = (total - first + ranks.size() - 1) / ranks.size();
     engine = with_memory_advice(
-        [&] {
-          return std::make_unique<nn::Engine>(*model, job->options, own, job->questions.longest);
-        },
+        [&] { return std::make_unique<nn::Engine>(*model, job->options, own, job->longest); },
         advice);
   });
   if (o.on_start && out) o.on_start();
@@ -196,13 +186,7 @@ Written write_completions(const InferenceOptions& o, const CompletionOptions& to
     progress.show(line + 1, fmt::format("{}/{} answers, {:.0f} tokens a second", line + 1, total,
                                         tokens / progress.seconds()));
   };
-  with_memory_advice(
-      [&] {
-        answer_lines(
-            *engine, ranks, first, total, job->options.num_answers,
-            [&](Int line) { return asked(line).prompt; }, take);
-      },
-      advice);
+  with_memory_advice([&] { answer_lines(*engine, ranks, *job, first, take); }, advice);
   ranks.on_first([&] { out->finish(); });
   return out ? out->written() : Written{};
 }

@@ -1,5 +1,4 @@
 #include <fusel/train/detail/model_folder.h>
-#include <fusel/train/detail/progress.h>
 
 namespace fusel::training {
 namespace {

@@ -1,4 +1,3 @@
-#include <fusel/train/detail/progress.h>
 #include <fusel/train/detail/upgrade.h>
 
 namespace fusel::training {

@@ -97,6 +97,7 @@ data::BatchOptions plan_inference(const std::vector<nn::ModelSpec>& models,
   const double fitting = (memory_budget(o.device) - bytes) / widest;
   const auto tokens = static_cast<Int>(std::clamp<double>(fitting, 1, default_step_tokens));
   const Int batch = o.batch_size.value_or(std::max<Int>(1, tokens / seq_len));
+  if (batch < 1) fail("--batch cannot be {}", batch);
   const auto at_once = static_cast<double>(std::min(batch * seq_len, most_tokens));
   require_memory(o.device, bytes + widest / 4 * at_once,
                  fmt::format("running {:.3g} parameters on --batch {} × --seq-len {}", weights,

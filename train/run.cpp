@@ -1,5 +1,3 @@
-#include <fusel/train/detail/models.h>
-#include <fusel/train/detail/progress.h>
 #include <fusel/train/detail/run_folder.h>
 #include <fusel/train/detail/signals.h>
 

@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <charconv>
 #include <cmath>
-#include <numeric>
 
 namespace fusel::data {
 namespace {
@@ -16,6 +15,14 @@ namespace fs = std::filesystem;
 constexpr const char* format_name = "fusel-teacher-cache";
 constexpr int format_version = 2;
 constexpr const char* alignment = "next_token";
+
+/// `to` may be wider than `from`.
+void copy_rows(const Tensor& to, Int to_row, const Tensor& from, Int from_row, Int count) {
+  const Shape shape = from.shape().with(0, count);
+  if (count < 1 || from.numel() == 0) return;
+  alias(to, shape, to.strides(), to_row * to.stride(0))
+      .copy_(alias(from, shape, from.strides(), from_row * from.stride(0)));
+}
 
 StoredRows parse_rows(StateDict& all, int version) {
   require_integer("teacher cache", all["tokens"], "tokens");
@@ -75,6 +82,69 @@ Shard parse_shard(Archive file, Int index) {
 }
 
 }  // namespace
+
+StoredRows StoredRows::of(const std::vector<CachedSequence>& sequences, Int k) {
+  StoredRows all;
+  std::vector<std::pair<const CachedSequence*, Int>> sources;  // of each run, with its row there
+  std::vector<std::int32_t> tokens;
+  Int stored = 0;
+  for (const CachedSequence& s : sequences) {
+    const std::vector<std::int32_t> ids = s.ids.to_vector<std::int32_t>();
+    bool in_run = false;
+    for (Int row = 0, width = s.ids.size(1); row < s.ids.size(0); ++row) {
+      const bool has_id = std::any_of(ids.begin() + row * width, ids.begin() + (row + 1) * width,
+                                      [](Int id) { return id >= 0; });
+      if (has_id && !in_run) {
+        all.runs.push_back({std::ssize(tokens) + row, 0, stored});
+        sources.emplace_back(&s, row);
+      }
+      if (has_id) ++all.runs.back().count, ++stored;
+      in_run = has_id;
+    }
+    std::ranges::copy(s.tokens.to_vector<std::int32_t>(), std::back_inserter(tokens));
+  }
+  all.parts = {from_vector(tokens), empty({0, k}, DType::i32), empty({0, k})};
+  for (const auto& [name, member, dtype, blank] : teacher_parts) {
+    if (sequences.empty() || !(sequences[0].*member).defined()) continue;
+    const Shape shape = (all.parts.*member).defined()
+                            ? Shape{stored, k}
+                            : (sequences[0].*member).shape().with(0, stored);
+    all.parts.*member = full(shape, blank, dtype);
+    for (std::size_t i = 0; const auto& [sequence, row] : sources) {
+      const Run& run = all.runs[i++];
+      copy_rows(all.parts.*member, run.stored, (sequence->*member).detach(), row, run.count);
+    }
+  }
+  return all;
+}
+
+CachedSequence StoredRows::read(Int first, Int count) const {
+  CachedSequence found{empty({count}, parts.tokens.dtype())};
+  copy_rows(found.tokens, 0, parts.tokens, first, count);
+  const auto begin =
+      std::ranges::upper_bound(runs, first, {}, [](Run r) { return r.first + r.count; });
+  for (const TeacherPart& part : teacher_parts) {
+    const Tensor& all = parts.*part.member;
+    if (!all.defined()) continue;
+    found.*part.member = full(all.shape().with(0, count), part.blank, all.dtype());
+    for (auto run = begin; run != runs.end() && run->first < first + count; ++run) {
+      const Int from = std::max(first, run->first),
+                to = std::min(first + count, run->first + run->count);
+      copy_rows(found.*part.member, from - first, all, run->stored + from - run->first, to - from);
+    }
+  }
+  return found;
+}
+
+StateDict StoredRows::tensors() const {
+  std::vector<Int> spans;
+  for (const Run& run : runs) spans.insert(spans.end(), {run.first, run.count});
+  StateDict all{{"tokens", parts.tokens}, {"runs", from_vector(spans, {std::ssize(runs), 2})}};
+  for (const TeacherPart& part : teacher_parts) {
+    if ((parts.*part.member).defined()) all[part.name] = parts.*part.member;
+  }
+  return all;
+}
 
 fs::path shard_path(const fs::path& folder, Int number) {
   return folder / fmt::format("shard-{:05}.safetensors", number);
@@ -148,63 +218,6 @@ void check_values(const CachedSequence& s, Int vocab_size, Int first) {
   // The log-probability of a token that is certain may round to just above 0.
   check(s.logprobs, "log-probability", -HUGE_VAL, 0.01);
   check(s.tail_logprob, "the tail's log-probability", -HUGE_VAL, 0.01);
-}
-
-Shards::Shards(fs::path path) : folder(std::move(path)) {
-  for (std::error_code absent; !finished && fs::exists(shard_path(folder, size()), absent);) {
-    Shard shard = load_shard(folder, size(), Verify::always);
-    const bool tails = shard.rows.parts.tail_logprob.defined();
-    if (size() == 0) info = shard.info, has_tails = tails, samples = shard.rows.samples();
-    const bool follows = shard.previous.empty() || shard.previous == last_checksum();
-    if (shard.info != info || tails != has_tails || shard.rows.samples() != samples || !follows)
-      fail("{}: this shard is of another cache than the first",
-           shard_path(folder, size()).native());
-    for (std::size_t i = 1; i < shard.offsets.size(); ++i)
-      places_.push_back({size(), shard.offsets[i - 1], shard.offsets[i] - shard.offsets[i - 1]});
-    for (const Int token : shard.rows.parts.tokens.to_vector<Int>())
-      largest_token = std::max(largest_token, token);
-    files.merge(shard.files);
-    finished = shard.last;
-    mapped_[size() % mapped_.size()] = {size(), std::make_shared<StoredRows>(shard.rows)};
-    checksums_.push_back(shard.checksum);
-    stamps_.push_back(shard.stamp);
-  }
-}
-
-std::string Shards::checksum() const {
-  return hash_of(std::accumulate(checksums_.begin(), checksums_.end(), std::string()));
-}
-
-std::shared_ptr<const StoredRows> Shards::rows_of(Int shard) const {
-  const std::scoped_lock lock(mutex_);
-  Mapped& slot = mapped_[shard % mapped_.size()];
-  if (slot.shard == shard) return slot.rows;
-  const Shard again = load_shard(folder, shard, Verify::never);
-  const auto end = std::ranges::upper_bound(places_, shard, {}, &Place::shard);
-  const bool same_size = again.offsets.back() == end[-1].first + end[-1].length;
-  if (!same_size || (!again.checksum.empty() && again.checksum != checksums_[shard]))
-    fail("{}: this shard has changed since the cache was opened",
-         shard_path(folder, shard).native());
-  slot = {shard, std::make_shared<StoredRows>(again.rows)};
-  return slot.rows;
-}
-
-Int Shards::length(Int sequence) const {
-  if (sequence < 0 || sequence >= sequences())
-    fail("{}: no sequence {} among {}", folder.native(), sequence, sequences());
-  return places_[sequence].length;
-}
-
-CachedSequence Shards::read(Int sequence, Int first, Int count) const {
-  if (first < 0 || count < 0 || count > length(sequence) - first) {
-    fail("{}: cannot read {} rows from {} of {}", folder.native(), count, first, length(sequence));
-  }
-  const Place& place = places_[sequence];
-  CachedSequence found = stamps_[place.shard].guard(
-      [&] { return rows_of(place.shard)->read(place.first + first, count); });
-  at_place(shard_path(folder, place.shard),
-           [&] { check_values(found, info.vocab_size, place.first + first); });
-  return found;
 }
 
 }  // namespace fusel::data

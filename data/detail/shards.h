@@ -5,7 +5,6 @@
 #include <fusel/io/detail/archive.h>
 
 #include <limits>
-#include <mutex>
 
 namespace fusel::data {
 
@@ -61,42 +60,5 @@ void check_info(const CacheInfo& info);
 void check_shapes(const CachedSequence& sequence, std::optional<Int> rows = {});
 /// `first` is the number that the first row has in a message.
 void check_values(const CachedSequence& sequence, Int vocab_size, Int first);
-
-/// The shards that a folder has, up to the last one or the first gap. Each is verified once here.
-class Shards {
- public:
-  explicit Shards(std::filesystem::path path);
-
-  Int size() const { return std::ssize(checksums_); }
-  Int sequences() const { return std::ssize(places_); }
-  Int length(Int sequence) const;
-  CachedSequence read(Int sequence, Int first, Int count) const;
-  std::string checksum() const;
-  std::string last_checksum() const { return checksums_.empty() ? "" : checksums_.back(); }
-
-  std::filesystem::path folder;
-  CacheInfo info;
-  Files files;
-  bool finished = false, has_tails = false;
-  Int largest_token = 0, samples = 0;
-
- private:
-  struct Place {
-    Int shard, first, length;
-  };
-  struct Mapped {
-    Int shard = -1;
-    std::shared_ptr<const StoredRows> rows;
-  };
-
-  std::shared_ptr<const StoredRows> rows_of(Int shard) const;
-
-  std::vector<Place> places_;
-  std::vector<std::string> checksums_;
-  std::vector<FileStamp> stamps_;
-  // Linux allows a process 65,530 mappings, so shards take turns in this table.
-  mutable std::vector<Mapped> mapped_ = std::vector<Mapped>(4096);
-  mutable std::mutex mutex_;
-};
 
 }  // namespace fusel::data

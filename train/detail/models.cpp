@@ -29,6 +29,12 @@ std::string checksum_of(const data::Source& source) {
                            : std::get<data::TeacherCache>(source).checksum();
 }
 
+void require_prompts(const data::TokenFile& file) {
+  if (file.documents() > 0) return;
+  fail("{}: this is one stream, which has no prompts; make documents with fusel-prepare --data",
+       file.name());
+}
+
 void require_positions(const nn::ModelSpec& model, const char* whose, Int time, Int seq_len) {
   if (time > model.max_positions)
     fail("--seq-len is {}, but the {} has {} positions", seq_len, whose, model.max_positions);

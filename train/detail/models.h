@@ -17,6 +17,8 @@ inline std::unique_ptr<nn::Decoder> load_teacher(const InferenceOptions& o) {
 std::string model_hash(const fs::path& path);
 std::string checksum_of(const data::Source& source);
 
+/// Throws at a stream.
+void require_prompts(const data::TokenFile& file);
 /// Refuses rows of `time` tokens if the model has fewer positions. `whose` names it.
 void require_positions(const nn::ModelSpec& model, const char* whose, Int time, Int seq_len);
 

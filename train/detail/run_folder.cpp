@@ -1,7 +1,5 @@
 #include <fusel/train/detail/upgrade.h>
 
-#include <unistd.h>
-
 #include <cstring>
 
 namespace fusel::training {

@@ -1,8 +1,6 @@
 #include <fusel/train/detail/common.h>
 #include <fusel/train/detail/signals.h>
 
-#include <unistd.h>
-
 #include <fstream>
 
 namespace fusel::training {
