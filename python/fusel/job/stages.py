@@ -62,6 +62,7 @@ class Job:
         files = {name.replace("_", "-"): [str(path)] for name, path in outputs.items()}
         flags = self.recipe.flags_for("prepare") | files
         prepare([f"--model={self.teacher}", *words_of(flags), *data])
+        sys.stdout.flush()  # In a log file, its lines would otherwise come after the next stage's.
 
     def make_documents(self) -> tuple[Path, Path]:
         """Returns those to train on, and those that are held out."""
