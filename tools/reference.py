@@ -51,32 +51,33 @@ def commands() -> Iterator[str]:
 
 
 def outline(node: ast.FunctionDef | ast.ClassDef, source: list[str]) -> str:
-    """Its signature, summary and arguments, and a class's fields and public methods."""
+    """Its signature, summary and arguments, and a class's fields and public methods.
+
+    The lines are the source's own, since ruff checks the format of this page too.
+    """
+    first = node.body[0]
+    lines = source[node.lineno - 1 : first.lineno]
+    head = textwrap.dedent("\n".join([*lines[:-1], lines[-1][: first.col_offset]])).rstrip()
     summary, *rest = (ast.get_docstring(node) or "").split("\n\n")
-    text = "\n\n".join([summary, *(x for x in rest if x.startswith("Args:"))])
-    parts = [f'"""{text}"""'] if text else []
-    if isinstance(node, ast.FunctionDef):
-        arguments = ast.unparse(node.args)
-        head = f"def {node.name}({arguments}) -> {ast.unparse(node.returns or ast.Name('None'))}:"
-        # A line ends only between arguments.
-        whole = re.sub(r"(?<!,) ", "\0", head)
-        head = textwrap.fill(whole, 100, subsequent_indent=8 * " ").replace("\0", " ")
-    else:
-        head = f"class {node.name}:"
+    arguments = [x + "\n" for x in rest if x.startswith("Args:")]
+    parts = ['"""' + "\n\n".join([summary, *arguments]) + '"""'] if summary else []
+    if isinstance(node, ast.ClassDef):
+        fields = [source[x.lineno - 1].strip() for x in node.body if isinstance(x, ast.AnnAssign)]
+        parts += ["\n".join(fields)] if fields else []
         for member in node.body:
-            if isinstance(member, ast.AnnAssign):
-                parts.append(source[member.lineno - 1].strip())  # It may have a comment.
-            elif isinstance(member, ast.FunctionDef) and re.match("[a-z]|__init__", member.name):
+            if isinstance(member, ast.FunctionDef) and re.match("[a-z]|__init__", member.name):
                 parts.append(outline(member, source))
-    return head + ("\n" + textwrap.indent("\n".join(parts), 4 * " ") if parts else " ...")
+    return head + ("\n" + textwrap.indent("\n\n".join(parts), 4 * " ") if parts else " ...")
 
 
 def module(name: str) -> Iterator[str]:
     folder = ROOT / "python" / name.replace(".", "/")
-    body = ast.parse((folder / "__init__.py").read_text()).body
+    text = (folder / "__init__.py").read_text()
+    body = ast.parse(text).body
     assigned = {ast.unparse(x.targets[0]): x for x in body if isinstance(x, ast.Assign)}
     public = ast.literal_eval(assigned["__all__"].value)
-    parts = [text for x in assigned.values() if "= Literal[" in (text := ast.unparse(x))]
+    written = [ast.get_source_segment(text, x) or "" for x in assigned.values()]
+    parts = ["\n".join(x for x in written if "= Literal[" in x)]
     for stem in [
         "__init__",
         *(x.module for x in body if isinstance(x, ast.ImportFrom) and x.level),
@@ -88,7 +89,7 @@ def module(name: str) -> Iterator[str]:
     yield from (
         f"## {name}",
         "`help()` says more about each.",
-        "```py\n" + "\n\n".join(parts) + "\n```",
+        "```py\n" + "\n\n\n".join(parts).strip() + "\n```",
     )
 
 
