@@ -92,6 +92,24 @@ TEST_P(DeltaRule, Bf16FollowsF32) {
   }
 }
 
+TEST_P(DeltaRule, APackedDocumentGetsWhatItDoesAlone) {
+  const DeltaHeads h{1, 128, 2, 128};
+  const Tensors in = draw_inputs(1, 75, h, DType::bf16, device);
+  const Tensor weight = normal({h.channels(), 4}, 0.5, DType::bf16),
+               upstream = normal({1, 75, 2, 128}, 1, DType::bf16);
+  const auto run = [&](Int first, const Ids& documents) {
+    const Timeline timeline = timeline_of(documents, device);
+    const auto own = [&](const Tensor& x) { return narrow(x, 1, first, timeline.positions.numel()); };
+    const Tensors x{leaf(own(in[0])), leaf(own(in[1])), leaf(own(in[2]))};
+    const Tensor y = gated_delta_rule(short_conv(x[0], weight, timeline), x[1], x[2], h, timeline);
+    y.backward(own(upstream));
+    return Tensors{y, x[0].grad(), x[1].grad(), x[2].grad()};
+  };
+  const Tensors packed = run(0, {5, 67, 3}), alone = run(5, {67});
+  for (std::size_t i = 0; i < packed.size(); ++i)
+    EXPECT_EQ(values(narrow(packed[i], 1, 5, 67)), values(alone[i])) << i;
+}
+
 TEST_P(DeltaRule, DecodingGoesOnFromAPrefill) {
   const DeltaHeads h{1, 128, 2, 128};
   const Ids prompts{70, 2, 0}, places{2, 0, 3};
