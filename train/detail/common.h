@@ -36,9 +36,11 @@ class Progress {
     next_ = now + (terminal_ ? 0.2 : 10);
     const auto left = static_cast<Int>(now * static_cast<double>(total_ - done) /
                                        static_cast<double>(done - first_));
+    // The first piece of work includes the warm-up, and would promise hours for a job of seconds.
     const std::string remaining =
-        done < total_ ? fmt::format(", {}:{:02}:{:02} left", left / 3600, left / 60 % 60, left % 60)
-                      : "";
+        done > first_ + 1 && done < total_
+            ? fmt::format(", {}:{:02}:{:02} left", left / 3600, left / 60 % 60, left % 60)
+            : "";
     say("{}{}{}{}", terminal_ ? "\r" : "", text, remaining, terminal_ ? "\x1b[K" : "\n");
     open_ = terminal_;
   }
