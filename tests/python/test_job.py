@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers as hf
-from conftest import STORED, lines, log, records, run, snapshot, wait_until, weights
+from conftest import ROOT, STORED, lines, log, records, run, snapshot, wait_until, weights
 from families import load
 from models import TEXT, chat, read_documents, save_chat_model, write_lines
 from test_ranks import MPIRUN
@@ -99,6 +100,24 @@ def test_a_job_that_is_killed_in_each_stage_gives_the_same_student():
     before = snapshot()
     assert "README.md: this job did not write" in fusel(command, "cut", status=1)
     assert snapshot() == before
+
+
+def test_the_tutorial_runs_on_a_tiny_teacher(monkeypatch):
+    page = (ROOT / "docs/tutorial.md").read_text()
+    write, *use = re.findall(r"^```sh\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
+    Path("examples").symlink_to(ROOT / "examples")
+    monkeypatch.setenv("PATH", f"{FUSEL.parent}:{os.environ['PATH']}")
+    assert subprocess.check_output(["bash", "-ec", write], text=True) in page
+    Path("questions.jsonl").write_text(
+        "".join(Path("questions.jsonl").read_text().splitlines(True)[:20])
+    )
+    # A teacher with random weights seldom stops, and neither does its student.
+    script = "".join(use).replace(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", "teacher --keep-unfinished"
+    )
+    script = re.sub("fusel ask .*", r"\g<0> --max-new-tokens 2", script)
+    said = subprocess.check_output(["bash", "-ec", script]).decode()
+    assert said.count("?\n") >= 6 and Path("student/model.safetensors").exists()
 
 
 def test_a_stored_record_knows_the_files_that_were_published():
@@ -251,6 +270,12 @@ def test_ask_answers_through_the_chat_template_as_transformers_does():
     assert asked(turns[0], *flags, "--temperature", 5) != turns[1] + "\n"
     Path("teacher/chat_template.jinja").unlink()
     assert "has no chat template" in fusel("ask teacher Why?", status=1)
+
+
+def test_a_command_hides_pytorch_from_transformers():
+    look = "lambda: print(__import__('transformers').is_torch_available())"
+    code = f"from fusel_prepare import guarded; guarded({look})"
+    assert run(sys.executable, "-c", code) == "False\n"
 
 
 def test_decode_gives_text_with_the_records_ids():
