@@ -1,5 +1,5 @@
 #include <fusel/data/batches.h>
-#include <fusel/data/detail/shards.h>
+#include <fusel/tensor/detail/fail.h>
 #include <fusel/tensor/detail/impl.h>
 #include <fusel/tensor/factories.h>
 

@@ -1,7 +1,6 @@
 #include <fusel/data/cache.h>
 #include <fusel/data/detail/shards.h>
 #include <fusel/tensor/detail/impl.h>
-#include <fusel/tensor/factories.h>
 
 #include <fmt/ranges.h>
 
