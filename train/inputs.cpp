@@ -22,7 +22,8 @@ data::Source open_source(const std::string& cache, const std::string& tokens,
 /// The positions that the config among a teacher's files gives it, or else a default row's.
 Int positions_in(const Files& files) {
   if (!files.contains("config.json")) return data::longest_default_row;
-  const Json config = Json::parse(files.at("config.json"), nullptr, false);
+  const Json outer = Json::parse(files.at("config.json"), nullptr, false),
+             &config = outer.contains("text_config") ? outer["text_config"] : outer;
   for (const char* key : {"max_position_embeddings", "n_positions"}) {
     if (member(config, key).is_number_integer())
       return std::min<Int>(config[key].get<Int>(), 1 << 24);

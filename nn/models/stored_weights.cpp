@@ -22,24 +22,32 @@ std::string text_model_name(std::string name) {
   return std::ranges::any_of(others, has) ? "" : name;
 }
 
-/// Some checkpoints stack all experts in one tensor, of [experts, out, in].
-void add_weight(StateDict& weights, const std::string& name, const Tensor& x) {
-  const bool both = name.ends_with(".experts.gate_up_proj");
-  if (!x.defined() || x.dim() != 3 || (!both && !name.ends_with(".experts.down_proj"))) {
-    if (!name.empty()) weights[name] = x;
-    return;
-  }
-  const Int half = x.size(1) / 2;
-  for (Int expert = 0; expert < x.size(0); ++expert) {
-    const std::string own = fmt::format("{}.{}.", name.substr(0, name.rfind('.')), expert);
-    const Tensor matrix = select(x, 0, expert);
-    if (both) {
-      weights[own + "gate_proj.weight"] = narrow(matrix, 0, 0, half);
-      weights[own + "up_proj.weight"] = narrow(matrix, 0, half, x.size(1) - half);
-    } else {
-      weights[own + "down_proj.weight"] = matrix;
+/// Some checkpoints stack all experts in one tensor, of [experts, out, in], and so their scales.
+/// This gives each expert's parts by their names, or else the tensor as it is.
+StateDict unstacked(const std::string& name, const Tensor& x) {
+  if (name.empty()) return {};
+  for (const std::string map : {"gate_up_proj", "down_proj"}) {
+    const std::size_t at = name.find(".experts." + map);
+    if (at == std::string::npos) continue;
+    if (!x.defined()) return {};  // Its bytes in FP8 stand for it.
+    if (x.dim() != 3) fail("{} is {}, but must have a matrix for each expert", name, x.shape());
+    const std::string suffix = name.substr(name.find(map, at) + map.size());
+    const Int half = x.size(1) / 2;
+    StateDict parts;
+    for (Int expert = 0; expert < x.size(0); ++expert) {
+      const auto add = [&](const char* own, Int first, Int end) {
+        parts[fmt::format("{}.experts.{}.{}.weight{}", name.substr(0, at), expert, own, suffix)] =
+            slice(select(x, 0, expert), 0, first, end);
+      };
+      if (map == "down_proj") {
+        add("down_proj", 0, x.size(1));
+      } else {
+        add("gate_proj", 0, half), add("up_proj", half, x.size(1));
+      }
     }
+    return parts;
   }
+  return {{name, x}};
 }
 
 }  // namespace
@@ -53,9 +61,11 @@ StateDict load_weights(const std::filesystem::path& folder) {
   }
   const Safetensors stored = load_safetensors(folder);
   StateDict weights;
-  for (const auto& [name, x] : stored.tensors) add_weight(weights, text_model_name(name), x);
-  for (const auto& [name, x] : stored.e4m3)
-    add_weight(weights, text_model_name(name + e4m3_suffix), x);
+  for (const auto& [name, x] : stored.tensors) weights.merge(unstacked(text_model_name(name), x));
+  for (const auto& [name, x] : stored.e4m3) {
+    for (const auto& [own, bytes] : unstacked(text_model_name(name), x))
+      weights[own] = {}, weights[own + e4m3_suffix] = bytes;
+  }
   return weights;
 }
 

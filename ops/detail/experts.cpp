@@ -3,37 +3,41 @@
 
 #include <fusel/ops/detail/projection.h>
 #include <fusel/ops/detail/raw.h>
-#include <fusel/ops/indexing.h>
 #include <fusel/ops/kernels/activations.h>
 #include <fusel/ops/kernels/embedding.h>
 #include <fusel/ops/kernels/experts.h>
 #include <fusel/ops/linear.h>
-#include <fusel/ops/reduce.h>
 
 namespace fusel {
 namespace {
 
 struct Routing {
   Int experts, block;
-  Tensor rows, tokens, blocks;  // as in PlaceChoices
+  Tensor rows, blocks;  // as in PlaceChoices
 };
 
 Routing route(const Tensor& chosen, Int experts) {
   const Device device = chosen.device();
   const Int choices = chosen.numel(), block = device.is_cuda() ? kernels::GluGemm::block : 1,
             most = (choices + std::min(choices, experts) * (block - 1)) / block;
-  // A row that no choice takes has the first token, and nobody reads its result.
-  const Routing found{experts, block, empty_like(chosen), zeros({most * block}, DType::i64, device),
-                      zeros({1 + most}, DType::i32, device)};
+  const Routing found{experts, block, empty_like(chosen), zeros({1 + most}, DType::i32, device)};
   const Tensor counts = zeros({experts}, DType::i32, device);
   const kernels::CountChoices count{data_of<Int>(chosen), data_of<int>(counts),
                                     data_of<Int>(found.rows)};
   launch(device, {1, choices, DType::f32}, count);
   launch(device, {1, choices, DType::f32},
-         kernels::PlaceChoices{count, static_cast<int>(experts), static_cast<int>(chosen.size(-1)),
-                               static_cast<int>(block), data_of<Int>(found.tokens),
+         kernels::PlaceChoices{count, static_cast<int>(experts), static_cast<int>(block),
                                data_of<int>(found.blocks)});
   return found;
+}
+
+/// A row that no choice takes holds anything, and nobody reads its result.
+Tensor spread(const Tensor& x, const Routing& r) {
+  Tensor y = empty({(r.blocks.numel() - 1) * r.block, x.size(-1)}, x.dtype(), x.device());
+  launch(
+      x.device(), lane_grid(x, x.dim() - 1),
+      kernels::SpreadTokens{span(x), span(y), data_of<Int>(r.rows), r.rows.size(-1), x.size(-1)});
+  return y;
 }
 
 /// The `number`-th run of so many rows. Bytes in FP8 move four at a time, as integers.
@@ -114,9 +118,8 @@ Tensor add_experts(const Tensor& addend, const Tensor& x, const Tensor& chosen,
   if (needs_grad(x)) fail("a mixture of experts has no gradients");
   const Int width = x.size(-1);
   const Routing r = route(packed(chosen), down.values.size(0) / width);
-  const Tensor results =
-                   grouped_linear(grouped_linear(embedding(as_rows(x), r.tokens), gate_up, r, true),
-                                  down, r, false),
+  const Tensor results = grouped_linear(grouped_linear(spread(packed(x), r), gate_up, r, true),
+                                        down, r, false),
                before = packed(addend), factors = packed(weights);
   Tensor y = empty_like(before);
   launch(y.device(), lane_grid(y, y.dim() - 1),

@@ -28,11 +28,10 @@ struct CountChoices {
   }
 };
 
-/// Adds the blocks of the lower experts to rows[i], and notes whose each row and each block is.
+/// Adds the blocks of the lower experts to rows[i], and notes whose each block is.
 struct PlaceChoices : CountChoices {
-  int expert_count, each_token, block;
-  Index* tokens;  // [rows]
-  int* blocks;    // This has the number of blocks in use, and then each one's expert.
+  int expert_count, block;
+  int* blocks;  // This has the number of blocks in use, and then each one's expert.
 
   template <class T, int Width>
   FUSEL_HD void tile(Tile<T, Width> tile) const {
@@ -43,10 +42,23 @@ struct PlaceChoices : CountChoices {
     };
     for (Index i = tile.first; i < tile.first + tile.count; ++i) {
       const Index row = rows[i] += Index{blocks_below(experts[i])} * block;
-      tokens[row] = i / each_token;
       if (row % block == 0) blocks[1 + row / block] = static_cast<int>(experts[i]);
       if (i == 0) blocks[0] = blocks_below(expert_count);
     }
+  }
+};
+
+/// out[rows[t, j]] = in[t]. The grid is that of `in`.
+struct SpreadTokens {
+  Span in, out;
+  const Index* rows;
+  Index each_token, width;
+
+  template <class T, int Width>
+  FUSEL_HD void tile(Tile<T, Width> tile) const {
+    const auto x = tile.load(in.at(tile.row * width));
+    for (Index i = tile.row * each_token; i < (tile.row + 1) * each_token; ++i)
+      tile.store(out.at(rows[i] * width), x);
   }
 };
 

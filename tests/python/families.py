@@ -80,7 +80,13 @@ CONFIGS = {
         **LLAMA,
         head_dim=8,
         max_position_embeddings=512,
-        rope_parameters=YARN | {"factor": 16.0, "rope_theta": 1e4, "llama_4_scaling_beta": 0.3, "original_max_position_embeddings": 32},
+        rope_parameters=YARN
+        | {
+            "factor": 16.0,
+            "rope_theta": 1e4,
+            "llama_4_scaling_beta": 0.3,
+            "original_max_position_embeddings": 32,
+        },
     ),
     "smollm3": hf.SmolLM3Config(
         **LLAMA, **TOKENS, no_rope_layer_interval=2, use_sliding_window=True, sliding_window=20
@@ -120,7 +126,9 @@ CONFIGS = {
 MIXTURES = {
     "qwen3 moe": hf.Qwen3MoeConfig(**LLAMA, **EXPERTS, head_dim=12, norm_topk_prob=True),
     "qwen3 moe in one layer": hf.Qwen3MoeConfig(**LLAMA, **EXPERTS, mlp_only_layers=[0]),
-    "qwen3.5 moe": hf.Qwen3_5MoeTextConfig(**QWEN3_5, **EXPERTS, shared_expert_intermediate_size=20),
+    "qwen3.5 moe": hf.Qwen3_5MoeTextConfig(
+        **QWEN3_5, **EXPERTS, shared_expert_intermediate_size=20
+    ),
 }
 EVERY = CONFIGS | MIXTURES
 

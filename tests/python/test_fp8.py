@@ -86,6 +86,20 @@ def test_a_mixture_in_fp8_stays_close(device, family):
     assert 1e-4 < found < 0.05
 
 
+def test_experts_that_are_stacked_in_fp8_load():
+    save_teacher("qwen3")
+    model = load("teacher")
+    stored = model.state_dict()
+    for name, weight in model.named_parameters():
+        if ".experts." in name:
+            stored[name], stored[name + "_scale_inv"] = quantized(weight.data, 2)
+            weight.data = rounded(weight.data, 2)
+    model.save_pretrained("wide")
+    save_file(stored, "teacher/model.safetensors")
+    scores = [distill(f"eval --model {folder} {READ}") for folder in ("teacher", "wide")]
+    assert scores[0] == scores[1]
+
+
 def store_in_fp8(quantization, suffix, block):
     """Rewrites the teacher, and saves the same numbers in f32 as `wide`."""
     model, stored = load("teacher"), load_file("teacher/model.safetensors")

@@ -55,6 +55,13 @@ def test_a_model_without_tokenizer_json():
         documents({"text": TEXT})
 
 
+def test_the_template_may_be_with_the_processor():
+    tokenizer = save_chat_tokenizer("m")
+    Path("m/chat_template.jinja").unlink()
+    Path("m/chat_template.json").write_text(json.dumps({"chat_template": CHATML}))
+    assert documents({"messages": TALK})[0].ids == tokenizer.apply_chat_template(TALK)["input_ids"]
+
+
 def test_a_mistral_folder_is_read_by_its_tokenizer_json(monkeypatch):
     tokenizer = save_chat_tokenizer("m")
     hf.MistralConfig().save_pretrained("m")

@@ -39,7 +39,9 @@ def compare(folder, time=270, documents=None):
         torch.nn.functional.cross_entropy(theirs[:, :-1].mT, tokens[:, 1:]).backward()
         named = dict(model.named_parameters())
         for name, p in named.items():  # A small norm could hide among the large matrices.
-            assert "k_proj.bias" in name or "c_attn" in name or error(ours[name], p.grad) < 1e-3, name
+            assert "k_proj.bias" in name or "c_attn" in name or error(ours[name], p.grad) < 1e-3, (
+                name
+            )
         gradients = [(ours[name].flatten(), p.grad.flatten()) for name, p in named.items()]
         errors["gradients"] = error(*map(torch.cat, zip(*gradients, strict=True)))
     print(folder, errors)
@@ -85,7 +87,19 @@ def test_each_way_to_write_rope(fields):
 
 
 @pytest.mark.parametrize(
-    "family", ["qwen3", "mistral", "smollm3", "phi3", "olmo2", "granite", "gemma3_text", "olmo3", "ministral3", "qwen3_5_text"]
+    "family",
+    [
+        "qwen3",
+        "mistral",
+        "smollm3",
+        "phi3",
+        "olmo2",
+        "granite",
+        "gemma3_text",
+        "olmo3",
+        "ministral3",
+        "qwen3_5_text",
+    ],
 )
 def test_missing_fields_take_the_familys_defaults(family):
     sizes = {k: LLAMA[k] for k in ("hidden_size", "intermediate_size")} | {"num_hidden_layers": 6}

@@ -89,9 +89,19 @@ def test_qwen3_5_is_pruned_by_layers_neurons_and_width():
     save_tiny(hf.Qwen3_5TextConfig.from_dict(CONFIGS["qwen3.5"].to_dict() | fields), "model")
     command = "prune --model model --tokens tokens --max-tokens 300 --out small"
     assert "only by layers, neurons and width" in refused(command, "--heads", 2)
+    assert "without a layer of full_attention" in refused(command, "--layers", 2)
+    said = refused(f"train --student model --keep-layers 0,1 {READ} --out run")
+    assert "without a layer of full_attention" in said
     distill(command, "--layers", 6, "--ffn", 16, "--width", 24)
     assert load("small").config.layer_types == load("model").config.layer_types[:6]
     assert [layer % 3 == 2 for layer in read_json("small/pruning.json")["layers"]] == [0, 0, 1] * 2
+
+
+def test_a_new_student_has_a_wrapped_teachers_positions():
+    model = save_wrapped("qwen3.5")
+    distill(f"train --teacher model {READ} --layers 1 --width 16 --steps 1 --out run")
+    positions = model.config.text_config.max_position_embeddings
+    assert read_json("run/config.json")["max_position_embeddings"] == positions
 
 
 def test_an_unknown_family_is_told_both_ways_round():

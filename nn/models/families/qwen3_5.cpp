@@ -1,5 +1,7 @@
 #include <fusel/nn/models/families.h>
 
+#include <algorithm>
+
 namespace fusel::nn {
 
 /// Most layers have a Gated DeltaNet in the place of attention. RoPE has three axes for images,
@@ -35,6 +37,8 @@ ModelSpec qwen3_5_spec(Config& config) {
     layer.attention.gated = true;
     if (linear[i++]) layer.delta_net = heads;
   }
+  if (std::ranges::count(linear, false) == 0)
+    spec.unportable = "it cannot generate without a layer of full_attention";
   return spec;
 }
 

@@ -98,7 +98,10 @@ ModelSpec pruned_spec(const ModelSpec& whole, const PrunedSize& o, std::vector<I
   if (layers.empty()) layers = spread_layers(whole, sizes.first);
   Json config = config_with_layers(spec, layers);
   set(config, {"intermediate_size", "n_inner"}, sizes.second);
-  return read_spec(config.dump());
+  ModelSpec pruned = read_spec(config.dump());
+  if (!pruned.unportable.empty())
+    fail("transformers would refuse {} layers: {}", layers.size(), pruned.unportable);
+  return pruned;
 }
 
 }  // namespace fusel::nn

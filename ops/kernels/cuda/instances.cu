@@ -44,6 +44,7 @@ template void launch_on_gpu(Stream, Grid, const ShortConvBackward&);
 template void launch_on_gpu(Stream, Grid, const ShortConvSlopes&);
 template void launch_on_gpu(Stream, Grid, const Softmax&);
 template void launch_on_gpu(Stream, Grid, const SoftmaxBackward&);
+template void launch_on_gpu(Stream, Grid, const SpreadTokens&);
 template void launch_on_gpu(Stream, Grid, const SumLanes&);
 template void launch_on_gpu(Stream, Grid, const SumRuns&);
 template void launch_on_gpu(Stream, Grid, const SumSlabs&);

@@ -46,6 +46,10 @@ def load(folder: Path) -> tuple[Any, list[int]]:
     if loaded.vocab_size <= len(loaded.all_special_ids):
         raise ValueError("this model has none")
 
+    # A model that also sees images may keep its template with its processor.
+    if not loaded.chat_template:
+        loaded.chat_template = read_config(folder / "chat_template.json").get("chat_template")
+
     own_config = read_config(folder / "tokenizer_config.json")
     configs = [read_config(folder / name) for name in ("generation_config.json", "config.json")]
 
