@@ -46,13 +46,15 @@ class LossPath : public OnDevice {
 INSTANTIATE_TEST_SUITE_P(, LossPath, testing::Values(Where::cpu, Where::cuda, Where::portable),
                          name_of);
 
+// Two heads count as apart only if their tiles' largest probabilities are.
 TEST_P(LossPath, EachPathRuns) {
   const Head head = head_of({1, 2, 3});
   const Tensor z = leaf(normal({rows, 3}));
   for (const auto& [call, path] : {std::pair{Call{z, z.detach()}, Path::logits},
                                    {Call{head, z.detach()}, Path::chunked},
                                    {Call{z, head}, Path::chunked},
-                                   {Call{head, head_of({3, 1, 2})}, here(Path::quantized)},
+                                   {Call{head, head_of({4, 1, 2})}, here(Path::quantized)},
+                                   {Call{head, head_of({3, 1, 2})}, Path::chunked},
                                    {Call{head, {}, {.labels = labels(1)}}, sparse_head_path()}}) {
     EXPECT_TRUE(accurate(call, Scale::tiny));
     EXPECT_EQ(losses::last_path(), path);
@@ -152,15 +154,16 @@ TEST_P(LossPath, AnEmptySlotIgnoresAnUpstreamThatIsNotFinite) {
 }
 
 TEST_P(LossPath, TheFirstOfEqualLogitsIsTheArgmax) {
-  Values z(600, -3);
-  for (const int column : {599, 340, 333, 270, 263}) z[column] = 5;
+  Values z(600, -3), flatter = z;
+  for (const int column : {599, 340, 333, 270, 263}) z[column] = 5, flatter[column] = 2;
   const Head head = weight_of(z);
   for (const std::int64_t label : {263, 270, 599}) {
     check({head, {}, {.labels = labels(label), .metrics = true}});
     check({head, {}, {.labels = labels(label), .label_smoothing = 0.1, .metrics = true}},
           Scale::tiny, Path::quantized);
-    check({head, head, {.labels = labels(label), .hard_weight = 1, .metrics = true}}, Scale::tiny,
-          Path::quantized);
+    const LossOptions both{.labels = labels(label), .hard_weight = 1, .metrics = true};
+    check({head, weight_of(flatter), both}, Scale::tiny, Path::quantized);
+    check({head, head, both}, Scale::tiny, Path::chunked);
   }
 }
 
@@ -264,7 +267,8 @@ TEST_P(LossPath, LogitsWithoutAGradient) {
     for (const std::int64_t vocab : {8197, 16385}) {
       const Ids columns{0, 4089, 4095, 4096, 8185, 8191, 8192, vocab - 1};
       const Tensor slots = expand(ids(columns), {9, 8}).contiguous(),
-                   z = scatter(normal({9, vocab}, 1, dtype), 1, slots, normal({9, 8}, 1, dtype) + 15),
+                   z = scatter(normal({9, vocab}, 1, dtype), 1, slots,
+                               normal({9, 8}, 1, dtype) + 15),
                    hard = ids({0, 1, 4096, -100, 8191, 8193, vocab - 1, 77, 4095});
       const TopK teacher{slots, log_softmax(normal({9, 8}), 1) - 0.1};
       for (const Call& call : {Call{z, {}, {.labels = hard}}, Call{z, teacher},
