@@ -53,6 +53,8 @@ Tensor part(const char* op, const Tensor& x, int dim, Int start, Int length, Int
   };
   return record(op, of(x), {.inputs = {x}}, [of, shape = x.shape()](const Backward& pass) {
     if (pass.grad().shape() == shape) return Grads{pass.grad()};
+    const auto add = [&](const Tensor& sum) { return of(sum).add_(pass.grad()).defined(); };
+    if (pass.add_in_place(0, add)) return Grads(1);
     const Tensor grad = zeros(shape, pass.grad().dtype(), pass.grad().device());
     of(grad).copy_(pass.grad());
     return Grads{grad};

@@ -49,6 +49,24 @@ TEST_P(DeltaRule, TheConvolutionSeesFourTokensOfItsDocument) {
                     values(silu(floats({1, 12, 123, 1234, 2345, 6, 67}, {7}))), 1e-6));
 }
 
+// A thread takes 64 tokens. Documents start at each distance from its slab's edge, and the last
+// slab is shorter than the window.
+TEST_P(DeltaRule, TheConvolutionIsItsDefinitionAcrossSlabs) {
+  const Timeline timeline = timeline_of({61, 65, 65, 65, 65, 1, 64}, device);
+  const Int time = timeline.positions.numel(), channels = 19;
+  const Tensor upstream = normal({1, time, channels});
+  const Tensors in{leaf(normal({1, time, channels})), leaf(normal({channels, 4}))};
+  Tensor sums = in[0] * select(in[1], 1, 3);
+  for (Int j = 1; j < 4; ++j) {
+    const Tensor earlier = index_select(in[0], 1, maximum(arange(time, DType::i64, device) - j, 0));
+    sums += where(unsqueeze(timeline.positions, 2) >= j, earlier, 0) * select(in[1], 1, 3 - j);
+  }
+  const Tensor y = short_conv(in[0], in[1], timeline), defined = silu(sums);
+  EXPECT_LT(relative_error(y, values(defined)), 1e-6);
+  const Tensors found = grad(y, in, {upstream}), exact = grad(defined, in, {upstream});
+  for (const int i : {0, 1}) EXPECT_LT(relative_error(found[i], values(exact[i])), 1e-6) << i;
+}
+
 TEST_P(DeltaRule, GradientsAreNumericallyRight) {
   const Timeline timeline = timeline_of({3, 1, 31}, device);
   const DeltaHeads heads{1, 2, 2, 1};
@@ -99,7 +117,9 @@ TEST_P(DeltaRule, APackedDocumentGetsWhatItDoesAlone) {
                upstream = normal({1, 75, 2, 128}, 1, DType::bf16);
   const auto run = [&](Int first, const Ids& documents) {
     const Timeline timeline = timeline_of(documents, device);
-    const auto own = [&](const Tensor& x) { return narrow(x, 1, first, timeline.positions.numel()); };
+    const auto own = [&](const Tensor& x) {
+      return narrow(x, 1, first, timeline.positions.numel());
+    };
     const Tensors x{leaf(own(in[0])), leaf(own(in[1])), leaf(own(in[2]))};
     const Tensor y = gated_delta_rule(short_conv(x[0], weight, timeline), x[1], x[2], h, timeline);
     y.backward(own(upstream));

@@ -14,7 +14,7 @@ namespace {
 
 using kernels::BFloat16;
 using kernels::ChunkedDeltaRule;
-static_assert(conv_taps == kernels::ConvRows::taps);
+static_assert(conv_taps == kernels::ConvSlabs::taps);
 
 /// The definition, over n tokens. The inputs are the state, and q, k, v, α and β as [batch, heads,
 /// n, ...]. The result has the n outputs, and below them the last state.
@@ -126,19 +126,25 @@ Grads chunks_backward(const Backward& pass, const DeltaHeads& h) {
   return grads;
 }
 
-kernels::ConvRows conv_rows(const Tensor& x, const Tensor& taps, const Tensor& positions) {
-  return {span(x), span(taps), data_of<Int>(positions), positions.numel(), x.size(2)};
+constexpr Int conv_depth = 64;
+
+kernels::ConvSlabs conv_slabs(const Tensor& x, const Tensor& taps, const Tensor& positions,
+                              Int depth) {
+  return {span(x), span(taps), data_of<Int>(positions), positions.numel(), x.size(2), depth};
+}
+
+kernels::Grid grid_of(const kernels::ConvSlabs& slabs) {
+  return {kernels::ceil_div(slabs.tokens, slabs.depth), slabs.channels,
+          compute_dtype(slabs.in.dtype)};
 }
 
 Grads short_conv_backward(const Backward& pass) {
-  const Tensor &x = pass.saved(0), &taps = pass.saved(1), &positions = pass.saved(2);
-  const kernels::Grid grid = lane_grid(x, 2);
-  const Int slabs = kernels::ceil_div(grid.rows, kernels::ShortConvSlopes::depth);
-  const Tensor g = packed(pass.grad()), d = empty_like(x), dx = empty_like(x),
-               sums = empty({slabs, taps.numel()}, grid.compute, x.device());
-  launch(x.device(), {slabs, grid.cols, grid.compute},
-         kernels::ShortConvSlopes{conv_rows(x, taps, positions), span(g), span(d), span(sums)});
-  launch(x.device(), grid, kernels::ShortConvBackward{conv_rows(d, taps, positions), span(dx)});
+  const Tensor &x = pass.saved(0), &taps = pass.saved(1);
+  const kernels::ConvSlabs slabs = conv_slabs(x, taps, pass.saved(2), conv_depth);
+  const kernels::Grid grid = grid_of(slabs);
+  const Tensor g = packed(pass.grad()), dx = empty_like(x),
+               sums = empty({grid.rows, taps.numel()}, grid.compute, x.device());
+  launch(x.device(), grid, kernels::ShortConvBackward{slabs, span(g), span(dx), span(sums)});
   return {dx, flipped(view(sum_of_rows(sums), taps.shape()))};
 }
 
@@ -147,10 +153,11 @@ Grads short_conv_backward(const Backward& pass) {
 Tensor short_conv(const Tensor& input, const Tensor& weight, const Timeline& timeline,
                   const Tensor& history) {
   const Tensor x = packed(input), taps = copy_of(flipped(weight)), y = empty_like(x);
-  launch(x.device(), lane_grid(x, 2),
-         kernels::ShortConv{conv_rows(x, taps, timeline.positions), span(y), span(history),
-                            data_of<Int>(timeline.places),
-                            history.defined() && timeline.documents.empty()});
+  const bool decodes = history.defined() && timeline.documents.empty();
+  const kernels::ConvSlabs slabs =
+      conv_slabs(x, taps, timeline.positions, decodes ? 1 : conv_depth);
+  launch(x.device(), grid_of(slabs),
+         kernels::ShortConv{slabs, span(y), span(history), data_of<Int>(timeline.places), decodes});
   return record("short_conv", y,
                 {.inputs = {input, weight}, .saved = {x, taps, timeline.positions}},
                 short_conv_backward);

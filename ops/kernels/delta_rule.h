@@ -7,95 +7,116 @@
 
 namespace fusel::kernels {
 
-/// What the short convolution's kernels share. They have a row for each token, and a column for
-/// each channel.
-struct ConvRows {
+/// What the short convolution's kernels share. A row of their grid is a slab of tokens, and a
+/// column is a channel. A thread slides a window through its slab, and so reads each input about
+/// once.
+struct ConvSlabs {
   static constexpr int taps = 4;
+  /// Something of each of `taps` tokens, with the current one's last.
+  template <class T, int Width>
+  using Window = std::array<typename Tile<T, Width>::Pack, taps>;
 
-  Span in, weight;         // [tokens, channels], and [taps, channels] with the current token's last
+  Span in, weight;         // [tokens, channels], and [taps, channels]
   const Index* positions;  // [tokens]
-  Index tokens, channels;
+  Index tokens, channels, depth;
 
-  /// Σ weight[taps - 1 - j] · earlier(j), where that is the row of the j-th token before this one.
-  template <class AnyTile, class F>
-  FUSEL_HD auto convolve(AnyTile tile, Index reach, F earlier) const {
-    typename AnyTile::Pack sum{};
+  /// The rows row_of(j) of the `count` latest tokens, j = 0 being the last, and zeros before them.
+  template <class T, int Width, class F>
+  FUSEL_HD static Window<T, Width> window(Tile<T, Width> tile, Index count, F row_of) {
+    Window<T, Width> rows{};
     FUSEL_UNROLLED
     for (int j = 0; j < taps; ++j) {
-      if (j > reach) break;
-      const auto x = tile.load(earlier(j)), w = tile.load(weight.at((taps - 1 - j) * channels));
-      tile.each([&](int k) { sum[k] += w[k] * x[k]; });
+      if (j < count) tile.load(rows[taps - 1 - j], row_of(j));
     }
-    return sum;
+    return rows;
   }
 
-  /// Whether the j-th token after this one is of its document.
-  FUSEL_HD bool continues(Index token, int j) const {
-    return token + j < tokens && positions[token + j] >= j;
+  template <class T, int Width>
+  FUSEL_HD Window<T, Width> weights(Tile<T, Width> tile) const {
+    return window(tile, taps, [&](int j) { return weight.at((taps - 1 - j) * channels); });
+  }
+
+  /// Moves the inputs x on to token t, and returns Σ w · x.
+  template <class T, int Width>
+  FUSEL_HD auto slide(Tile<T, Width> tile, Window<T, Width>& x, const Window<T, Width>& w,
+                      Index t) const {
+    const bool starts = positions[t] == 0;
+    auto y = tile.load(in.at(t * channels));
+    tile.each([&](int k) {
+      const T newest = std::exchange(y[k], 0);
+      FUSEL_UNROLLED
+      for (int j = 0; j < taps; ++j) {
+        x[j][k] = j == taps - 1 ? newest : starts ? 0 : x[(j + 1) % taps][k];
+        y[k] += w[j][k] * x[j][k];
+      }
+    });
+    return y;
   }
 };
 
 /// out = silu(the convolution). In generation, each document's last inputs go to its place in
-/// `history`, by their positions modulo `taps`. A decoding step reads the earlier ones from there.
-struct ShortConv : ConvRows {
+/// `history`, by their positions modulo `taps`. A decoding step has slabs of one token, and reads
+/// the earlier ones from there.
+struct ShortConv : ConvSlabs {
   Span out, history;    // [places, taps, channels], or null
   const Index* places;  // [tokens]
   bool decodes;
 
   template <class T, int Width>
   FUSEL_HD void tile(Tile<T, Width> tile) const {
-    const Index token = tile.row, position = positions[token];
-    const auto kept = [&](int j) {
-      return history.at((places[token] * taps + (position - j) % taps) * channels);
+    const Index first = tile.row * depth;
+    const auto kept = [&](Index t, int back) {
+      return history.at((places[t] * taps + (positions[t] - back) % taps) * channels);
     };
-    auto y = convolve(tile, position, [&](int j) {
-      return decodes && j > 0 ? kept(j) : in.at((token - j) * channels);
+    const auto w = weights(tile);
+    auto x = window(tile, smaller<Index>(positions[first], taps - 1), [&](int j) {
+      return decodes ? kept(first, j + 1) : in.at((first - j - 1) * channels);
     });
-    tile.each([&](int k) { y[k] = call<Fn::silu>(y[k]); });
-    tile.store(out.at(token * channels), y);
-    if (history && (decodes || !continues(token, taps)))
-      tile.store(kept(0), tile.load(in.at(token * channels)));
+    for (Index t = first; t < smaller(first + depth, tokens); ++t) {
+      auto y = slide(tile, x, w, t);
+      tile.each([&](int k) { y[k] = call<Fn::silu>(y[k]); });
+      tile.store(out.at(t * channels), y);
+      if (history && (decodes || t + taps >= tokens || positions[t + taps] < taps))
+        tile.store(kept(t, 0), x[taps - 1]);
+    }
   }
 };
 
-/// d = upstream · silu'(the convolution), and dweight[taps - 1 - j] = Σ d[t] · in[t - j]. Each row
-/// of the grid is a slab of `depth` tokens, which sums its own part of dweight.
-struct ShortConvSlopes : ConvRows {
-  static constexpr Index depth = 32;
-  Span upstream, d, weight_sums;  // The sums are [slabs, taps, channels].
+/// With d = upstream · silu'(the convolution), and the j for which both tokens are of one document:
+///
+///   dx[t] = Σ weight[taps - 1 - j] · d[t + j],   dweight[taps - 1 - j] = Σ d[t] · in[t - j]
+///
+/// d never reaches memory, so a slab computes it for the next one's first tokens too.
+struct ShortConvBackward : ConvSlabs {
+  Span upstream, dx, weight_sums;  // The sums are [slabs, taps, channels].
 
   template <class T, int Width>
   FUSEL_HD void tile(Tile<T, Width> tile) const {
-    std::array<std::array<T, Width>, taps> sums{};
-    for (Index t = tile.row * depth; t < smaller((tile.row + 1) * depth, tokens); ++t) {
-      const auto earlier = [&](int j) { return in.at((t - j) * channels); };
-      auto g = tile.load(upstream.at(t * channels));
-      const auto y = convolve(tile, positions[t], earlier);
-      tile.each([&](int k) { g[k] = call<Fn::silu_grad>(g[k], y[k]); });
-      tile.store(d.at(t * channels), g);
-      FUSEL_UNROLLED
-      for (int j = 0; j < taps; ++j) {
-        if (j > positions[t]) break;
-        const auto x = tile.load(earlier(j));
-        tile.each([&](int k) { sums[taps - 1 - j][k] += g[k] * x[k]; });
+    const Index first = tile.row * depth, end = smaller(first + depth, tokens);
+    const auto w = weights(tile);
+    auto x = window(tile, smaller<Index>(positions[first], taps - 1),
+                    [&](int j) { return in.at((first - j - 1) * channels); });
+    Window<T, Width> of_weights{}, of_x{};
+    for (Index t = first; t < end + taps - 1; ++t) {
+      if (t < tokens) {
+        const Index position = positions[t];
+        const auto y = slide(tile, x, w, t), g = tile.load(upstream.at(t * channels));
+        tile.each([&](int k) {
+          const T d = call<Fn::silu_grad>(g[k], y[k]);
+          FUSEL_UNROLLED
+          for (int j = 0; j < taps; ++j) {
+            if (t < end) of_weights[j][k] += d * x[j][k];
+            if (taps - 1 - j <= position) of_x[j][k] += d * w[j][k];
+          }
+        });
       }
+      if (const Index done = t - (taps - 1); done >= first)
+        tile.store(dx.at(done * channels), of_x[0]);
+      of_x = {of_x[1], of_x[2], of_x[3]};
     }
     FUSEL_UNROLLED
     for (int j = 0; j < taps; ++j)
-      tile.store(weight_sums.at((tile.row * taps + j) * channels), sums[j]);
-  }
-};
-
-/// dx[t] = Σ weight[taps - 1 - j] · d[t + j], with d in the place of `in`.
-struct ShortConvBackward : ConvRows {
-  Span dx;
-
-  template <class T, int Width>
-  FUSEL_HD void tile(Tile<T, Width> tile) const {
-    int reach = 0;
-    while (reach + 1 < taps && continues(tile.row, reach + 1)) ++reach;
-    tile.store(dx.at(tile.row * channels),
-               convolve(tile, reach, [&](int j) { return in.at((tile.row + j) * channels); }));
+      tile.store(weight_sums.at((tile.row * taps + j) * channels), of_weights[j]);
   }
 };
 

@@ -41,7 +41,6 @@ template void launch_on_gpu(Stream, Grid, const Rotate&);
 template void launch_on_gpu(Stream, Grid, const ScanSlabs&);
 template void launch_on_gpu(Stream, Grid, const ShortConv&);
 template void launch_on_gpu(Stream, Grid, const ShortConvBackward&);
-template void launch_on_gpu(Stream, Grid, const ShortConvSlopes&);
 template void launch_on_gpu(Stream, Grid, const Softmax&);
 template void launch_on_gpu(Stream, Grid, const SoftmaxBackward&);
 template void launch_on_gpu(Stream, Grid, const SpreadTokens&);
