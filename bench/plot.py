@@ -150,18 +150,21 @@ def whole_steps(report: Any) -> Figure:
         "mixed": ("compiled PyTorch with our loss", "#009e73"),
         "compiled": ("compiled PyTorch", STYLES["dense"]),
     }
+    steps = report["steps"].values()
+    ways = {way: style for way, style in ways.items() if any(way in run for run in steps)}
+    height = 0.84 / max(1, len(ways))
     time, memory = figure.subplots(1, 2, sharey=True)
     for axes, key, unit, label in ((time, "ms", 1, "ms"), (memory, "mib", 1024, "peak GiB")):
         for i, (way, (title, color)) in enumerate(ways.items()):
-            runs = {at: run[way] for at, run in enumerate(report["steps"].values()) if way in run}
-            places = [at + 0.28 * (i - 1) for at in runs]
+            runs = {at: run[way] for at, run in enumerate(steps) if way in run}
+            places = [at + height * (i - (len(ways) - 1) / 2) for at in runs]
             values = [run[key] / unit for run in runs.values()]
-            bars = axes.barh(places, values, 0.28, color=color, label=title)
+            bars = axes.barh(places, values, height, color=color, label=title)
             axes.bar_label(bars, fmt="%.1f", fontsize=7, padding=2)
         axes.set(xlabel=label, yticks=range(len(names)), yticklabels=names)
         axes.margins(x=0.1, y=0.02)
     time.invert_yaxis()
-    time.legend(fontsize=8)
+    figure.legend(*time.get_legend_handles_labels(), loc="outside lower center", ncols=3)
     return figure
 
 
