@@ -60,6 +60,17 @@ TEST(Autograd, AdoptsAGradientOnlyIfNobodyElseHoldsIt) {
   EXPECT_EQ(values(upstream), Values(4, 1));
 }
 
+TEST(Autograd, SlicesAddIntoAGradientOnlyIfNobodyElseHoldsIt) {
+  for (const bool of_leaf : {true, false}) {
+    const Tensor x = leaf(zeros({4})), upstream = ones({4}), y = of_leaf ? x : x.clone();
+    // Backward meets y first, whose gradient is then the caller's own tensor.
+    const Tensor parts = cat({narrow(y, 0, 1, 2), 10 * slice(y, 0, 0, 4, 2)});
+    (parts + y).backward(upstream);
+    EXPECT_EQ(values(x.grad()), (Values{11, 2, 12, 1}));
+    EXPECT_EQ(values(upstream), Values(4, 1));
+  }
+}
+
 TEST(Autograd, DroppingALossFreesItsHistory) {
   const Tensor x = leaf(ones({1000}));
   const std::size_t before = allocated();

@@ -230,8 +230,9 @@ Written make_cache(const InferenceOptions& o, const CacheOptions& to) {
                           packed ? packed->packing().value() : data::Packing{});
   });
   ranks.require_same([&] {
-    return fmt::format("{} {} {} {} {} {} {}", model_hash(o.model), tokens->checksum(),
-                       to_string(o.dtype), batching.seq_len, to.top_k, to.samples, to.temperature);
+    return fmt::format("{} {} {} {} {} {} {} {}", model_hash(o.model), tokens->checksum(),
+                       to_string(o.dtype), o.fp8_teacher, batching.seq_len, to.top_k, to.samples,
+                       to.temperature);
   });
   batching.batch_size = ranks.from_first([&] { return batching.batch_size; });
   const Int stored = ranks.from_first([&] { return writer->size(); });
