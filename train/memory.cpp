@@ -69,9 +69,10 @@ MemoryPlan Inputs::plan_memory(const DataLoader& loader, const MemoryOptions& o)
 
   // A frozen weight has no state, and how many there are is not known yet.
   const double resident = memory.resident_bytes(!o.freezes);
-  require_memory(
-      o.device, resident,
-      fmt::format("training a student of {:.3g} parameters", student_->parameter_count()));
+  std::string what =
+      fmt::format("training a student of {:.3g} parameters", student_->parameter_count());
+  if (teacher_) what += fmt::format(" with a teacher of {:.3g}", teacher_->parameter_count());
+  require_memory(o.device, resident, what);
   const double tokens_and_labels = 16.0 * static_cast<double>(rows) * static_cast<double>(time);
   require_memory(o.device,
                  resident + tokens_and_labels +

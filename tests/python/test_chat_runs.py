@@ -307,7 +307,9 @@ def test_what_cannot_be_done_is_refused(token_file):
     assert "teacher has 64" in refused(
         "train --teacher short --tokens docs --seq-len 128 --out run"
     )
-    Path("teacher/config.json").write_text('{"model_type": "qwen3_moe"}')
+    Path("teacher/config.json").write_text('{"model_type": "llama", "num_hidden_layers": 1000}')
+    assert "with a teacher of 2.03e+11 needs at least" in refused(f"{LIVE} --out run")
+    Path("teacher/config.json").write_text('{"model_type": "mixtral"}')
     message = refused(f"{LIVE} --out run")
     assert "model_type" in message and "teach through a cache" in message
 
