@@ -7,6 +7,7 @@ import signal
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 from conftest import (
     STORED,
@@ -54,6 +55,10 @@ def test_a_signal_saves(signals):
 def test_a_second_ctrl_c_ends_it_at_once():
     process = start(f"{FOREVER} --accumulate 4000")
     wait_until(process, lambda: lines("run") > 0)
+    # Between two steps the first signal would end the run, so the next must have begun.
+    threads = psutil.Process(process.pid).threads
+    logged_at = threads()[0].user_time
+    wait_until(process, lambda: threads()[0].user_time > logged_at + 0.05)
     # A busy machine may deliver two signals together, and those count as one.
     while process.poll() is None:
         process.send_signal(signal.SIGINT)
