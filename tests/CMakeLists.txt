@@ -11,9 +11,10 @@ target_compile_definitions(fusel-tests PRIVATE ${fusel_definitions}
                                                FUSEL_STORED="${CMAKE_CURRENT_SOURCE_DIR}/stored")
 fusel_warnings(fusel-tests)
 
-# Optimising the tests would triple their build time; only the oracle has loops that need it.
+# Optimising the tests would triple their build time; only the oracle has loops that need it. It
+# calls nothing of fusel's, so the sanitizers would only slow it.
 target_compile_options(fusel-tests PRIVATE -O0)
-set_source_files_properties(oracle.cpp PROPERTIES COMPILE_OPTIONS -O2)
+set_source_files_properties(oracle.cpp PROPERTIES COMPILE_OPTIONS "-O3;-fno-sanitize=all")
 gtest_discover_tests(fusel-tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES)
 
 if(TARGET fusel-compare)

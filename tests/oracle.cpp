@@ -20,11 +20,10 @@ Values normalized(Values x) {
 
 Values logits(const Model& m, Int row, Int vocab) {
   if (m.weight.empty()) return {&m.values[row * m.width], &m.values[row * m.width] + vocab};
+  const double* x = m.values.data() + row * m.hidden;
   Values z(vocab);
   for (Int v = 0; v < vocab; ++v) {
-    double sum = 0;
-    for (Int h = 0; h < m.hidden; ++h)
-      sum += m.values[row * m.hidden + h] * m.weight[v * m.hidden + h];
+    const double sum = std::transform_reduce(x, x + m.hidden, m.weight.data() + v * m.hidden, 0.0);
     z[v] = m.scale * (sum + (m.bias.empty() ? 0 : m.bias[v]));
     if (m.softcap > 0 && std::isfinite(z[v])) z[v] = m.softcap * std::tanh(z[v] / m.softcap);
   }
@@ -187,19 +186,25 @@ void through_head(const Problem& a, Answer& answer) {
   answer.hidden = zeros(m.values.size());
   answer.weight = zeros(m.weight.size());
   answer.bias = zeros(m.width);
+  // Adds to row i of a gradient the share of logit (r, v), which multiplies it by row j of `other`.
+  const auto add = [&](Int r, Int v, Gradient& to, Int i, const Values& other, Int j, Int width) {
+    const double g = m.scale * answer.logits.exact[r * m.width + v];
+    const double size = std::abs(m.scale) * answer.logits.terms[r * m.width + v];
+    if (size == 0) return;
+    for (Int h = 0; h < width; ++h) {
+      to.exact[i * width + h] += g * other[j * width + h];
+      to.terms[i * width + h] += size * std::abs(other[j * width + h]);
+    }
+  };
+  // Each gradient has its own order of loops, in which its row stays in the cache.
   for (Int r = 0; r < a.rows; ++r) {
-    for (Int v = 0; v < a.vocab; ++v) {
-      const double g = m.scale * answer.logits.exact[r * m.width + v];
-      const double size = std::abs(m.scale) * answer.logits.terms[r * m.width + v];
-      if (size == 0) continue;
-      answer.bias.exact[v] += g;
-      answer.bias.terms[v] += size;
-      for (Int h = 0, x = r * m.hidden, w = v * m.hidden; h < m.hidden; ++h, ++x, ++w) {
-        answer.hidden.exact[x] += g * m.weight[w];
-        answer.hidden.terms[x] += size * std::abs(m.weight[w]);
-        answer.weight.exact[w] += g * m.values[x];
-        answer.weight.terms[w] += size * std::abs(m.values[x]);
-      }
+    for (Int v = 0; v < a.vocab; ++v) add(r, v, answer.hidden, r, m.weight, v, m.hidden);
+  }
+  const Values one{1};
+  for (Int v = 0; v < a.vocab; ++v) {
+    for (Int r = 0; r < a.rows; ++r) {
+      add(r, v, answer.weight, v, m.values, r, m.hidden);
+      add(r, v, answer.bias, v, one, 0, 1);
     }
   }
 }
