@@ -95,7 +95,7 @@ STANDARD = {
     "gemma3-270m": Workload(GEMMA3["270m"], 8, 2048),
     "gemma3-270m-packed": Workload(GEMMA3["270m"], 8, 2048, packed=True),
     "gemma3-1b": Workload(GEMMA3["1b"], 8, 2048),
-    # PyTorch needs flash-linear-attention for these.
+    # PyTorch needs flash-linear-attention and causal-conv1d for these.
     "qwen3.5-0.8b": Workload(QWEN3_5, 8, 2048),
     "qwen3.5-0.8b-packed": Workload(QWEN3_5, 8, 2048, packed=True),
 }

@@ -26,6 +26,7 @@ from safetensors.torch import save_file
 from step_workloads import STANDARD, WORKLOADS, Workload, random_model
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers.integrations import hub_kernels
 
 OUR_KERNEL = re.compile(
     r"run_\w+<\w+, fusel::kernels::(?:ForEach<.*?)?(\w+)[ <>]|(\w+)[<(](?!anon)"
@@ -186,6 +187,8 @@ def pytorch_step(work: Workload, with_fusel: bool) -> Callable[[], None]:
     """`transformers` with each layer compiled, and the loss too unless it is ours."""
     torch.compiler.reset()
     torch._dynamo.config.recompile_limit = 64
+    # Before PyTorch 2.14, compiling counts as exporting, and transformers then drops its fast kernels.
+    vars(hub_kernels)["is_torchdynamo_exporting"] = lambda: False
     student = random_model(work.student)
     teacher = random_model(work.teacher).requires_grad_(False) if work.teacher else None
     for layer in [*student.model.layers, *(teacher.model.layers if teacher else [])]:

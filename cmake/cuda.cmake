@@ -1,15 +1,25 @@
 # Adds `cuda_sources` to the library.
 
-# A target of its own, because CMake 3.25 does not know how to ask nvcc for C++20.
-add_library(fusel_kernels OBJECT ${cuda_sources})
-target_include_directories(fusel_kernels PRIVATE ${include_dir})
-target_compile_definitions(fusel_kernels PRIVATE ${fusel_definitions})
-target_compile_options(fusel_kernels PRIVATE -std=c++20 --expt-relaxed-constexpr --compress-mode=size
-  -Xcompiler=-Wall,-Wextra $<$<BOOL:${FUSEL_WERROR}>:--Werror=all-warnings>)
-set_target_properties(fusel_kernels PROPERTIES
-  CUDA_ARCHITECTURES "${cuda_architectures}" POSITION_INDEPENDENT_CODE ON)
+# Kernels have targets of their own, because CMake 3.25 does not know how to ask nvcc for C++20.
+function(add_kernels target architectures)
+  add_library(${target} OBJECT ${ARGN})
+  target_include_directories(${target} PRIVATE ${include_dir})
+  target_compile_definitions(${target} PRIVATE ${fusel_definitions})
+  target_compile_options(${target} PRIVATE -std=c++20 --expt-relaxed-constexpr --compress-mode=size
+    -Xcompiler=-Wall,-Wextra $<$<BOOL:${FUSEL_WERROR}>:--Werror=all-warnings>)
+  set_target_properties(${target} PROPERTIES
+    CUDA_ARCHITECTURES "${architectures}" POSITION_INDEPENDENT_CODE ON)
+  target_sources(fusel PRIVATE $<TARGET_OBJECTS:${target}>)
+endfunction()
 
-target_sources(fusel PRIVATE $<TARGET_OBJECTS:fusel_kernels>)
+# The files in kernels/hopper/ use wgmma, which no other GPU has.
+set(hopper_sources ${cuda_sources})
+list(FILTER hopper_sources INCLUDE REGEX "/kernels/hopper/[^/]*$")
+list(REMOVE_ITEM cuda_sources ${hopper_sources})
+add_kernels(fusel_kernels "${cuda_architectures}" ${cuda_sources})
+if(hopper)
+  add_kernels(fusel_hopper_kernels 90a-real ${hopper_sources})
+endif()
 target_link_libraries(fusel PRIVATE CUDA::cudart_static CUDA::cublas CUDA::cublasLt)
 
 if(fusel_cudnn)

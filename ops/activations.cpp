@@ -1,5 +1,4 @@
 #include <fusel/ops/activations.h>
-#include <fusel/ops/detail/projection.h>
 #include <fusel/ops/detail/raw.h>
 #include <fusel/ops/kernels/activations.h>
 #include <fusel/ops/linear.h>
@@ -21,17 +20,13 @@ auto with_activation(Activation activation, F f) {
   }
 }
 
-void glu_backward_into(const Tensor& dx, const Tensor& x, const Tensor& g, Activation activation) {
-  const kernels::Grid grid = lane_grid(g, g.dim() - 1);
-  with_activation(activation, [&]<Fn f>() {
-    launch(g.device(), grid, kernels::GluBackward<f>{span(x), span(g), span(dx), grid.cols});
-  });
-}
-
 Tensor record_glu(const char* op, const Tensor& y, const Tensor& x, Activation activation) {
   return record(op, y, {.inputs = {x}, .saved = {x}}, [=](const Backward& pass) {
-    const Tensor dx = empty_like(pass.saved(0));
-    glu_backward_into(dx, pass.saved(0), packed(pass.grad()), activation);
+    const Tensor &both = pass.saved(0), g = packed(pass.grad()), dx = empty_like(both);
+    const kernels::Grid grid = lane_grid(g, g.dim() - 1);
+    with_activation(activation, [&]<Fn f>() {
+      launch(g.device(), grid, kernels::GluBackward<f>{span(both), span(g), span(dx), grid.cols});
+    });
     return Grads{dx};
   });
 }
@@ -72,13 +67,13 @@ Tensor activate(const Tensor& x, Activation activation) {
 
 Tensor swiglu(const Tensor& x) { return glu("swiglu", x, Activation::silu); }
 
-Units glu_units(const Tensor& x, const Tensors& weights, const Tensors& biases,
-                Activation activation) {
+Tensor linear_glu(const Tensor& x, const Tensors& weights, const Tensors& biases,
+                  Activation activation) {
   const char* op = "linear_glu";
   require_floating(op, x);
   const bool gelu = activation == Activation::gelu_tanh;
   if ((!gelu && activation != Activation::silu) || !biases.empty() || !suits_epilogue(x, weights))
-    return {glu(op, packed_linear(x, weights, biases), activation)};
+    return glu(op, packed_linear(x, weights, biases), activation);
 
   const Int size = weights[0].size(0) * std::ssize(weights) / 2;
   const auto rows_of = [&](Int width) {
@@ -86,7 +81,7 @@ Units glu_units(const Tensor& x, const Tensors& weights, const Tensors& biases,
   };
   const bool differentiable = needs_grad(x) || std::ranges::any_of(weights, needs_grad);
   Tensor y = rows_of(size), both = differentiable ? rows_of(2 * size) : Tensor{};
-  if constexpr (runtime::built_with_cuda) {
+  if constexpr (runtime::built_for_hopper) {
     kernels::glu_gemm(current_stream(x.device()),
                       {.x = span(x),
                        .gate = span(weights[0]),
@@ -98,35 +93,8 @@ Units glu_units(const Tensor& x, const Tensors& weights, const Tensors& biases,
                        .size = size,
                        .gelu = gelu});
   }
-  return {y, differentiable ? record_linear("glu_gemm", both, x, weights) : both, activation};
-}
-
-Tensor linear_glu(const Tensor& x, const Tensors& weights, const Tensors& biases,
-                  Activation activation) {
-  const Units found = glu_units(x, weights, biases, activation);
-  return found.both.defined() ? record_glu("linear_glu", found.values, found.both, activation)
-                              : found.values;
-}
-
-Tensor with_glu_backward(const Tensor& y, const Units& x, const Tensor& weight, double scale) {
-  const auto backward = [scale, activation = x.activation](const Backward& pass) {
-    const Tensor &both = pass.saved(0), &down = pass.saved(1), dx = empty_like(both);
-    const Tensor g = as_rows(aligned(pass.grad()));
-    const Int hidden_size = down.size(0), size = down.size(1);
-    if (size % 32 != 0 || hidden_size % 8 != 0 || !down.is_contiguous() || !is_aligned(down)) {
-      const Tensor of_units = empty({g.size(0), size}, g.dtype(), g.device());
-      gemm_into(of_units, g, down, scale);
-      glu_backward_into(dx, both, of_units, activation);
-    } else if constexpr (runtime::built_with_cuda) {
-      kernels::glu_backward_gemm(
-          current_stream(g.device()),
-          {span(g), span(down), span(both), span(dx), g.size(0), hidden_size, size,
-           static_cast<float>(scale), activation == Activation::gelu_tanh});
-    }
-    return Grads{pass.grad(), dx};
-  };
-  return record("glu_backward_gemm", y, {.inputs = {y, x.both}, .saved = {x.both, weight}},
-                backward);
+  return differentiable ? record_glu(op, y, record_linear("glu_gemm", both, x, weights), activation)
+                        : y;
 }
 
 Tensor linear_swiglu(const Tensor& x, const Tensor& gate_weight, const Tensor& up_weight) {

@@ -198,8 +198,7 @@ Tensor project(const Units& x, const Tensors& weights, const Tensors& biases,
                const Tensor& residual, double scale) {
   Tensors scaled = biases;
   for (Tensor& bias : scaled) bias = scale == 1 ? bias : bias * scale;
-  const Tensor y = apply("packed_linear", x.values, weights, scaled, residual, {}, scale);
-  return x.both.defined() ? with_glu_backward(y, x, weights[0], scale) : y;
+  return apply("packed_linear", x.values, weights, scaled, residual, {}, scale);
 }
 
 }  // namespace fusel

@@ -62,7 +62,7 @@ TEST_P(Step, GluInTheEpilogue) {
   }
 }
 
-TEST_P(Step, TheGatesBackwardInTheEpilogue) {
+TEST_P(Step, AGateWithAScaledProjectionAndAResidual) {
   std::vector<std::array<Int, 3>> sizes{{1030, 40, 72}, {1030, 72, 96}};
   if (device.is_cuda()) sizes.insert(sizes.end(), {{8195, 136, 1440}, {8192, 1152, 1280}});
   for (const auto& [rows, hidden, size] : sizes) {
@@ -71,13 +71,13 @@ TEST_P(Step, TheGatesBackwardInTheEpilogue) {
       for (const Shape& shape : {Shape{2 * size, hidden}, Shape{hidden, size}})
         own.push_back(leaf(normal(shape, 2 / std::sqrt(shape[1]), DType::bf16)));
       for (const Tensor& x : own) exact.push_back(leaf(x.to(DType::f32)));
-      const Tensor y = project(glu_units(own[0], {own[1]}, {}, activation), Tensors{own[2]}, {},
+      const Tensor y = project({linear_glu(own[0], {own[1]}, {}, activation)}, Tensors{own[2]}, {},
                                own[0], 0.7),
                    expected =
                        exact[0] +
                        0.7 * linear(linear_glu(exact[0], {exact[1]}, {}, activation), exact[2]),
                    upstream = normal(y.shape(), 1, DType::bf16);
-      EXPECT_EQ(to_string(Tape(y)).find("glu_backward_gemm") != std::string::npos,
+      EXPECT_EQ(to_string(Tape(y)).find("glu_gemm") != std::string::npos,
                 runtime::hopper_kernels(device));
       EXPECT_LT(relative_error(y, values(expected)), 4e-3);
       for (const Tensor& result : {y, expected}) result.backward(upstream);

@@ -57,6 +57,8 @@ struct HeadGemm {
   /// Only exponentials have this. Before the GEMM it holds a whole number for each row, which is
   /// origin / (T ln 2) for every tile that lies near enough. Afterwards it holds r.
   float* row_factors;
+  /// Only two heads have this sum of earlier margins. If it is negative, the kernels do nothing.
+  const double* earlier_margin = nullptr;
 
   /// The sums of X · Wᵀ times this are the exponents of 2.
   constexpr float to_exponent() const {

@@ -92,7 +92,7 @@ Tensor grouped_linear(const Tensor& x, const StackedWeights& weights, const Rout
   const bool fp8 = weights.scales.defined();
   const Fp8Rows input = fp8 ? quantize_rows({x}) : Fp8Rows{x, {}};
   Tensor y = empty({x.size(0), gated ? size : 2 * size}, x.dtype(), x.device());
-  if constexpr (runtime::built_with_cuda) {
+  if constexpr (runtime::built_for_hopper) {
     kernels::glu_gemm(current_stream(x.device()),
                       {.x = span(input.bytes),
                        .gate = span(weights.values),

@@ -6,23 +6,16 @@
 
 namespace fusel {
 
-/// The input of a projection. If it comes from a gate, `both` may have the gate's two halves. The
-/// projection then does the gate's backward, or in FP8 its forward, and there are no `values`.
+/// The input of a projection. In FP8 it may be a gate's two halves, `both`, in place of `values`.
+/// The kernel that quantizes it then applies the gate too.
 struct Units {
   Tensor values{}, both{};
   Activation activation{};
 };
 
-/// linear_glu(), for project().
-Units glu_units(const Tensor& x, const std::vector<Tensor>& weights,
-                const std::vector<Tensor>& biases, Activation activation);
-
 /// residual + scale · packed_linear(x, weights, biases). The residual is optional.
 Tensor project(const Units& x, const std::vector<Tensor>& weights,
                const std::vector<Tensor>& biases, const Tensor& residual, double scale);
-
-/// Sends the gradient of y = scale · x.values · weightᵀ + the rest on to x.both.
-Tensor with_glu_backward(const Tensor& y, const Units& x, const Tensor& weight, double scale);
 
 /// Numbers in E4M3, times a scale for each row. No op takes E4M3, so its bytes are held as
 /// booleans.

@@ -57,21 +57,4 @@ struct GluGemm {
 
 void glu_gemm(Stream stream, const GluGemm& args);
 
-/// GluBackward of scale · upstream · weight, in that GEMM. The same holds of its tensors, and
-/// `size` is a multiple of 32.
-struct GluBackwardGemm {
-  Span upstream, weight, both, dx;  // [rows, hidden_size], [hidden_size, size], [rows, 2 · size]
-  Index rows, hidden_size, size;
-  float scale;
-  bool gelu;
-};
-
-void glu_backward_gemm(Stream stream, const GluBackwardGemm& args);
-
-/// Both gates are a σ(s). With k = 1 this is s, and with k = 3 it is a · ds/da.
-template <bool Gelu>
-FUSEL_HD float gate_input(float a, float k) {
-  return Gelu ? a * (1.595769122F + k * 0.071354816F * a * a) : a;
-}
-
 }  // namespace fusel::kernels

@@ -36,12 +36,19 @@ struct ConvSlabs {
     return window(tile, taps, [&](int j) { return weight.at((taps - 1 - j) * channels); });
   }
 
+  /// A tile of token t. It asks for a later token's too, which by its turn has reached the cache.
+  template <class T, int Width>
+  FUSEL_HD auto load(Tile<T, Width> tile, Span from, Index t) const {
+    tile.prefetch(from.at(smaller(t + 4, tokens - 1) * channels));
+    return tile.load(from.at(t * channels));
+  }
+
   /// Moves the inputs x on to token t, and returns Σ w · x.
   template <class T, int Width>
   FUSEL_HD auto slide(Tile<T, Width> tile, Window<T, Width>& x, const Window<T, Width>& w,
                       Index t) const {
     const bool starts = positions[t] == 0;
-    auto y = tile.load(in.at(t * channels));
+    auto y = load(tile, in, t);
     tile.each([&](int k) {
       const T newest = std::exchange(y[k], 0);
       FUSEL_UNROLLED
@@ -100,7 +107,7 @@ struct ShortConvBackward : ConvSlabs {
     for (Index t = first; t < end + taps - 1; ++t) {
       if (t < tokens) {
         const Index position = positions[t];
-        const auto y = slide(tile, x, w, t), g = tile.load(upstream.at(t * channels));
+        const auto y = slide(tile, x, w, t), g = load(tile, upstream, t);
         tile.each([&](int k) {
           const T d = call<Fn::silu_grad>(g[k], y[k]);
           FUSEL_UNROLLED

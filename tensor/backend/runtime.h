@@ -12,7 +12,7 @@
 
 namespace fusel::runtime {
 
-inline constexpr bool built_with_cuda = FUSEL_CUDA;
+inline constexpr bool built_with_cuda = FUSEL_CUDA, built_for_hopper = FUSEL_HOPPER;
 
 struct Gpu {
   std::string name;
@@ -44,7 +44,8 @@ inline const Gpu& gpu(Device device) { return inventory().gpus[device.index()]; 
 
 /// Whether kernels for compute capability 9.0 may run.
 inline bool hopper_kernels(Device device) {
-  return FUSEL_HOPPER && device.is_cuda() && gpu(device).capability == 90 && !portable_kernels();
+  return built_for_hopper && device.is_cuda() && gpu(device).capability == 90 &&
+         !portable_kernels();
 }
 
 /// The bytes that no process has taken.

@@ -69,6 +69,13 @@ struct Tile {
     return pack;
   }
 
+  /// For a kernel that walks down the rows, and so has few loads in flight. The CPU needs no help.
+  FUSEL_HD void prefetch([[maybe_unused]] Span from) const {
+#ifdef __CUDA_ARCH__
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(from.at(first * from.stride).data));
+#endif
+  }
+
   FUSEL_HD auto load(ColumnNumbers) const {
     std::array<Index, Width> numbers;
     each([&](int k) { numbers[k] = first + k; });

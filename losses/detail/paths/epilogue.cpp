@@ -14,14 +14,14 @@
 //   loss, dZ = stream(Q)        dZ is written over the student's Q, in bf16
 //   dX = dZ · W,  dW += dZᵀ · X
 //
-// The epilogue has summed the exponentials too. Two heads may prove too close for 16 bits, so the
-// host looks at each chunk's margins before it spends the other two GEMMs.
+// The epilogue has summed the exponentials too. Two heads may prove too close for 16 bits. So each
+// chunk is called off if the margins before it are negative: those of the earlier chunks, or for
+// the first, those of a small sample of its logits.
 
 #include <fusel/losses/detail/head.h>
 #include <fusel/losses/kernels/head_gemm.h>
 #include <fusel/ops/detail/raw.h>
-
-#include <numeric>
+#include <fusel/ops/reduce.h>
 
 namespace fusel::losses {
 namespace {
@@ -83,10 +83,19 @@ class EpilogueHead {
   }
 
   /// Gathers a chunk's hidden states, and describes their GEMM.
-  const kernels::HeadGemm& operator()(kernels::Chunk chunk) {
+  const kernels::HeadGemm& operator()(kernels::Chunk chunk, const Tensor& earlier_margin = {}) {
     head.gather(chunk);
     gemm_.rows = static_cast<int>(chunk.count);
+    gemm_.earlier_margin = data_of<double>(earlier_margin);
     return gemm_;
+  }
+
+  /// The same over only the first few columns.
+  kernels::HeadGemm sample(kernels::Chunk chunk) {
+    kernels::HeadGemm part = (*this)(chunk);
+    part.tiles = std::min(part.tiles, 16);
+    part.vocab = std::min(part.vocab, part.tiles * kernels::HeadGemm::tile_columns);
+    return part;
   }
 
   HeadChunk head;
@@ -104,35 +113,64 @@ class EpilogueHead {
   Tensors memory_;
 };
 
+/// The sum of the first rows' margins.
+struct Margin {
+  Margin(const Tensor& margins, Index rows)
+      : total(sum(narrow(margins, 0, 0, rows))), ready(current_stream(margins.device())) {}
+
+  /// It is read in another stream, so the GPU goes on with what has been queued since.
+  bool is_negative() const {
+    const Stream aside(total.device());
+    aside.wait(ready);
+    const StreamGuard guard(aside);
+    return total.item<double>() < 0;
+  }
+
+  Tensor total;
+  Event ready;
+};
+
 }  // namespace
 
 bool run_epilogue([[maybe_unused]] Pass& pass) {
-  double margin = 0;  // of the rows so far
-  if constexpr (runtime::built_with_cuda) {
+  bool too_close = false;
+  if constexpr (runtime::built_for_hopper) {
     const Problem& p = pass.problem;
+    const Stream stream = current_stream(p.device);
+    pass.args.student.softcap = p.student.softcap;
     EpilogueHead student(pass, EpilogueHead::student);
     std::optional<EpilogueHead> teacher;
+    std::optional<Margin> earlier;
+    Tensor margins;
+    if (p.teacher.is_head()) {
+      teacher.emplace(pass, EpilogueHead::teacher);
+      margins = empty({pass.order.counted}, DType::f64, p.device);
+      const kernels::Chunk rows = pass.args.chunk = pass.order.chunk(0, 128);
+      kernels::two_heads_loss(stream, pass.args, student.sample(rows), teacher->sample(rows),
+                              data_of<double>(margins));
+      earlier.emplace(margins, rows.count);
+    }
+
     std::optional<HeadGradients> gradients;
-    if (p.teacher.is_head()) teacher.emplace(pass, EpilogueHead::teacher);
     if (p.wanted.any()) gradients.emplace(pass, student.head, student.out);
-    pass.args.student.softcap = p.student.softcap;
-    const Stream stream = current_stream(p.device);
     pass.each_chunk([&](kernels::Chunk chunk) {
-      if (margin < 0) return;
+      if (too_close) return;
       pass.args.chunk = chunk;
       if (teacher) {
-        const Tensor margins = empty({chunk.count}, DType::f64, p.device);
-        kernels::two_heads_loss(stream, pass.args, student(chunk), (*teacher)(chunk),
-                                data_of<double>(margins));
-        const std::vector<double> found = margins.to_vector<double>();
-        margin = std::accumulate(found.begin(), found.end(), margin);
+        kernels::two_heads_loss(stream, pass.args, student(chunk, earlier->total),
+                                (*teacher)(chunk, earlier->total),
+                                data_of<double>(margins) + chunk.first);
+        too_close = earlier->is_negative();
+        if (too_close) return;
+        earlier.emplace(margins, chunk.first + chunk.count);
       } else {
         kernels::sparse_head_loss(stream, pass.args, student(chunk));
       }
-      if (gradients && margin >= 0) gradients->add(chunk, student.row_factors);
+      if (gradients) gradients->add(chunk, student.row_factors);
     });
+    too_close = too_close || (earlier && earlier->is_negative());
   }
-  return margin >= 0;
+  return !too_close;
 }
 
 }  // namespace fusel::losses

@@ -55,9 +55,11 @@ class CpuTeam {
     });
   }
 
-  template <class Slope, class F>
-  [[gnu::flatten, gnu::noinline]] void write(Slope /*kept*/, F f,
-                                             GradCorrections<T> corrections) const {
+  /// The row is in the cache, so a pass of its own for the slopes costs nothing.
+  template <class Terms, class F>
+  [[gnu::flatten, gnu::noinline]] T write(Terms term, bool kept, F f,
+                                          GradCorrections<T> corrections) const {
+    const T total = kept ? 0 : keep_slopes(term).first;
     row_.each_tile([&](const auto& tile) {
       const T *z = z_ + tile.first, *t = t_ + tile.first;
       std::array<T, cpu_width> gradient;
@@ -66,6 +68,7 @@ class CpuTeam {
         tile.each([&](int k) { gradient[k] = corrections(gradient[k], z[k]); });
       tile.store(gradient_, gradient);
     });
+    return total;
   }
 
   void take(Slots<T> slots) {

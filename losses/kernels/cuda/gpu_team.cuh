@@ -91,14 +91,7 @@ class GpuTeam {
     Pair<T> total{};
     T* kept = reinterpret_cast<T*>(shared_memory(split_.teacher_offset)) - part().begin;
     each_pack([&](const Pack& z, Pack t, int column, bool keeps) {
-      Pair<T> sum{};
-#pragma unroll
-      for (int k = 0; k < Width; ++k) {
-        const Term<T> term = f(z[k], t[k]);
-        sum = k == 0 ? Pair<T>{term.value, term.slope} : sum + Pair<T>{term.value, term.slope};
-        t[k] = term.slope;
-      }
-      total = total + sum;
+      total = total + to_slopes(f, z, t);
       if (!keeps) return;
 #pragma unroll
       for (int k = 0; k < Width; k += 4) narrow<4>(kept + column + offset_of(k), t.data() + k);
@@ -106,14 +99,15 @@ class GpuTeam {
     return total;
   }
 
-  template <class Slope, class F>
-  __device__ void write(Slope slope, F f, const GradCorrections<T>& corrections) const {
+  template <class Terms, class F>
+  __device__ T write(Terms term, bool kept, F f, const GradCorrections<T>& corrections) const {
+    T total = 0;
     const bool extended = corrections.any();
     const Span to = part().gradient;
     const unsigned whole_packs = part().whole_packs;
     each_pack([&](const Pack& z, Pack pack, int column, bool keeps) {
       const Tile<T, Width> tile{0, column, Width};
-      if (!keeps) tile.each([&](int k) { pack[k] = slope(z[k], pack[k]); });
+      if (!kept || !keeps) total += to_slopes(term, z, pack).first;
       tile.each([&](int k) { pack[k] = f(z[k], pack[k]); });
       if (extended) tile.each([&](int k) { pack[k] = corrections(pack[k], z[k]); });
       if (static_cast<unsigned>(column) < whole_packs) {
@@ -122,6 +116,7 @@ class GpuTeam {
         store_ends(to, column, args_.vocab, pack);
       }
     });
+    return total;
   }
 
   /// Each block finds the logits of its own columns, which spares a gather from device memory.

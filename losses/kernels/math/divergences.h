@@ -33,6 +33,19 @@ struct Term {
   T value, slope;
 };
 
+/// Replaces each t by the slope of term(z, t), and gives the sums of the values and of the slopes.
+template <class F, class T, std::size_t N>
+FUSEL_HD Pair<T> to_slopes(F term, const std::array<T, N>& z, std::array<T, N>& t) {
+  Pair<T> sums{};
+  FUSEL_UNROLLED
+  for (std::size_t k = 0; k < N; ++k) {
+    const auto [value, slope] = term(z[k], t[k]);
+    sums = k == 0 ? Pair<T>{value, slope} : sums + Pair<T>{value, slope};
+    t[k] = slope;
+  }
+  return sums;
+}
+
 /// What the checks, the parsers and the tests know of a divergence.
 struct DivergenceTraits {
   const char* name = nullptr;

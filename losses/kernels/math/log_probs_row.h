@@ -48,8 +48,8 @@ FUSEL_HD void finish_log_probs(Team& team, const RowLoss& args, RowId row, Slots
     return -factor * q.times(others + h * (q.log + found.value));
   };
   const GradCorrections<T> corrections{.inverse_cap = inverse_cap<T>(args.student)};
-  team.write([](T, T) { return T{0}; }, [=, all = T(total)](T z, T) { return without_own(z, all); },
-             corrections);
+  team.write([](T, T) { return Term<T>{}; }, true,
+             [=, all = T(total)](T z, T) { return without_own(z, all); }, corrections);
   group.sync();
   slots.each(group, k, [&](int i) {
     if (!team.owns(slots.id[i])) return;

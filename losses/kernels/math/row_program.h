@@ -13,7 +13,10 @@
 //                               combines all threads' `own`, and gives f(group, total) to all
 //   take(slots)                 moves their logits out of the row, and leaves -inf in their place;
 //                               they have all arrived after the next fold() and all_reduce()
-//   write(slope, f, correct)    is the last pass: it stores correct(f(z, slope(z, t)), z)
+//   write(term, kept, f, correct)
+//                               is the last pass: it stores correct(f(z, term(z, t).slope), z);
+//                               unless slopes were `kept`, it gives the sum of this thread's Terms'
+//                               values
 //   patch(column, value)        stores one value over write()'s, if owns(column)
 //   group(), reports()          give the threads that share slots, and the one that speaks for all
 //
@@ -62,7 +65,7 @@ FUSEL_HD void write_sparse_gradient(Team& team, const RowLoss& args, const RowCo
                                     Slots<T> slots, const GradCoefficients<T>& coefs) {
   const T coef_exp = coefs.coef_q, max = coefs.corrections.max;
   const T inv_temperature = sparse_inv_temperature<T>(args);
-  team.write([](T, T) { return T{0}; },
+  team.write([](T, T) { return Term<T>{}; }, true,
              [=](T z, T) { return coef_exp * fast_exp(z - max, inv_temperature); },
              coefs.corrections);
   team.group().sync();
@@ -125,20 +128,22 @@ struct Softmax {
   }
 };
 
-/// Calls f with the function that gives a column's Term from its z and t.
+/// Calls f with the function that gives a column's Term from its z and t, and the divergence's
+/// traits.
 template <class T, class F>
 FUSEL_HD void with_terms(const RowLoss& args, Softmax<T> q, Softmax<T> p, F f) {
   const Objective& objective = args.objective;
   const T inv_temperature = T(objective.inv_temperature);
   with_divergence<T>(objective.divergence, objective.beta, [&](auto divergence) {
-    if (args.target == Target::probs) {
-      const T unit = objective.takes_any_mass ? 1 : 1 / p.sum;
-      f([=](T z, T t) {
-        return divergence(Prob<T>::from_value(t * unit), q.at(z, inv_temperature));
-      });
-    } else {
-      f([=](T z, T t) { return divergence(p.at(t, inv_temperature), q.at(z, inv_temperature)); });
-    }
+    const T unit = objective.takes_any_mass ? 1 : 1 / p.sum;
+    const auto of_probs = [=](T z, T t) {
+      return divergence(Prob<T>::from_value(t * unit), q.at(z, inv_temperature));
+    };
+    const auto of_logits = [=](T z, T t) {
+      return divergence(p.at(t, inv_temperature), q.at(z, inv_temperature));
+    };
+    args.target == Target::probs ? f(of_probs, divergence.traits())
+                                 : f(of_logits, divergence.traits());
   });
 }
 
@@ -183,25 +188,26 @@ struct FullRow {
   }
 };
 
-/// The last pass of a full row, whose `slope(z, t)` may do more than term(z, t).slope. The label's
-/// entry is patched afterwards, which spares every other column a comparison.
-template <class T, class Team, class F, class Slope>
-FUSEL_HD void write_full_gradient(Team& team, const RowLoss& args, const RowContext<T>& context,
-                                  Softmax<T> q, F term, Slope slope,
-                                  const GradCoefficients<T>& coefs, const Pair<T>& at_label) {
+/// The last pass of a full row, which gives what the team's write() does. The label's entry is
+/// patched afterwards, which spares every other column a comparison.
+template <class T, class Team, class F>
+FUSEL_HD T write_full_gradient(Team& team, const RowLoss& args, const RowContext<T>& context,
+                               Softmax<T> q, F term, bool kept, const GradCoefficients<T>& coefs,
+                               const Pair<T>& at_label) {
   const T inv_temperature = T(args.objective.inv_temperature);
   const T coef_slope = coefs.coef_slope, coef_q = coefs.coef_q;
   const auto gradient = [=](T z, T slope) {
     return coef_slope * slope + coef_q * q.at(z, inv_temperature).value;
   };
-  team.write(slope, gradient, coefs.corrections);
-  if (args.objective.hard_weight == 0 || !team.owns(context.label)) return;
+  const T total = team.write(term, kept, gradient, coefs.corrections);
+  if (args.objective.hard_weight == 0 || !team.owns(context.label)) return total;
   team.group().sync();
-  if (team.group().lane() != 0) return;
+  if (team.group().lane() != 0) return total;
   const auto [z, t] = at_label;
   const T entry = coefs.corrections(gradient(z, term(z, t).slope) - coefs.coef_label, z);
   team.patch(context.label, entry);
   if (args.label_gradient) args.label_gradient.set(context.id.batch, entry);
+  return total;
 }
 
 /// A row whose teacher has a value for every column, perhaps with a label. It takes three passes:
@@ -209,6 +215,8 @@ FUSEL_HD void write_full_gradient(Team& team, const RowLoss& args, const RowCont
 ///   1. Find both sides' softmax states, which give p and q.
 ///   2. Sum the divergence's terms and its slopes s.
 ///   3. Write soft_weight / T · (s - q · Σ s) + hard_weight · (the gradient of Hard).
+///
+/// If s = -p, then Σ s is known from the first pass, and the other two are one.
 template <class T, class Team>
 FUSEL_HD void full_row(Team& team, const RowLoss& args, RowId id) {
   const Objective& objective = args.objective;
@@ -242,18 +250,25 @@ FUSEL_HD void full_row(Team& team, const RowLoss& args, RowId id) {
   const bool two_temperatures = has_hard && inv_temperature != 1;
   const T hard_sum = two_temperatures ? row_exp_sum(team, q.max) : q.sum;
 
+  const auto row = [&] { return FullRow<T>{q, p, hard_sum, at_label, stats}; };
   Pair<T> own{};
-  with_terms(args, q, p, [&](auto term) { own = team.keep_slopes(term); });
+  with_terms(args, q, p, [&](auto term, DivergenceTraits traits) {
+    if (traits.slope_is_minus_p && args.gradient) {
+      const auto known = row().coefficients(args, context, has_probs ? -p.sum : -1);
+      own.first = write_full_gradient(team, args, context, q, term, false, known, at_label);
+    } else {
+      own = team.keep_slopes(term);
+    }
+  });
   const GradCoefficients<T>& coefs =
       team.all_reduce(own, Pair<T>{}, Add{}, [&](auto, Pair<T> total) {
-        const FullRow<T> row{q, p, hard_sum, at_label, stats};
-        if (team.reports()) row.report_loss(args, context, total.first);
-        return row.coefficients(args, context, total.second);
+        if (team.reports()) row().report_loss(args, context, total.first);
+        return row().coefficients(args, context, total.second);
       });
   if (!args.gradient) return;
-  with_terms(args, q, p, [&](auto term) {
-    const auto slope = [=](T z, T t) { return term(z, t).slope; };
-    write_full_gradient(team, args, context, q, term, slope, coefs, at_label);
+  with_terms(args, q, p, [&](auto term, DivergenceTraits traits) {
+    if (!traits.slope_is_minus_p)
+      write_full_gradient(team, args, context, q, term, true, coefs, at_label);
   });
 }
 

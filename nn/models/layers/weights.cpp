@@ -111,7 +111,7 @@ Tensor Projection::operator()(const Units& x, const Tensor& residual, double sca
 
 Units Projection::gated(const Tensor& x, Activation activation) const {
   return linears_.empty() ? Units{{}, (*this)({x}), activation}
-                          : glu_units(x, weights(), biases(), activation);
+                          : Units{linear_glu(x, weights(), biases(), activation)};
 }
 
 }  // namespace fusel::nn

@@ -27,6 +27,13 @@ struct Warp {
   }
 };
 
+/// Combines over four neighbouring lanes, which share a row of a tensor core's result.
+template <class V, class Combine>
+__device__ V over_quad(V value, Combine combine) {
+  value = combine(value, __shfl_xor_sync(~0U, value, 1));
+  return combine(value, __shfl_xor_sync(~0U, value, 2));
+}
+
 /// A block of whole warps.
 struct ThreadBlock {
   __device__ static int lane() { return threadIdx.x; }

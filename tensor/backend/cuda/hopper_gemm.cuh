@@ -42,8 +42,6 @@ struct GemmSizes {
   }
 };
 
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-
 /// This block's half of the i-th pair of tiles. The order goes down a band before it moves along,
 /// so that a band's 2048 rows stay in L2 while the weight streams past once.
 struct TileCoord {
@@ -176,8 +174,6 @@ __device__ void run_gemm(const CUtensorMap& input, const Args& args, const GemmS
     sync_cluster();
   }
 }
-
-#endif
 
 /// Describes a bf16 matrix to TMA, in boxes of `box_rows` × 64. Boxes may hang over the edge: they
 /// read zeros there, and write nothing.

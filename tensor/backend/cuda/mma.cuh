@@ -17,13 +17,6 @@ __device__ inline void mma(std::array<float, 4>& d, Words a, std::uint32_t b0, s
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
-/// Combines over the four lanes that share a row of d.
-template <class Combine>
-__device__ float over_quad(float x, Combine combine) {
-  x = combine(x, __shfl_xor_sync(~0U, x, 1));
-  return combine(x, __shfl_xor_sync(~0U, x, 2));
-}
-
 __device__ inline float2 load_pair(const BFloat16* from) {
   float2 pair;
   widen<float, 2>(&pair.x, from);

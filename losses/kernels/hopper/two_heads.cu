@@ -2,8 +2,8 @@
 // codes of each side, and writes the gradient in bf16 over the student's. Of full_row()'s three
 // passes the first is done already, and if Σ s = -Σ p = -1 the other two are one.
 
-#include <fusel/losses/kernels/cuda/merged_tiles.cuh>
-#include <fusel/losses/kernels/cuda/quantized_team.cuh>
+#include <fusel/losses/kernels/hopper/merged_tiles.cuh>
+#include <fusel/losses/kernels/hopper/quantized_team.cuh>
 #include <fusel/losses/kernels/math/row_program.h>
 #include <fusel/tensor/backend/cuda/cluster.cuh>
 
@@ -16,14 +16,14 @@ constexpr int threads = 256;
 __global__ void __launch_bounds__(threads, 4)
     two_heads_kernel(const __grid_constant__ RowLoss loss, const __grid_constant__ HeadGemm student,
                      const __grid_constant__ HeadGemm teacher, double* const margins) {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
   wait_for_prior_grid();
+  if (student.earlier_margin != nullptr && *student.earlier_margin < 0) return;
   const Objective& objective = loss.objective;
   const Index row = blockIdx.x;
   const RowContext<float> context(loss, loss.chunk[row]);
   const QuantizedTeam<true> team(student, teacher, row);
   // The block's barriers in merging come between this read and the gradient that overwrites it.
-  const Pair<float> at_label = team.at(max(context.label, 0));
+  const Pair<float> at_label = team.at(min(max(context.label, 0), student.vocab - 1));
   const MergedTiles student_row(student, row, {nullptr, 0}),
       teacher_row(teacher, row, {nullptr, 0});
   const double margin = student_row.margin_over(teacher_row), factor = context.factor;
@@ -43,18 +43,12 @@ __global__ void __launch_bounds__(threads, 4)
     const bool one_pass = divergence.traits().slope_is_minus_p && loss.gradient;
     if (!one_pass) sums = team.sum(term);
     if (!loss.gradient) return;
-    float total = 0;
-    const auto slope = [&](float z, float t) {
-      const Term<float> column = term(z, t);
-      total += column.value;
-      return column.slope;
-    };
-    write_full_gradient(team, loss, context, found.q, term, slope,
-                        found.coefficients(loss, context, sums.second), at_label);
+    const float total =
+        write_full_gradient(team, loss, context, found.q, term, false,
+                            found.coefficients(loss, context, sums.second), at_label);
     if (one_pass) sums.first = ThreadBlock::all(total, Add{});
   });
   if (team.reports()) found.report_loss(loss, context, sums.first);
-#endif
 }
 
 }  // namespace

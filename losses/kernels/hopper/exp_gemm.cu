@@ -2,14 +2,12 @@
 // epilogue of hopper_gemm.cuh. Under a softcap, E is stored times the cap's derivative. head_gemm.h
 // says what else it finds, and why.
 
-#include <fusel/losses/kernels/cuda/head_epilogue.cuh>
+#include <fusel/losses/kernels/hopper/head_epilogue.cuh>
 
 namespace fusel::kernels {
 namespace {
 
 using namespace hopper;
-
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
 /// `Peaks` asks for the argmax and the entropy's sum.
 template <int Half, bool Peaks, bool Capped>
@@ -62,13 +60,13 @@ struct ExpRow : TileRow<Half> {
     const auto store = [&](float* field, float value) {
       store_sum(head, field, this->row, tile, value);
     };
-    sum = over_row(sum, Add{});
+    sum = over_quad(sum, Add{});
     store(head.sums.origin, sum == 0 ? -infinity<float>() : offset * args.from_exponent);
     store(head.sums.sum[0], sum);
     if (!Peaks) return;
-    store(head.sums.moment[0], over_row(moment, Add{}) * std::numbers::ln2_v<float>);
+    store(head.sums.moment[0], over_quad(moment, Add{}) * std::numbers::ln2_v<float>);
     store(head.sums.max, max * head.scale);
-    const int column = over_row(argmax + lane_column(), [](int a, int b) { return min(a, b); });
+    const int column = over_quad(argmax + lane_column(), [](int a, int b) { return min(a, b); });
     store(head.sums.argmax, static_cast<float>(tile * tile_columns + column));
   }
 };
@@ -142,15 +140,11 @@ struct Exponentials {
   }
 };
 
-#endif
-
 template <bool Peaks, bool Capped>
 __global__ void __launch_bounds__(gemm_threads, 1)
     exp_gemm_kernel(const __grid_constant__ CUtensorMap hidden,
                     const __grid_constant__ HeadArgs args, const GemmSizes sizes) {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
   run_gemm<Exponentials<Peaks, Capped>>(hidden, args, sizes);
-#endif
 }
 
 }  // namespace

@@ -1,8 +1,8 @@
 // The kernels before and after the GEMM of head_gemm.h, for labels, a top k or log_probs(). Each
 // has a block for every row.
 
-#include <fusel/losses/kernels/cuda/merged_tiles.cuh>
-#include <fusel/losses/kernels/cuda/quantized_team.cuh>
+#include <fusel/losses/kernels/hopper/merged_tiles.cuh>
+#include <fusel/losses/kernels/hopper/quantized_team.cuh>
 #include <fusel/losses/kernels/math/log_probs_row.h>
 #include <fusel/losses/kernels/math/row_program.h>
 #include <fusel/tensor/backend/cuda/cluster.cuh>
@@ -11,8 +11,6 @@ namespace fusel::kernels {
 namespace {
 
 constexpr int threads = 128;
-
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
 constexpr int tile_columns = HeadGemm::tile_columns;
 
@@ -37,8 +35,8 @@ class ExpTeam {
   __device__ static bool owns(int /*column*/) { return true; }
 
   /// Of the corrections this path has only the softcap, whose derivative is in E already.
-  template <class Slope, class F>
-  __device__ void write(Slope, F f, const GradCorrections<float>&) {
+  template <class Terms, class F>
+  __device__ void write(Terms, bool /*kept*/, F f, const GradCorrections<float>&) {
     // The slots' gradients are stored divided by r, so an r near 0 goes into the row itself.
     const float at_origin = f(origin_, 0.F);
     const bool tiny = fabsf(at_origin) < 0x1p-90F;
@@ -79,15 +77,12 @@ class ExpTeam {
   float origin_, r_ = 1;
 };
 
-#endif
-
 /// Links a row's slots into one list for each tile of the vocabulary, which the GEMM's epilogue
 /// walks. For exponentials it also chooses the row's origin, from the logit z of the first slot:
 ///
 ///   row_factors[row] = floor(z / (T ln 2))
 __global__ void __launch_bounds__(threads)
     prepare_rows(const __grid_constant__ RowLoss loss, const __grid_constant__ HeadGemm head) {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
   wait_for_prior_grid();
   const Index row = blockIdx.x;
   const RowId id = loss.chunk[row];
@@ -109,14 +104,12 @@ __global__ void __launch_bounds__(threads)
   if (const float cap = head.softcap / head.scale; cap > 0) x = cap * tanhf(x / cap);
   // It is rounded down, so that a confident label stays the largest and its small loss stays exact.
   if (threadIdx.x == 0) head.row_factors[row] = floorf(x * head.to_exponent());
-#endif
 }
 
 /// Merges a row's sums, and does with them what the row kernel would.
 template <bool Quantized>
 __global__ void __launch_bounds__(threads)
     finish_rows(const __grid_constant__ RowLoss loss, const __grid_constant__ HeadGemm head) {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
   wait_for_prior_grid();
   const Index row = blockIdx.x;
   const RowContext<float> context(loss, loss.chunk[row]);
@@ -139,7 +132,6 @@ __global__ void __launch_bounds__(threads)
   const GradCoefficients<float> coefs = solve_sparse_row(team, ThreadBlock{}, loss, context, slots,
                                                          sums.rest, sums.stats(loss.objective));
   if (loss.gradient) write_sparse_gradient(team, loss, context, slots, coefs);
-#endif
 }
 
 }  // namespace

@@ -80,27 +80,26 @@ class QuantizedTeam {
   template <class F>
   __device__ Pair<float> sum(F f) const {
     Pair<float> total{};
-    each_tile<false>([&](int, const Pack& z, const Pack& t) {
-      total = total + Tile<float, 8>{0, 0, 8}.fold(Pair<float>{}, Add{}, [&](int k) {
-        const auto [value, slope] = f(z[k], t[k]);
-        return Pair<float>{value, slope};
-      });
-    });
+    each_tile<false>([&](int, const Pack& z, Pack t) { total = total + to_slopes(f, z, t); });
     return ThreadBlock::all(total, Add{});
   }
 
-  template <class Slope, class F>
-  __device__ void write(Slope slope, F f, const GradCorrections<float>& corrections) const {
+  template <class Terms, class F>
+  __device__ float write(Terms term, bool /*kept*/, F f,
+                         const GradCorrections<float>& corrections) const {
     const bool extended = corrections.any();
+    float total = 0;
     each_tile<true>([&](int tile, const Pack& z, Pack pack) {
+      total += to_slopes(term, z, pack).first;
 #pragma unroll
-      for (int k = 0; k < 8; ++k) pack[k] = f(z[k], slope(z[k], pack[k]));
+      for (int k = 0; k < 8; ++k) pack[k] = f(z[k], pack[k]);
       if (extended) {
 #pragma unroll
         for (int k = 0; k < 8; ++k) pack[k] = corrections(pack[k], z[k]);
       }
       __stcs(student_.place(tile), bit_cast<uint4>(narrowed<8, BFloat16>(pack.data())));
     });
+    return total;
   }
 
   __device__ static bool owns(int column) { return column >= 0; }

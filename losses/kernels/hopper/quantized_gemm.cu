@@ -5,15 +5,13 @@
 // wgmma. They are summed and sent then. Sums of the codes also make a row's probabilities add up
 // to 1.
 
-#include <fusel/losses/kernels/cuda/head_epilogue.cuh>
+#include <fusel/losses/kernels/hopper/head_epilogue.cuh>
 #include <fusel/losses/kernels/math/quantizer.h>
 
 namespace fusel::kernels {
 namespace {
 
 using namespace hopper;
-
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
 /// Four boxes of 64 columns, each laid out for TileWriter::send().
 using Codes = std::uint32_t[4][4][4];
@@ -33,7 +31,7 @@ struct QuantizedRow : TileRow<Half> {
       std::uint32_t bits = Quantizer::one;
 #pragma unroll
       for (int i = 0; i < 64; i += 2) bits = __vimax3_u32(bits, bits_of(i), bits_of(i + 1));
-      return over_row(bits, [](std::uint32_t a, std::uint32_t b) { return ::max(a, b); });
+      return over_quad(bits, [](std::uint32_t a, std::uint32_t b) { return ::max(a, b); });
     };
 #pragma unroll
     for (int i = 0; i < 64; ++i)
@@ -91,9 +89,9 @@ struct QuantizedRow : TileRow<Half> {
     };
     // Each call is compiled apart, which spares most losses 2% of their time.
     head.sums.moment[which] != nullptr ? add_up(true) : add_up(false);
-    store_sum(head, head.sums.sum[which], row, tile, over_row(sums[0] + sums[1], Add{}));
+    store_sum(head, head.sums.sum[which], row, tile, over_quad(sums[0] + sums[1], Add{}));
     store_sum(head, head.sums.moment[which], row, tile,
-              over_row(moments[0] + moments[1], Add{}) * std::numbers::ln2_v<float>);
+              over_quad(moments[0] + moments[1], Add{}) * std::numbers::ln2_v<float>);
   }
 
   __device__ static void find_argmax(const Codes& codes, const HeadGemm& head, int row, int tile) {
@@ -101,7 +99,7 @@ struct QuantizedRow : TileRow<Half> {
     each_code(codes, [&](int i, std::uint32_t code) {
       least = min(least, code << 16 | column_offset(i));
     });
-    least = over_row(least + lane_column(), [](auto a, auto b) { return min(a, b); });
+    least = over_quad(least + lane_column(), [](auto a, auto b) { return min(a, b); });
     store_sum(head, head.sums.argmax, row, tile,
               static_cast<float>(tile * tile_columns + least % 256));
   }
@@ -114,8 +112,8 @@ struct QuantizedRow : TileRow<Half> {
       count += finite;
       depth = fmaf(finite, quantizer.decode(code) - 1, depth);
     });
-    store_sum(head, head.sums.finite_columns, row, tile, over_row(count, Add{}));
-    store_sum(head, head.sums.depth, row, tile, over_row(depth, Add{}) * args.to_z);
+    store_sum(head, head.sums.finite_columns, row, tile, over_quad(count, Add{}));
+    store_sum(head, head.sums.depth, row, tile, over_quad(depth, Add{}) * args.to_z);
   }
 };
 
@@ -199,14 +197,14 @@ struct Quantized {
   }
 };
 
-#endif
-
 __global__ void __launch_bounds__(gemm_threads, 1)
     quantized_gemm_kernel(const __grid_constant__ CUtensorMap hidden,
                           const __grid_constant__ HeadArgs args, const GemmSizes sizes) {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  if (const double* margin = args.head.earlier_margin) {
+    wait_for_prior_grid();
+    if (*margin < 0) return;
+  }
   run_gemm<Quantized>(hidden, args, sizes);
-#endif
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 // two rows of a tile, and four neighbouring lanes share each row, with 64 columns each.
 
 #include <fusel/losses/kernels/head_gemm.h>
+#include <fusel/tensor/backend/cuda/group.cuh>
 #include <fusel/tensor/backend/cuda/hopper_gemm.cuh>
 
 namespace fusel::kernels::hopper {
@@ -34,8 +35,6 @@ inline void launch_head_gemm(Stream stream, void (*kernel)(CUtensorMap, HeadArgs
               head.hidden_size, head.tiles);
 }
 
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-
 inline constexpr int tile_columns = HeadGemm::tile_columns;
 
 __device__ inline WeightBox head_weight_box(const HeadArgs& args, int tile, int half) {
@@ -45,13 +44,6 @@ __device__ inline WeightBox head_weight_box(const HeadArgs& args, int tile, int 
 /// The first of this lane's columns in a tile. Its i-th lies column_offset(i) further on.
 __device__ inline int lane_column() { return threadIdx.x % 4 * 2; }
 constexpr int column_offset(int i) { return i / 2 * 8 + i % 2; }
-
-/// Combines over the four lanes of a row.
-template <class V, class Combine>
-__device__ V over_row(V value, Combine combine) {
-  value = combine(value, __shfl_xor_sync(~0U, value, 1));
-  return combine(value, __shfl_xor_sync(~0U, value, 2));
-}
 
 /// x = cap · tanh(x / cap) = cap · (1 - 2 / (exp(2x / cap) + 1)), to about 2e-7 of the cap. The
 /// GPU's own tanh has only 11 bits. Neighbours share one reciprocal, as 1 / a = b / (a b).
@@ -141,7 +133,7 @@ struct TileRow {
     float maxima[4]{at(acc, 0), at(acc, 1), at(acc, 2), at(acc, 3)};
 #pragma unroll
     for (int i = 4; i < 64; ++i) maxima[i % 4] = fmaxf(maxima[i % 4], at(acc, i));
-    return over_row(fmaxf(fmaxf(maxima[0], maxima[1]), fmaxf(maxima[2], maxima[3])), Larger{});
+    return over_quad(fmaxf(fmaxf(maxima[0], maxima[1]), fmaxf(maxima[2], maxima[3])), Larger{});
   }
 };
 
@@ -151,7 +143,5 @@ __device__ inline void store_sum(const HeadGemm& head, float* field, int row, in
   if (field != nullptr && row < head.rows && threadIdx.x % 4 == 0)
     field[Index{row} * head.tiles + tile] = value;
 }
-
-#endif
 
 }  // namespace fusel::kernels::hopper

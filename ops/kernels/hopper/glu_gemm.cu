@@ -20,8 +20,6 @@ struct Args {
   const float *row_scales, *weight_scales;
 };
 
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-
 /// All that take() does is to round the sums to bf16. The boxes then leave one by one, spread over
 /// the next tile's steps: two of y, and if they are saved, two of a and two of b.
 template <bool Gelu, bool Fp8 = false>
@@ -90,7 +88,7 @@ struct Gated {
   __device__ void send_result() {
     const auto gated = [](std::uint32_t a_bits, std::uint32_t b_bits) {
       const float a = __uint_as_float(a_bits);
-      return __fdividef(a, 1 + fast_exp(-gate_input<Gelu>(a, 1))) * __uint_as_float(b_bits);
+      return __fdividef(a, 1 + fast_exp(Gelu ? -cubic(a, 1.F) : -a)) * __uint_as_float(b_bits);
     };
     std::uint32_t pairs[4][4];
 #pragma unroll
@@ -104,15 +102,11 @@ struct Gated {
   }
 };
 
-#endif
-
 template <bool Gelu>
 __global__ void __launch_bounds__(gemm_threads, 1)
     glu_gemm_kernel(const __grid_constant__ CUtensorMap x, const __grid_constant__ Args args,
                     const GemmSizes sizes) {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
   run_gemm<Gated<Gelu>>(x, args, sizes);
-#endif
 }
 
 /// Only the device knows how many blocks of rows are in use.
@@ -120,11 +114,9 @@ template <bool Fp8>
 __global__ void __launch_bounds__(gemm_threads, 1)
     grouped_gemm_kernel(const __grid_constant__ CUtensorMap x, const __grid_constant__ Args args,
                         const GemmSizes most) {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
   wait_for_prior_grid();
   run_gemm<Gated<false, Fp8>, Fp8>(
       x, args, {most.rows, most.steps, args.blocks[0], most.tiles, 2 * args.size, args.blocks + 1});
-#endif
 }
 
 }  // namespace
