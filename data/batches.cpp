@@ -55,11 +55,10 @@ std::vector<bool> counted_tokens(const CachedSequence& sequence) {
   return counted;
 }
 
-Windows windows_of(const TokenFile& file, Int number, Int seq_len) {
-  return cut_into_windows(number, file.counted(number), seq_len);
-}
-
-Windows windows_of(const TeacherCache& cache, Int number, Int seq_len) {
+Windows windows_of(const Source& source, Int number, Int seq_len) {
+  if (const auto* file = std::get_if<TokenFile>(&source))
+    return cut_into_windows(number, file->counted(number), seq_len);
+  const auto& cache = std::get<TeacherCache>(source);
   const Int length = cache.length(number);
   if (length < 2) return {};
   // As a rule the last row settles it, which saves reading the others.
@@ -73,8 +72,7 @@ std::vector<Window> windows_of_sequences(const Source& source, const BatchOption
   std::vector<Window> all;
   packing.documents = std::ssize(lengths_in(source, options.max_tokens));
   for (Int number = 0; number < packing.documents; ++number) {
-    const auto [windows, left_out] =
-        std::visit([&](const auto& s) { return windows_of(s, number, options.seq_len); }, source);
+    const auto [windows, left_out] = windows_of(source, number, options.seq_len);
     all.insert(all.end(), windows.begin(), windows.end());
     packing.cut += windows.size() > 1 ? 1 : 0;
     packing.left_out += left_out ? 1 : 0;
@@ -224,11 +222,7 @@ Batches::Batches(Source source, const BatchOptions& options)
   packing.padding = 1 - static_cast<double>(positions()) / static_cast<double>(rows() * max_time());
 }
 
-Int Batches::max_time() const {
-  Int longest = 0;
-  for (Int row = 0; row < rows(); ++row) longest = std::max(longest, rows_.length(row));
-  return longest;
-}
+Int Batches::max_time() const { return std::ranges::max(rows_.lengths()); }
 
 Batch Batches::read(const std::vector<std::span<const Window>>& rows) const {
   std::vector<std::vector<Piece>> pieces;

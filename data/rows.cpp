@@ -100,16 +100,17 @@ std::span<const Window> Rows::shuffled(Int number, std::uint64_t seed) {
   return (*this)[order_[number % size()]];
 }
 
-Int Rows::length(Int row) const {
-  Int total = 0;
-  for (const Window& window : (*this)[row]) total += window.positions();
-  return total;
+std::vector<Int> Rows::lengths() const {
+  std::vector<Int> all(size());
+  for (Int row = 0; row < size(); ++row) {
+    for (const Window& window : (*this)[row]) all[row] += window.positions();
+  }
+  return all;
 }
 
 Int Rows::positions() const {
-  Int total = 0;
-  for (const Window& window : windows_) total += window.positions();
-  return total;
+  const std::vector<Int> all = lengths();
+  return std::reduce(all.begin(), all.end());
 }
 
 }  // namespace fusel::data

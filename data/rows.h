@@ -52,9 +52,8 @@ class Rows {
   /// The rows in a new order on each pass, without end. The result depends on the arguments alone.
   std::span<const Window> shuffled(std::int64_t number, std::uint64_t seed);
 
-  /// The positions that a row's windows fill.
-  std::int64_t length(std::int64_t row) const;
-  /// Those of all rows.
+  /// The positions that each row's windows fill, and their sum.
+  std::vector<std::int64_t> lengths() const;
   std::int64_t positions() const;
 
  private:

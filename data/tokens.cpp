@@ -28,10 +28,7 @@ std::string text_of(const Json& object, const char* key) {
 
 /// `notes` are those of a stream's header, or the metadata of a file of documents.
 Provenance provenance_in(const Json& notes) {
-  if (const Json& version = member(notes, "version"); version != 1 && version != 2) {
-    fail("the file has format version {}, and this fusel reads up to {}", brief(version),
-         newest_token_format);
-  }
+  known_version(member(notes, "version"), newest_token_format);
   Provenance found;
   if (const Json& mark = member(notes, "tokenizer"); !mark.is_null()) {
     found.mark = {.name = text_of(mark, "name"),
@@ -83,7 +80,7 @@ struct TokenFile::Content {
   void open_stream(const MappedFile& file, std::optional<int> bits);
   void open_documents(Archive file);
   std::string hash_of_tokens() const {
-    return hash_of(std::string_view{tokens.get(), static_cast<std::size_t>(size * bytes)});
+    return hash_of(std::string_view{tokens.get(), static_cast<std::size_t>(size * layout.bytes)});
   }
 
   std::string name;
@@ -91,8 +88,7 @@ struct TokenFile::Content {
   Provenance provenance;
   std::shared_ptr<const char> tokens;
   Int size = 0;
-  int bytes = 4;
-  bool is_signed = true;
+  TokenLayout layout{.bytes = 4, .is_signed = true};
 
   // A stream has none of these, and version 1 only the first three.
   StateDict tensors;
@@ -105,12 +101,10 @@ struct TokenFile::Content {
 };
 
 void TokenFile::Content::open_stream(const MappedFile& file, std::optional<int> bits) {
-  const TokenLayout layout = layout_of(file.text(), bits);
+  layout = layout_of(file.text(), bits);
   stamp = file.stamp;
   tokens = {file.data, file.data.get() + layout.offset};
   size = static_cast<Int>(file.size - layout.offset) / layout.bytes;
-  bytes = layout.bytes;
-  is_signed = layout.is_signed;
   if (layout.notes.is_null()) return;
   provenance = provenance_in(layout.notes);
   if (text_of(layout.notes, "checksum") != hash_of_tokens())
@@ -178,13 +172,14 @@ std::vector<Int> TokenFile::read(Int first, Int count, Int vocab_size) const {
   const Content& c = *content_;
   if (first < 0 || count < 0 || count > c.size - first)
     fail("{}: cannot read {} tokens from position {} of {}", c.name, count, first, c.size);
-  const auto convert = c.bytes == 1   ? widen<std::uint8_t>
-                       : c.bytes == 2 ? widen<std::uint16_t>
-                       : c.bytes == 4 ? widen<std::uint32_t>
-                                      : widen<std::uint64_t>;
+  const int bytes = c.layout.bytes;
+  const auto convert = bytes == 1   ? widen<std::uint8_t>
+                       : bytes == 2 ? widen<std::uint16_t>
+                       : bytes == 4 ? widen<std::uint32_t>
+                                    : widen<std::uint64_t>;
   std::vector<Int> tokens = c.stamp.guard([&] {
     std::vector<Int> ids(count);
-    convert(c.tokens.get() + first * c.bytes, c.is_signed, ids);
+    convert(c.tokens.get() + first * bytes, c.layout.is_signed, ids);
     return ids;
   });
   const auto bad = std::ranges::find_if(tokens, [=](Int id) { return id < 0 || id >= vocab_size; });

@@ -2,9 +2,6 @@
 #include <fusel/io/detail/json.h>
 #include <fusel/io/result_file.h>
 
-#include <cstring>
-#include <fstream>
-
 namespace fusel {
 
 ResultFile::ResultFile(const std::filesystem::path& path, std::initializer_list<const char*> keys,
@@ -34,8 +31,7 @@ void ResultFile::write(const std::string& text) const {
   require_room_for(text);
   if (text == earlier_) return;
   if (!is_stream_) return write_atomically(path_, text);
-  if (!(std::ofstream(path_, std::ios::app) << text << std::flush))
-    fail("cannot write: {}: {}", path_.native(), +std::strerror(errno));
+  at_place("cannot write", [&] { Descriptor(path_, O_WRONLY | O_APPEND).write(text); });
 }
 
 }  // namespace fusel

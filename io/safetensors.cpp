@@ -160,7 +160,8 @@ std::string_view bytes_of(const Tensor& host) {
   return {static_cast<const char*>(host.data_ptr()), size_in_bytes(host)};
 }
 
-void write(OutputFile& file, const Safetensors& content, const Files& files, bool with_checksum) {
+void write(const OutputFile& file, const Safetensors& content, const Files& files,
+           bool with_checksum) {
   std::vector<std::pair<std::string, Tensor>> order(content.tensors.begin(), content.tensors.end());
   for (const auto& [name, x] : order) {
     require_defined("save_safetensors", x, name.c_str());
@@ -194,14 +195,16 @@ void write(OutputFile& file, const Safetensors& content, const Files& files, boo
     }
   };
   const auto append = [&](const std::string& name, std::string_view bytes) {
-    file.append(bytes);
+    file.write(bytes);
     if (with_checksum) summary[name] = summary_of(header[name], bytes);
   };
   // The checksum is known only at the end, so the header first gets another of the same length.
-  file.append(header_bytes(hash_of(std::string_view())));
+  file.write(header_bytes(hash_of(std::string_view())));
   for (const auto& [name, x] : order) append(name, bytes_of(on_host(x)));
   for (const auto& [name, bytes] : files) append(file_prefix + name, bytes);
-  if (with_checksum) file.overwrite(0, header_bytes(hash_of(summary.dump())));
+  if (!with_checksum) return;
+  file.rewind();
+  file.write(header_bytes(hash_of(summary.dump())));
 }
 
 }  // namespace
@@ -211,7 +214,7 @@ Archive load_archive(const fs::path& path, Verify verify) {
   return at_place(path, [&] { return parse(file, verify); });
 }
 
-void write_archive(OutputFile& file, const Archive& content) {
+void write_archive(const OutputFile& file, const Archive& content) {
   write(file, content, content.files, true);
 }
 

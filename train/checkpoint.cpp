@@ -1,5 +1,7 @@
 #include <fusel/train/detail/upgrade.h>
 
+#include <fstream>
+
 namespace fusel::training {
 namespace {
 
@@ -13,10 +15,7 @@ Checkpoint read_checkpoint(Archive file) {
   auto& metadata = file.metadata;
   if (metadata["format"] != checkpoint_format) fail("this is not a checkpoint of fusel-distill");
   const auto parsed = [&](const char* key) { return Json::parse(metadata[key], nullptr, false); };
-  const Json version = parsed("version"), hashes = parsed("hashes");
-  if (!version.is_number_integer() || version < 1 || version > checkpoint_version)
-    fail("its format version is {}, and this fusel reads up to {}", brief(metadata["version"]),
-         checkpoint_version);
+  const int version = known_version(parsed("version"), checkpoint_version);
   Checkpoint found{.rng = file.tensors["rng"],
                    .config = metadata["config"],
                    .files = std::move(file.files),
@@ -33,6 +32,7 @@ Checkpoint read_checkpoint(Archive file) {
   } else {
     found.steps = integer_in(parsed("steps"), "its steps", 1, INT64_MAX);
     if (parsed("first_loss").is_number()) found.first_loss = parsed("first_loss");
+    const Json hashes = parsed("hashes");
     if (!hashes.is_object() || !std::ranges::all_of(hashes, &Json::is_string))
       fail("its hashes are damaged");
     found.hashes = hashes;
@@ -78,7 +78,7 @@ bool is_checkpoint(const fs::path& path) {
   return start.find('"' + checkpoint_format + '"') != std::string::npos;
 }
 
-void write_checkpoint(OutputFile& file, const Checkpoint& c) {
+void write_checkpoint(const OutputFile& file, const Checkpoint& c) {
   Archive content{{{{"step", from_vector(std::vector{c.step}, {})}, {"rng", c.rng}},
                    {{"format", checkpoint_format},
                     {"version", std::to_string(checkpoint_version)},

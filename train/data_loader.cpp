@@ -120,9 +120,8 @@ std::string describe_packing(const data::Batches& batches) {
       name_of(batches.source()), found->documents, batches.rows(), batches.max_time(),
       100 * found->padding, found->cut, found->uncounted);
   if (found->left_out == 0) return text;
-  return fmt::format(
-      "{}{} have an answer that is left out, as its prompt leaves no room in a row\n", text,
-      found->left_out);
+  return text + std::to_string(found->left_out) +
+         " have an answer that is left out, as its prompt leaves no room in a row\n";
 }
 
 std::string DataLoader::describe() const {

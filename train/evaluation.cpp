@@ -32,12 +32,12 @@ struct Evaluation {
 
 Scores evaluate(const LossFn& loss, const data::Batches& batches, const dist::Ranks& ranks) {
   Evaluation evaluation{loss, ranks};
-  const Int rows = batches.rows(), size = batches.batch_size();
+  const Int rows = batches.rows(), size = ranks.from_first([&] { return batches.batch_size(); });
   if (ranks.rank() * size >= rows) evaluation.add([&] { return batches.in_order(0, 1); }, false);
   Progress progress(0, rows);
   for (Int row = 0, number = 0; row < rows; row += size) {
     if (number % ranks.size() == ranks.rank())
-      evaluation.add([&] { return batches.in_order(row); });
+      evaluation.add([&] { return batches.in_order(row, size); });
     if (const Int done = std::min(row + size, rows); progress.seconds() > 2)
       progress.show(done, fmt::format("evaluating: {}%", 100 * done / rows));
     // Ranks that never met would drift apart, until the first to finish waited past the timeout.
@@ -54,43 +54,39 @@ Scores evaluate(const LossFn& loss, std::span<const data::Batch> batches,
 }
 
 Scores score_model(const InferenceOptions& o, const std::string& teacher_folder) {
-  std::unique_ptr<data::TokenFile> tokens;
-  std::vector<nn::ModelSpec> specs;
-  data::BatchOptions batching;
+  std::unique_ptr<data::Batches> batches;
+  std::unique_ptr<nn::Decoder> model, teacher;
+  Int shared_ids = 0;
   o.ranks.on_all([&] {
-    tokens = std::make_unique<data::TokenFile>(o.tokens, o.token_bits);
+    const data::TokenFile tokens(o.tokens, o.token_bits);
     if (o.fp8_teacher && teacher_folder.empty()) fail("--teacher-dtype needs --teacher");
-    specs.push_back(read_config(o.model));
+    std::vector specs{read_config(o.model)};
     if (!teacher_folder.empty()) specs.push_back(read_config(teacher_folder, o.fp8_teacher));
-    batching = plan_inference(specs, *tokens, o);
+    data::BatchOptions batching = plan_inference(specs, tokens, o);
     batching.disjoint = true;
     const Tokenizer of_model = Tokenizer::read(o.model),
                     of_teacher = Tokenizer::read(teacher_folder);
     if (!o.allow_tokenizer_mismatch) {
       require_same_ids(of_teacher, of_model);
-      require_same_ids(*tokens, of_model.exists() ? of_model : of_teacher);
+      require_same_ids(tokens, of_model.exists() ? of_model : of_teacher);
     }
-    batching.vocab_size = shared_vocabulary({specs[0].vocab_size, of_model},
-                                            {specs.back().vocab_size, of_teacher}, o.vocab_size);
-  });
-  batching.batch_size = o.ranks.from_first([&] { return batching.batch_size; });
+    batching.vocab_size = shared_ids = shared_vocabulary(
+        {specs[0].vocab_size, of_model}, {specs.back().vocab_size, of_teacher}, o.vocab_size);
 
-  std::unique_ptr<data::Batches> batches;
-  std::unique_ptr<nn::Decoder> model, teacher;
-  o.ranks.on_all([&] {
-    batches = std::make_unique<data::Batches>(*tokens, batching);
+    batches = std::make_unique<data::Batches>(tokens, batching);
     require_positions(specs[0], "model", batches->max_time(), batching.seq_len);
     require_positions(specs.back(), "teacher", batches->max_time(), batching.seq_len);
     model = nn::Decoder::load(o.model, o.dtype, o.device);
     if (!teacher_folder.empty())
       teacher = load_teacher({teacher_folder, {}, o.dtype, o.device, o.fp8_teacher});
   });
-  o.ranks.require_same(
-      [&] { return model_hash(o.model) + model_hash(teacher_folder) + tokens->checksum(); });
+  o.ranks.require_same([&] {
+    return model_hash(o.model) + model_hash(teacher_folder) + checksum_of(batches->source());
+  });
   if (o.on_start && o.ranks.is_first()) o.on_start();
   say("{}", describe_packing(*batches));
 
-  const Distillation scorer(*model, teacher.get(), {.objective{.vocab_size = batching.vocab_size}});
+  const Distillation scorer(*model, teacher.get(), {.objective{.vocab_size = shared_ids}});
   Scores scores = evaluate(
       [&](const data::Batch& batch, double divisor) { return scorer.scores(batch, divisor); },
       *batches, o.ranks);

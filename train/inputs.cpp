@@ -31,6 +31,26 @@ Int positions_in(const Files& files) {
   return data::longest_default_row;
 }
 
+/// A model of the Llama family, with more ids than whatever teaches it. The rest are cut later.
+nn::ModelSpec new_llama(const StudentOptions& o, Int positions) {
+  const Int width = o.shape.width.value_or(512),
+            heads = o.shape.heads.value_or(std::max<Int>(1, width / 64));
+  if (heads < 1 || width % (2 * heads) != 0)
+    fail("--width {} must be a multiple of twice --heads {}", width, heads);
+  // The special tokens are added when the model is saved.
+  const Json config{{"model_type", "llama"},
+                    {"vocab_size", 1 << 24},
+                    {"num_hidden_layers", o.shape.layers.value_or(6)},
+                    {"hidden_size", width},
+                    {"intermediate_size", o.shape.ffn.value_or((width * 8 / 3 + 63) / 64 * 64)},
+                    {"num_attention_heads", heads},
+                    {"max_position_embeddings", positions},
+                    {"tie_word_embeddings", true},
+                    {"bos_token_id", nullptr},
+                    {"eos_token_id", nullptr}};
+  return nn::read_spec(config.dump());
+}
+
 }  // namespace
 
 Inputs::Inputs(InputOptions options, const Checkpoint* resumed)

@@ -147,20 +147,13 @@ std::string prune_model(const InferenceOptions& o, const PruneOptions& to) {
   pruned.model->set_tokenizer(own);
   const StagedModel staged(*pruned.model, folder.path());
   const auto& [layers, channels, neurons, heads] = pruned.kept;
-  write_atomically(staged.path / record_name,
-                   nlohmann::ordered_json{{"format", record_format},
-                                          {"version", 1},
-                                          {"recipe", recipe},
-                                          {"summary", pruned.summary},
-                                          {"kl", pruned.kl},
-                                          {"size", pruned_share(o.model) * spec.layer_weights() /
-                                                       whole.layer_weights()},
-                                          {"layers", layers},
-                                          {"channels", channels},
-                                          {"heads", heads},
-                                          {"neurons", neurons}}
-                           .dump() +
-                       '\n');
+  const double share = pruned_share(o.model) * spec.layer_weights() / whole.layer_weights();
+  const nlohmann::ordered_json record{{"format", record_format}, {"version", 1},
+                                      {"recipe", recipe},        {"summary", pruned.summary},
+                                      {"kl", pruned.kl},         {"size", share},
+                                      {"layers", layers},        {"channels", channels},
+                                      {"heads", heads},          {"neurons", neurons}};
+  write_atomically(staged.path / record_name, record.dump() + '\n');
   folder.save_model(staged);
   return pruned.summary;
 }

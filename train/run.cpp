@@ -73,7 +73,7 @@ class Run {
                     .files = tokenizer_of(model_).files,
                     .hashes = options_.hashes,
                     .recipe = options_.recipe,
-                    .command = hash_of_command(options_),
+                    .command = hash_of(options_.command),
                     .scored_on = "one step"};
   std::unique_ptr<StopRequest> stop_;
   std::vector<data::Batch> batches_;  // These are the next step's, once they are read.
@@ -338,13 +338,11 @@ OpenRun::OpenRun(const RunOptions& options, const dist::Ranks& ranks) {
   if (resumes != 0) ranks.on_all([&] { resumed = Checkpoint::load(options.out); });
 }
 
-Outcome fit(Trainer& trainer, BatchSource& source, const RunOptions& options) {
-  return fit(trainer, source, options, OpenRun(options, trainer.ranks()));
-}
-
-Outcome fit(Trainer& trainer, BatchSource& source, const RunOptions& options, OpenRun run) {
+Outcome fit(Trainer& trainer, BatchSource& source, const RunOptions& options,
+            std::optional<OpenRun> run) {
   if (trainer.steps_taken() > 0) fail("fit: the trainer has taken steps already");
-  return Run(trainer, source, options, std::move(run)).go();
+  return Run(trainer, source, options, run ? std::move(*run) : OpenRun(options, trainer.ranks()))
+      .go();
 }
 
 }  // namespace fusel::training

@@ -42,10 +42,6 @@ struct Outcome {
   std::optional<double> best_loss{};
 };
 
-/// Trains to the source's last step, and saves the model. A Decoder is saved for `transformers`,
-/// with its tokenizer, and any other module as its state_dict(). Every rank calls it.
-Outcome fit(Trainer& trainer, BatchSource& source, const RunOptions& options);
-
 class RunFolder;
 
 /// A locked folder, for a program that builds its model from the checkpoint.
@@ -58,6 +54,9 @@ struct OpenRun {
   std::shared_ptr<RunFolder> folder;  ///< on the first rank
 };
 
-Outcome fit(Trainer& trainer, BatchSource& source, const RunOptions& options, OpenRun run);
+/// Trains to the source's last step, and saves the model. A Decoder is saved for `transformers`,
+/// with its tokenizer, and any other module as its state_dict(). Every rank calls it.
+Outcome fit(Trainer& trainer, BatchSource& source, const RunOptions& options,
+            std::optional<OpenRun> run = {});
 
 }  // namespace fusel::training

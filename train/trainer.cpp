@@ -7,27 +7,6 @@
 
 namespace fusel::training {
 
-void TermSums::add(const Terms& terms) {
-  StateDict all = terms.logged;
-  all["loss"] = terms.loss;
-  std::vector<std::string> names;
-  std::vector<Tensor> numbers;
-  for (const auto& [name, x] : all) {
-    if (!x.defined() || x.numel() != 1) fail("the loss's term {} is not one number", name);
-    names.push_back(name);
-    numbers.push_back(reshape(x.detach(), {1}).to(DType::f64).to(terms.loss.device()));
-  }
-  if (values.defined() && names != names_) fail("the loss has other terms than in the last batch");
-  names_ = names;
-  values = values.defined() ? values + cat(numbers) : cat(numbers);
-}
-
-std::map<std::string, double> TermSums::named(std::span<const double> numbers) const {
-  std::map<std::string, double> all;
-  for (const std::string& name : names_) all.emplace(name, numbers[all.size()]);
-  return all;
-}
-
 Trainer::Trainer(nn::Module& model, nn::Optimizer& optimizer, LossFn loss, TrainerOptions options)
     : model_(model), optimizer_(optimizer), loss_(std::move(loss)), options_(std::move(options)) {
   std::set<const TensorImpl*> saved;

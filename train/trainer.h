@@ -71,7 +71,7 @@ class Trainer {
   std::int64_t steps_taken_ = 0;
 };
 
-/// Scores all rows under NoGrad. The ranks take turns, and must have the same batch_size.
+/// Scores all rows under NoGrad. The ranks take turns, with the first one's batch_size.
 Scores evaluate(const LossFn& loss, const data::Batches& batches, const dist::Ranks& ranks = {});
 /// The same for each rank's own batches, of which it has at least one.
 Scores evaluate(const LossFn& loss, std::span<const data::Batch> batches,

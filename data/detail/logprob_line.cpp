@@ -14,26 +14,14 @@ using Names = std::set<std::string, std::less<>>;
 const Names entry_lists{
     "prompt_logprobs", "input_top_logprobs", "output_top_logprobs", "top_logprobs", "content",
     "logprobs"};
-const Names other_fields{"response",
-                         "body",
-                         "error",
-                         "message",
-                         "choices",
-                         "outputs",
-                         "meta_info",
-                         "sampling_params",
-                         "temperature",
-                         "prompt_tokens",
-                         "prompt_token_ids",
-                         "input_ids",
-                         "token_ids",
-                         "output_ids",
-                         "input_token_logprobs",
-                         "output_token_logprobs",
-                         "labels",
-                         "target_logprobs",
-                         "target_token_ids",
-                         "target_mask"};
+const Names other_fields{
+    // Any server's, and vLLM's
+    "response", "body", "error", "message", "choices", "outputs", "prompt_token_ids", "token_ids",
+    // SGLang's
+    "meta_info", "sampling_params", "temperature", "prompt_tokens", "output_ids",
+    "input_token_logprobs", "output_token_logprobs",
+    // axolotl's
+    "input_ids", "labels", "target_logprobs", "target_token_ids", "target_mask"};
 
 /// vLLM writes ids as the keys "123", and with --return-tokens-as-token-ids as "token_id:123".
 std::int32_t id_in_text(const Json& name, bool needs_prefix) {
@@ -198,10 +186,6 @@ std::vector<Entry> entries_in(const Json& object, const char* key) {
     if (!entry.empty()) std::memcpy(entry.data(), bytes.data(), bytes.size());
     return entry;
   });
-}
-
-Int Scored::taught() const {
-  return std::ranges::count_if(entries, [](const Entry& entry) { return !entry.empty(); });
 }
 
 }  // namespace fusel::data

@@ -3,6 +3,7 @@
 
 #include <fusel/io/detail/json.h>
 
+#include <algorithm>
 #include <optional>
 
 namespace fusel::data {
@@ -32,7 +33,7 @@ struct Scored {
   std::vector<std::int32_t> tokens{};
   std::vector<Entry> entries{};
 
-  Int taught() const;
+  Int taught() const { return std::ranges::count_if(entries, std::not_fn(std::ranges::empty)); }
 };
 
 struct Sample {

@@ -1,4 +1,5 @@
 #include <fusel/data/detail/shards.h>
+#include <fusel/io/detail/json.h>
 #include <fusel/tensor/detail/check.h>
 #include <fusel/tensor/detail/impl.h>
 #include <fusel/tensor/factories.h>
@@ -54,9 +55,7 @@ Shard parse_shard(Archive file, Int index) {
     return value;
   };
   if (file.metadata["format"] != format_name) fail("this is not a shard of a teacher cache");
-  const int version = number("version", 0);
-  if (version < 1 || version > format_version)
-    fail("the cache has format version {}, and this fusel reads up to {}", version, format_version);
+  const int version = known_version(number("version", 0), format_version);
   if (file.metadata["alignment"] != alignment) fail("the alignment is not {}", alignment);
   if (number("shard", index) != index)
     fail("this is shard {}, under another's name", number("shard", index));

@@ -28,7 +28,7 @@ enum class Verify : std::uint8_t {
 Archive load_archive(const std::filesystem::path& path, Verify verify = Verify::always);
 
 /// The caller commits the file.
-void write_archive(OutputFile& file, const Archive& content);
+void write_archive(const OutputFile& file, const Archive& content);
 
 /// XXH3 with 64 bits, as 16 hexadecimal digits.
 std::string hash_of(std::string_view bytes);

@@ -1,9 +1,7 @@
 #include <fusel/io/detail/file.h>
 
-#include <fcntl.h>
 #include <sys/file.h>
 #include <sys/mman.h>
-#include <unistd.h>
 
 #include <cerrno>
 #include <cstring>
@@ -13,10 +11,6 @@ namespace fusel {
 namespace {
 
 namespace fs = std::filesystem;
-
-fs::path folder_of(const fs::path& path) {
-  return path.has_parent_path() ? path.parent_path() : ".";
-}
 
 std::string partial_prefix(const fs::path& path) {
   return fmt::format(".{}.", path.filename().native().substr(0, 100));
@@ -30,7 +24,7 @@ fs::path partial_name(const fs::path& path) {
 /// A writer that is alive holds a lock on its file.
 void remove_abandoned_partials(const fs::path& path) {
   std::error_code ignored;
-  for (const fs::path& other : fs::directory_iterator(folder_of(path), ignored)) {
+  for (const fs::path& other : fs::directory_iterator(fs::absolute(path).parent_path(), ignored)) {
     const std::string name = other.filename();
     if (!name.starts_with(partial_prefix(path)) || !name.ends_with(partial_suffix)) continue;
     const int file = open(other.c_str(), O_WRONLY | O_NONBLOCK | O_CLOEXEC);
@@ -41,8 +35,10 @@ void remove_abandoned_partials(const fs::path& path) {
 
 }  // namespace
 
-Descriptor::Descriptor(const fs::path& path, int flags, fs::path shown)
-    : shown_(std::move(shown)), number_(open(path.c_str(), flags | O_CLOEXEC, 0666)) {
+Descriptor::Descriptor(fs::path path, int flags, const fs::path& shown)
+    : path_(std::move(path)),
+      shown_(shown.empty() ? path_ : shown),
+      number_(open(path_.c_str(), flags | O_CLOEXEC, 0666)) {
   require(number_ >= 0);
 }
 
@@ -58,8 +54,13 @@ void Descriptor::lock(const char* kind) const {
     fail("{}: another run is writing to this {}", shown_.native(), kind);
 }
 
-FileStamp::FileStamp(const fs::path& path, const struct stat& status)
-    : path_(fs::absolute(path)), status_(status) {}
+void Descriptor::write(std::string_view bytes) const {
+  while (!bytes.empty()) {
+    const ssize_t written = ::write(number_, bytes.data(), bytes.size());
+    require(written >= 0 || errno == EINTR);
+    if (written > 0) bytes.remove_prefix(written);
+  }
+}
 
 void FileStamp::require_unchanged() const {
   const auto identity = [](const struct stat& s) { return std::pair(s.st_dev, s.st_ino); };
@@ -67,17 +68,17 @@ void FileStamp::require_unchanged() const {
     return std::tuple(s.st_size, s.st_mtim.tv_sec, s.st_mtim.tv_nsec);
   };
   struct stat now{};
-  if (stat(path_.c_str(), &now) == 0 && identity(now) == identity(status_) &&
-      version(now) != version(status_))
-    fail<FileChanged>("{}: this file has changed since it was opened", path_.native());
+  if (stat(path.c_str(), &now) == 0 && identity(now) == identity(status) &&
+      version(now) != version(status))
+    fail<FileChanged>("{}: this file has changed since it was opened", path.native());
 }
 
 MappedFile::MappedFile(const std::filesystem::path& path) {
-  const Descriptor file(path, O_RDONLY | O_NONBLOCK, path);  // Opening a pipe would block.
+  const Descriptor file(path, O_RDONLY | O_NONBLOCK);  // Opening a pipe would block.
   struct stat status{};
   file.require(fstat(file.number(), &status) == 0);
   if (!S_ISREG(status.st_mode)) fail("{}: this is a folder or a pipe, not a file", path.native());
-  stamp = {path, status};
+  stamp = {fs::absolute(path), status};
   size = status.st_size;
   if (size == 0) return;
   void* mapped =
@@ -89,44 +90,22 @@ MappedFile::MappedFile(const std::filesystem::path& path) {
   }
 }
 
-OutputFile::OutputFile(fs::path path)
-    : path_(std::move(path)),
-      partial_(partial_name(path_)),
-      file_(partial_, O_WRONLY | O_CREAT | O_EXCL, path_) {
-  file_.lock("file");
-  remove_abandoned_partials(path_);
+OutputFile::OutputFile(const fs::path& path)
+    : Descriptor(partial_name(path), O_WRONLY | O_CREAT | O_EXCL, path) {
+  lock("file");
+  remove_abandoned_partials(path);
 }
 
-OutputFile::~OutputFile() { unlink(partial_.c_str()); }
-
-void OutputFile::append(std::string_view bytes) {
-  overwrite(size_, bytes);
-  size_ += bytes.size();
-}
-
-void OutputFile::overwrite(std::size_t offset, std::string_view bytes) const {
-  while (!bytes.empty()) {
-    const ssize_t written =
-        pwrite(file_.number(), bytes.data(), bytes.size(), static_cast<off_t>(offset));
-    file_.require(written >= 0 || errno == EINTR);
-    if (written <= 0) continue;
-    bytes.remove_prefix(written);
-    offset += written;
-  }
-}
-
-void OutputFile::sync() const { file_.require(fsync(file_.number()) == 0); }
-
-void OutputFile::commit() {
+void OutputFile::commit() const {
   sync();
-  file_.require(rename(partial_.c_str(), path_.c_str()) == 0);
+  require(rename(path_.c_str(), shown_.c_str()) == 0);
   // This makes the new name last through a power cut, on the file systems that can.
-  fsync(Descriptor(folder_of(path_), O_RDONLY, path_).number());
+  fsync(Descriptor(fs::absolute(shown_).parent_path(), O_RDONLY, shown_).number());
 }
 
 void write_atomically(const fs::path& path, std::string_view bytes) {
-  OutputFile file(path);
-  file.append(bytes);
+  const OutputFile file(path);
+  file.write(bytes);
   file.commit();
 }
 
@@ -138,9 +117,7 @@ bool make_folder(const fs::path& path) {
 }
 
 FolderLock::FolderLock(const fs::path& folder)
-    : folder_(folder),
-      made_(make_folder(folder)),
-      descriptor_(folder, O_RDONLY | O_DIRECTORY, folder) {
+    : folder_(folder), made_(make_folder(folder)), descriptor_(folder, O_RDONLY | O_DIRECTORY) {
   descriptor_.lock("folder");
   std::error_code read_only;
   for (const fs::path& entry : fs::directory_iterator(folder)) {
@@ -150,14 +127,6 @@ FolderLock::FolderLock(const fs::path& folder)
 
 FolderLock::~FolderLock() {
   if (made_) rmdir(folder_.c_str());
-}
-
-bool is_model_file(std::string_view name) {
-  const bool weights = name.starts_with("model") || name.starts_with("pytorch_model") ||
-                       name.starts_with("adapter_model");
-  return name == "config.json" || name == "pruning.json" ||
-         (weights && (name.ends_with(".safetensors") || name.ends_with(".bin") ||
-                      name.ends_with(".index.json")));
 }
 
 }  // namespace fusel

@@ -2,7 +2,9 @@
 
 #include <fusel/tensor/detail/fail.h>
 
+#include <fcntl.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include <filesystem>
 #include <memory>
@@ -11,11 +13,7 @@
 namespace fusel {
 
 /// What a file was like when it was mapped. A mapping shows what others write to the file later.
-class FileStamp {
- public:
-  FileStamp() = default;
-  FileStamp(const std::filesystem::path& path, const struct stat& status);
-
+struct FileStamp {
   /// Throws FileChanged if it has been written to. Another file that is renamed over it does no
   /// harm.
   void require_unchanged() const;
@@ -30,9 +28,8 @@ class FileStamp {
     return found;
   }
 
- private:
-  std::filesystem::path path_;
-  struct stat status_{};
+  std::filesystem::path path{};
+  struct stat status{};
 };
 
 /// A file in memory, read on demand. Writes to the bytes never reach the file.
@@ -46,10 +43,11 @@ struct MappedFile {
   FileStamp stamp;
 };
 
+/// An open file. A call that fails throws, with the file's name and the cause.
 class Descriptor {
  public:
-  /// Errors name `shown`, which is the file that the user knows.
-  Descriptor(const std::filesystem::path& path, int flags, std::filesystem::path shown);
+  /// `shown` is the name that the user knows, if that is not `path`.
+  Descriptor(std::filesystem::path path, int flags, const std::filesystem::path& shown = {});
   ~Descriptor();
   Descriptor(const Descriptor&) = delete;
   Descriptor& operator=(const Descriptor&) = delete;
@@ -60,8 +58,13 @@ class Descriptor {
   /// Keeps other writers out until it is closed. `kind` is "file" or "folder".
   void lock(const char* kind) const;
 
- private:
-  std::filesystem::path shown_;
+  void write(std::string_view bytes) const;
+  void rewind() const { require(lseek(number_, 0, SEEK_SET) == 0); }
+  /// Waits until the disk has the bytes. After this, a full disk cannot lose them.
+  void sync() const { require(fsync(number_) == 0); }
+
+ protected:
+  std::filesystem::path path_, shown_;
   int number_;
 };
 
@@ -70,23 +73,14 @@ inline constexpr std::string_view partial_suffix = ".fusel-partial";
 
 /// A file that is written under another name and then renamed. Whatever happens, its path holds
 /// either the old content or all of the new, and a reader that has the old one mapped keeps it.
-class OutputFile {
+class OutputFile : public Descriptor {
  public:
   /// Also deletes what a killed writer of this path has left.
-  explicit OutputFile(std::filesystem::path path);
+  explicit OutputFile(const std::filesystem::path& path);
   /// Deletes the file unless it was committed.
-  ~OutputFile();
+  ~OutputFile() { unlink(path_.c_str()); }
 
-  void append(std::string_view bytes);
-  void overwrite(std::size_t offset, std::string_view bytes) const;
-  /// Waits until the disk has the bytes. After this, a full disk cannot fail commit().
-  void sync() const;
-  void commit();
-
- private:
-  std::filesystem::path path_, partial_;
-  Descriptor file_;
-  std::size_t size_ = 0;
+  void commit() const;
 };
 
 void write_atomically(const std::filesystem::path& path, std::string_view bytes);
@@ -107,9 +101,6 @@ class FolderLock {
   bool made_;
   Descriptor descriptor_;
 };
-
-/// Whether a file of this name makes its folder a Hugging Face model.
-bool is_model_file(std::string_view name);
 
 /// Runs `work`, and puts `place` before the message of any Error.
 template <class F>

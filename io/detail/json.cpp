@@ -95,6 +95,11 @@ Int integer_in(const Json& value, std::string_view name, Int least, Int most) {
   return value.get<Int>();
 }
 
+int known_version(const Json& version, int newest) {
+  if (version.is_number_integer() && version >= 1 && version <= newest) return version;
+  fail("it has format version {}, and this fusel reads up to {}", brief(version), newest);
+}
+
 const Json& member(const Json& object, const char* key) {
   static const Json none;
   const auto found = object.find(key);

@@ -23,6 +23,9 @@ std::string brief(const Json& value);
 /// `value`, which is known as `name`, as an integer in [least, most].
 Int integer_in(const Json& value, std::string_view name, Int least, Int most);
 
+/// The version of a stored format, which must be one from 1 to `newest`.
+int known_version(const Json& version, int newest);
+
 /// The member of an object; null if it has none, or is no object.
 const Json& member(const Json& object, const char* key);
 

@@ -72,16 +72,31 @@ auto with_memory_advice(Work work,
 inline bool is_finite(const Tensor& x) { return std::isfinite(sum(x.detach() * 0).item<double>()); }
 
 /// Adds up the terms of several batches on the device.
-class TermSums {
- public:
-  void add(const Terms& terms);
-  /// They are in the order of `values`.
-  std::map<std::string, double> named(std::span<const double> numbers) const;
+struct TermSums {
+  void add(const Terms& terms) {
+    StateDict all = terms.logged;
+    all["loss"] = terms.loss;
+    const std::vector<std::string> earlier = std::exchange(names, {});
+    std::vector<Tensor> numbers;
+    for (const auto& [name, x] : all) {
+      if (!x.defined() || x.numel() != 1) fail("the loss's term {} is not one number", name);
+      names.push_back(name);
+      numbers.push_back(reshape(x.detach(), {1}).to(DType::f64).to(terms.loss.device()));
+    }
+    if (values.defined() && names != earlier)
+      fail("the loss has other terms than in the last batch");
+    values = values.defined() ? values + cat(numbers) : cat(numbers);
+  }
 
-  Tensor values;  // [terms], in f64
+  /// `numbers` are in the order of `values`.
+  std::map<std::string, double> named(std::span<const double> numbers) const {
+    std::map<std::string, double> all;
+    for (const std::string& name : names) all.emplace(name, numbers[all.size()]);
+    return all;
+  }
 
- private:
-  std::vector<std::string> names_;
+  std::vector<std::string> names{};
+  Tensor values{};  // [terms], in f64
 };
 
 }  // namespace fusel::training

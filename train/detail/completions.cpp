@@ -1,9 +1,5 @@
 #include <fusel/train/detail/completions.h>
 
-#include <fcntl.h>
-
-#include <cstring>
-
 namespace fusel::training {
 namespace {
 
@@ -72,10 +68,7 @@ Json Completions::begun_recipe(const fs::path& path) {
     const std::string_view lines = after_header(file.text());
     if (lines.empty()) return {};
     const Json header = parse_object(file.text().substr(0, file.size - lines.size()));
-    if (const Json& version = member(header, "version");
-        version != 1 && version != completions_version)
-      fail("its format version is {}, and this fusel reads up to {}", brief(version),
-           completions_version);
+    known_version(member(header, "version"), completions_version);
     // An older file was drawn without these.
     Json recipe{{"--top-k", 0}, {"--min-p", 0}, {"--repetition-penalty", 1}, {"--num-answers", 1}};
     if (!member(header, "recipe").is_object()) fail("its first line has no recipe");
@@ -88,17 +81,16 @@ Completions::Completions(const fs::path& path, const Json& recipe, std::vector<I
                          Int total, const std::function<Completion(Int)>& asked, bool overwrite)
     : path_(output_path(path)),
       unfinished_(unfinished_path(path)),
-      lock_(unfinished_, O_RDWR | O_CREAT, unfinished_),
       recipe_hash_(hash_of(recipe.dump())),
       stop_ids_(std::move(stop_ids)),
       total_(total),
       overwrite_(overwrite) {
-  lock_.lock("file");
+  file_.lock("file");
   const Json begun = begun_recipe(path);
-  const std::shared_ptr<void> tidy(nullptr, [&](void*) {
-    if (std::error_code ignored; std::uncaught_exceptions() > 0 && begun.is_null())
-      fs::remove(unfinished_, ignored);
-  });
+  has_lines_ = !begun.is_null();
+  remover_ = {nullptr, [this](void*) {
+                if (!has_lines_ || is_done_) unlink(unfinished_.c_str());
+              }};
   Json either = begun;
   if (!begun.is_null()) either.update(recipe);
   for (const auto& item : either.items()) {
@@ -122,14 +114,10 @@ Completions::Completions(const fs::path& path, const Json& recipe, std::vector<I
   }
   if (is_done_) return;
   fs::resize_file(unfinished_, whole);
-  file_.open(unfinished_, std::ios::app);
-  if (written_.sequences == 0)
-    file_ << header_start << completions_version << R"(,"recipe":)" << recipe << "}\n";
-}
-
-Completions::~Completions() {
-  if (std::error_code ignored; written_.sequences == 0 || is_done_)
-    fs::remove(unfinished_, ignored);
+  has_lines_ = whole > 0;
+  if (!has_lines_)
+    file_.write(
+        fmt::format("{}{},\"recipe\":{}}}\n", header_start, completions_version, recipe.dump()));
 }
 
 bool Completions::check_output() const {
@@ -159,8 +147,8 @@ void Completions::count(const Completion& line) {
 }
 
 void Completions::add(const Completion& line) {
-  if (!(file_ << text_of(line, stops(line), recipe_hash_) << std::flush))
-    fail("{}: {}", unfinished_.native(), +std::strerror(errno));
+  file_.write(text_of(line, stops(line), recipe_hash_));
+  has_lines_ = true;
   count(line);
 }
 
@@ -172,7 +160,7 @@ void Completions::finish() {
   for (Int i = 0; i < total_; ++i) {
     const std::optional<StoredLine> line = take_line(rest);
     if (!line) fail("{}: this file has changed since it was opened", unfinished_.native());
-    out.append(text_of(*line, stops(*line), recipe_hash_));
+    out.write(text_of(*line, stops(*line), recipe_hash_));
   }
   out.commit();
   is_done_ = true;

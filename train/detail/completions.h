@@ -2,8 +2,6 @@
 
 #include <fusel/train/detail/common.h>
 
-#include <fstream>
-
 namespace fusel::training {
 
 /// One line of what `generate` writes.
@@ -24,8 +22,6 @@ class Completions {
   /// lines of another recipe go; without it, they are refused.
   Completions(const fs::path& path, const Json& recipe, std::vector<Int> stop_ids, Int total,
               const std::function<Completion(Int)>& asked, bool overwrite);
-  /// Leaves no unfinished file that has no line.
-  ~Completions();
 
   const fs::path& unfinished() const { return unfinished_; }
   /// Whether this very command has finished before.
@@ -42,13 +38,13 @@ class Completions {
   void count(const Completion& line);
 
   fs::path path_, unfinished_;
-  Descriptor lock_;
-  std::ofstream file_;
+  Descriptor file_{unfinished_, O_RDWR | O_CREAT | O_APPEND};
   std::string recipe_hash_;
   std::vector<Int> stop_ids_;
   Int total_;
-  bool overwrite_, is_done_ = false;
+  bool overwrite_, has_lines_ = false, is_done_ = false;
   Written written_;
+  std::shared_ptr<void> remover_;  // It deletes an unfinished file that has nothing to go on from.
 };
 
 }  // namespace fusel::training

@@ -7,6 +7,15 @@ using nn::files_in, nn::is_tokenizer_file;
 
 const std::string manifest_format = "fusel-model-files";
 
+/// Whether a file of this name makes its folder a Hugging Face model.
+bool is_model_file(std::string_view name) {
+  const bool weights = name.starts_with("model") || name.starts_with("pytorch_model") ||
+                       name.starts_with("adapter_model");
+  return name == "config.json" || name == "pruning.json" ||
+         (weights && (name.ends_with(".safetensors") || name.ends_with(".bin") ||
+                      name.ends_with(".index.json")));
+}
+
 std::string file_hash(const fs::path& path) {
   return fs::is_regular_file(path) ? hash_of(MappedFile(path).text()) : "";
 }
@@ -27,8 +36,7 @@ fs::path checked_output(const fs::path& path, const std::vector<std::string>& in
 void refuse_foreign(const fs::path& file) {
   fail(
       "{}: fusel did not write this file, or it has changed or is damaged; move it, or choose "
-      "another "
-      "--out",
+      "another --out",
       file.native());
 }
 
@@ -78,10 +86,6 @@ void ModelFolder::require_no_run(bool overwrite) const {
 }
 
 void ModelFolder::write_manifest() const {
-  if (hashes_.empty()) {
-    fs::remove(path_ / manifest_name);
-    return;
-  }
   write_atomically(
       path_ / manifest_name,
       Json{{"format", manifest_format}, {"version", 1}, {"files", hashes_}}.dump(2) + '\n');
@@ -92,7 +96,7 @@ void ModelFolder::remove_model() {
     if (is_ours(name)) fs::remove(path_ / name);
   }
   hashes_.clear();
-  write_manifest();
+  fs::remove(path_ / manifest_name);
 }
 
 StagedModel::StagedModel(const nn::Module& model, const fs::path& parent, const StateDict& weights)
@@ -119,8 +123,7 @@ void ModelFolder::save_model(const StagedModel& model, bool may_replace) {
   // While files are being renamed the manifest lists both the old and the new, in case of a crash.
   decltype(hashes_) staged;
   for (const std::string& name : files_in(staging)) {
-    if (!fs::is_regular_file(staging / name)) continue;
-    staged[name] = {file_hash(staging / name)};
+    if (fs::is_regular_file(staging / name)) staged[name] = {file_hash(staging / name)};
   }
   const auto is_there = [&](const auto& file) {
     return file.second.contains(file_hash(path_ / file.first));

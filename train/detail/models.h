@@ -22,10 +22,7 @@ void require_prompts(const data::TokenFile& file);
 /// Refuses rows of `time` tokens if the model has fewer positions. `whose` names it.
 void require_positions(const nn::ModelSpec& model, const char* whose, Int time, Int seq_len);
 
-/// A model of the Llama family, with more ids than whatever teaches it. The rest are cut later.
-nn::ModelSpec new_llama(const StudentOptions& options, Int positions);
-
-/// The same model with only its first `size` ids, and the same cut of its weights or their state.
+/// A model with only its first `size` ids, and the same cut of its weights or their state.
 nn::ModelSpec with_vocabulary(const nn::ModelSpec& spec, Int size);
 void cut_vocabulary(StateDict& state, const nn::ModelSpec& spec, Int size);
 

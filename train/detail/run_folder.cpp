@@ -1,6 +1,6 @@
 #include <fusel/train/detail/upgrade.h>
 
-#include <cstring>
+#include <fstream>
 
 namespace fusel::training {
 namespace {
@@ -33,7 +33,7 @@ std::uintmax_t length_through(const fs::path& log, Int step) {
 /// Whether a checkpoint is from this very command. Without --resume it must be its last, too.
 bool is_from(const RunOptions& o, const fs::path& path) try {
   const Checkpoint found = Checkpoint::load(path);
-  return !o.command.empty() && found.command == hash_of_command(o) &&
+  return !o.command.empty() && found.command == hash_of(o.command) &&
          (o.resume || found.step == found.steps);
 } catch (const Error&) {
   if (o.resume) throw;  // It may be this run's, and must not be overwritten for being damaged.
@@ -42,11 +42,7 @@ bool is_from(const RunOptions& o, const fs::path& path) try {
 
 }  // namespace
 
-RunFolder::RunFolder(const RunOptions& o)
-    : inputs_(o.inputs),
-      folder_(o.out, o.inputs),
-      checkpoint_(folder_.path() / checkpoint_name),
-      log_path_(folder_.path() / "log.jsonl") {
+RunFolder::RunFolder(const RunOptions& o) : inputs_(o.inputs), folder_(o.out, o.inputs) {
   rmdir((folder_.path() / "best").c_str());  // An early kill leaves it empty.
   const bool has_checkpoint = folder_.has(checkpoint_name), has_log = folder_.has("log.jsonl");
   const bool has_model = folder_.has("config.json") || folder_.has("model.safetensors");
@@ -54,7 +50,7 @@ RunFolder::RunFolder(const RunOptions& o)
   // With both flags, or with neither, the checkpoint may be that of an earlier command.
   has_own_checkpoint_ = resumes_ =
       has_checkpoint && (o.resume != o.overwrite ? o.resume : is_from(o, checkpoint_));
-  keeps_earlier_run_ = o.overwrite && !resumes_ && (has_run_ || has_model);
+  overwrites_ = o.overwrite && has_run_ && !resumes_;
   // A run that died before its first checkpoint has a log, and no model.
   const bool starts_again = o.resume && has_log && !has_model;
   if (!fs::is_empty(folder_.path()) && !o.overwrite && !resumes_ && !starts_again) {
@@ -78,26 +74,18 @@ void RunFolder::require_room_for(const nn::Module& model, bool evaluates) {
 
 void RunFolder::start(Int step, const nn::Module& model) {
   writer_.prepare(model);
-  if (keeps_earlier_run_) return;
+  if (overwrites_) {
+    log_ = log_aside_ = std::make_shared<OutputFile>(log_path_);
+    return;
+  }
   if (best_ && !resumes_) best_->remove_model();
-  if (fs::exists(log_path_))
-    fs::resize_file(log_path_, resumes_ ? length_through(log_path_, step) : 0);
-  open_log();
-}
-
-void RunFolder::open_log() {
-  log_.open(log_path_, std::ios::app);
-  if (!log_) fail("{}: {}", log_path_.native(), +std::strerror(errno));
+  log_ = std::make_shared<Descriptor>(log_path_, O_WRONLY | O_CREAT | O_APPEND);
+  fs::resize_file(log_path_, resumes_ ? length_through(log_path_, step) : 0);
 }
 
 void RunFolder::log(const nlohmann::ordered_json& record) {
   writer_.check();
-  const std::scoped_lock lock(log_mutex_);
-  if (keeps_earlier_run_) {
-    held_log_ += record.dump() + '\n';
-  } else if (!(log_ << record.dump() + '\n' << std::flush)) {
-    fail("{}: {}", log_path_.native(), +std::strerror(errno));
-  }
+  log_->write(record.dump() + '\n');
 }
 
 void RunFolder::save(Checkpoint checkpoint) {
@@ -111,18 +99,14 @@ void RunFolder::save(Checkpoint checkpoint) {
 void RunFolder::write(const Checkpoint& checkpoint) {
   OutputFile file(checkpoint_);
   write_checkpoint(file, checkpoint);
-  if (keeps_earlier_run_) {
+  if (log_aside_) {
     file.sync();
-    const std::scoped_lock lock(log_mutex_);
-    OutputFile log(log_path_);
-    log.append(held_log_);
-    log.sync();
+    log_aside_->sync();
     if (best_) best_->remove_model();
     folder_.remove_model();
     fs::remove(checkpoint_);
-    log.commit();
-    keeps_earlier_run_ = false;
-    open_log();
+    log_aside_->commit();
+    log_aside_.reset();
   }
   commit_best();
   file.commit();
@@ -151,7 +135,7 @@ void RunFolder::finish(const nn::Module& model) {
 
 const char* RunFolder::what_stands() const {
   wait();
-  if (keeps_earlier_run_) return "the earlier run is as it was";
+  if (log_aside_) return "the earlier run is as it was";
   return fs::exists(checkpoint_) ? "the last checkpoint stands" : "there is no checkpoint yet";
 }
 

@@ -3,19 +3,12 @@
 #include <fusel/train/detail/background_writer.h>
 #include <fusel/train/detail/model_folder.h>
 
-#include <fstream>
-#include <mutex>
-
 namespace fusel::training {
 
 /// Whether a file claims to be a checkpoint, however damaged it is further on.
 bool is_checkpoint(const fs::path& path);
 /// The caller commits the file.
-void write_checkpoint(OutputFile& file, const Checkpoint& checkpoint);
-
-inline std::string hash_of_command(const RunOptions& options) {
-  return options.command.empty() ? "" : hash_of(options.command);
-}
+void write_checkpoint(const OutputFile& file, const Checkpoint& checkpoint);
 
 /// A training run's folder: its checkpoint, its log, the best model in `best`, and in the end the
 /// last. Files change in such an order that after a kill they all belong to one run.
@@ -50,7 +43,6 @@ class RunFolder {
   const char* what_stands() const;
 
  private:
-  void open_log();
   void write(const Checkpoint& checkpoint);
   void commit_best();
 
@@ -58,12 +50,11 @@ class RunFolder {
   ModelFolder folder_;
   std::optional<ModelFolder> best_;
   std::optional<StagedModel> held_best_;
-  fs::path checkpoint_, log_path_;
-  bool has_run_, resumes_, has_own_checkpoint_;
-  bool keeps_earlier_run_;  // Until the first checkpoint, the log then waits in held_log_.
-  std::string held_log_;
-  std::ofstream log_;
-  std::mutex log_mutex_;     // It guards those three.
+  fs::path checkpoint_ = folder_.path() / checkpoint_name, log_path_ = folder_.path() / "log.jsonl";
+  bool has_run_, resumes_, overwrites_, has_own_checkpoint_;
+  std::shared_ptr<const Descriptor> log_;
+  // An overwritten run stays until the first checkpoint. Till then, the log is written aside.
+  std::shared_ptr<const OutputFile> log_aside_;
   BackgroundWriter writer_;  // It is the first to go, and so waits while the rest still stand.
 };
 

@@ -3,12 +3,30 @@
 namespace fusel::training {
 namespace {
 
-/// The old recipe is one flat object, without paths, and without the flags that were not used.
-void upgrade_recipe(Checkpoint& old, int version) {
-  Json flags = parse_object(old.recipe);
-  if (!member(flags, "student config").is_string()) fail("it has no student config");
+/// Version 1 numbers the optimizer's state in the order of the model's parameters.
+void name_the_state(Checkpoint& old) {
+  StateDict named;
+  const auto model = nn::Decoder::from_state_dict(old.config, old.model);
+  for (Int number = 0; const auto& [name, p] : model->named_parameters()) {
+    for (const char* kind : {".steps", ".moment1", ".moment2", ".master"}) {
+      if (auto found = old.optimizer.extract(std::to_string(number) + kind))
+        named[name + kind] = found.mapped();
+    }
+    ++number;
+  }
+  old.optimizer.merge(named);
+}
+
+}  // namespace
+
+// The old recipe is one flat object, without paths, and without the flags that were not used.
+void upgrade(Checkpoint& old, int version) {
+  Json flags = at_place("its recipe", [&] { return parse_object(old.recipe); });
+  if (!member(flags, "student config").is_string()) fail("its recipe has no student config");
   old.config = flags["student config"];
-  const nn::ModelSpec student = nn::read_spec(old.config);
+  const nn::ModelSpec student = at_place("its recipe", [&] { return nn::read_spec(old.config); });
+  if (version == 1) name_the_state(old);
+
   for (const char* input : {"--student", "--teacher", "--tokens or --cache"}) {
     const std::string hash = flags[input].is_string() ? flags[input] : Json(unknown_hash);
     old.hashes[input] = hash.empty() || version > 1 ? hash : unknown_hash;
@@ -16,7 +34,7 @@ void upgrade_recipe(Checkpoint& old, int version) {
   }
   if (old.hashes["--student"].empty()) old.hashes.erase("--student");  // a config, or none
   const auto count = [&](const char* flag, Int most = INT32_MAX) {
-    return integer_in(member(flags, flag), flag, 1, most);
+    return integer_in(member(flags, flag), fmt::format("its recipe's {}", flag), 1, most);
   };
   old.steps = count("--steps");
   if (member(flags, "--vocab-size") == 0) flags["--vocab-size"] = student.vocab_size;
@@ -42,29 +60,6 @@ void upgrade_recipe(Checkpoint& old, int version) {
   old.config = with_vocabulary(student, trained_ids).given.dump();
   for (StateDict* state : {&old.model, &old.optimizer})
     cut_vocabulary(*state, student, trained_ids);
-}
-
-/// Version 1 numbers the optimizer's state in the order of the model's parameters.
-void name_the_state(Checkpoint& old) {
-  const Json config = member(parse_object(old.recipe), "student config");
-  if (!config.is_string()) fail("its recipe: it has no student config");
-  StateDict named;
-  const auto model = nn::Decoder::from_state_dict(config.get<std::string>(), old.model);
-  for (Int number = 0; const auto& [name, p] : model->named_parameters()) {
-    for (const char* kind : {".steps", ".moment1", ".moment2", ".master"}) {
-      if (auto found = old.optimizer.extract(std::to_string(number) + kind))
-        named[name + kind] = found.mapped();
-    }
-    ++number;
-  }
-  old.optimizer.merge(named);
-}
-
-}  // namespace
-
-void upgrade(Checkpoint& old, int version) {
-  if (version == 1) name_the_state(old);
-  at_place("its recipe", [&] { upgrade_recipe(old, version); });
 }
 
 void upgrade(ModelFolder& folder, const nn::Tokenizer& tokenizer) {
