@@ -116,7 +116,7 @@ std::optional<CacheInfo> cache_info(const fs::path& folder) {
 CacheWriter::CacheWriter(fs::path folder, CacheInfo info, Int shard_rows, Files teacher_files)
     : folder_(std::move(folder)), info_(std::move(info)), shard_rows_(shard_rows) {
   at_place("CacheWriter", [&] { check_info(info_); });
-  lock_ = std::make_shared<FolderLock>(folder_);
+  lock_ = lock_folder(folder_);
   // Shards past a gap will be written again, so they too must be this cache's own.
   for (const fs::path& path : fs::directory_iterator(folder_)) {
     const Int number = shard_number(path);

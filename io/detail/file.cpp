@@ -116,17 +116,16 @@ bool make_folder(const fs::path& path) {
   return made;
 }
 
-FolderLock::FolderLock(const fs::path& folder)
-    : folder_(folder), made_(make_folder(folder)), descriptor_(folder, O_RDONLY | O_DIRECTORY) {
-  descriptor_.lock("folder");
+std::shared_ptr<void> lock_folder(const fs::path& folder) {
+  const bool made = make_folder(folder);
+  const auto held = std::make_shared<Descriptor>(folder, O_RDONLY | O_DIRECTORY);
+  held->lock("folder");
   std::error_code read_only;
   for (const fs::path& entry : fs::directory_iterator(folder)) {
     if (entry.native().ends_with(partial_suffix)) fs::remove_all(entry, read_only);
   }
-}
-
-FolderLock::~FolderLock() {
-  if (made_) rmdir(folder_.c_str());
+  if (!made) return held;
+  return {held.get(), [held, folder](void*) { rmdir(folder.c_str()); }};
 }
 
 }  // namespace fusel

@@ -88,19 +88,10 @@ void write_atomically(const std::filesystem::path& path, std::string_view bytes)
 /// Returns whether it was missing.
 bool make_folder(const std::filesystem::path& path);
 
-/// Makes a folder if it is missing, and keeps other writers out of it. It also deletes the partial
-/// files of a writer that was killed.
-class FolderLock {
- public:
-  explicit FolderLock(const std::filesystem::path& folder);
-  /// Removes a folder that it has made, if that is still empty.
-  ~FolderLock();
-
- private:
-  std::filesystem::path folder_;
-  bool made_;
-  Descriptor descriptor_;
-};
+/// Makes a folder if it is missing, and keeps other writers out of it while the result lives. It
+/// deletes the partial files of a writer that was killed, and in the end a folder that it has made,
+/// if that is still empty.
+[[nodiscard]] std::shared_ptr<void> lock_folder(const std::filesystem::path& folder);
 
 /// Runs `work`, and puts `place` before the message of any Error.
 template <class F>

@@ -48,7 +48,7 @@ void refuse_model_in(const fs::path& folder) {
 }
 
 ModelFolder::ModelFolder(const fs::path& path, const std::vector<std::string>& inputs)
-    : path_(checked_output(path, inputs)), lock_(path_) {
+    : path_(checked_output(path, inputs)), lock_(lock_folder(path_)) {
   const OutputFile trial(path_ / "config.json");  // A read-only folder should show at once.
   if (!has_manifest()) return;
   const Json manifest = read_object(path_ / manifest_name);

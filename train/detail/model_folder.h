@@ -50,7 +50,7 @@ class ModelFolder {
   void write_manifest() const;
 
   fs::path path_;
-  FolderLock lock_;
+  std::shared_ptr<void> lock_;
   std::map<std::string, std::set<std::string>> hashes_;  // Each file may have either of two.
 };
 
