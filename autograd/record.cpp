@@ -23,7 +23,7 @@ std::shared_ptr<Node> make_node(std::string_view name, const Recording& recordin
     node->saved.push_back(x.defined() ? Node::Saved{x.detach(), impl(x).storage->version}
                                       : Node::Saved{});
   }
-  Segment::observe(node, recording.inputs);
+  report_to_checkpoint(node, recording.inputs);
   return node;
 }
 
@@ -54,8 +54,8 @@ Node::~Node() {
   thread_local std::vector<std::shared_ptr<Node>>* doomed = nullptr;
   std::vector<std::shared_ptr<Node>> own;
   if (doomed == nullptr) doomed = &own;
-  backward = nullptr;  // Its captures may hold history too.
-  segment.reset();
+  backward = nullptr;  // The captures of these two may hold history too.
+  recompute = nullptr;
   for (Edge& edge : inputs) {
     if (edge.node) doomed->push_back(std::move(edge.node));
   }

@@ -1,10 +1,11 @@
-#include <fusel/autograd/detail/replay.h>
+#include <fusel/autograd/detail/node.h>
 #include <fusel/autograd/tape.h>
 #include <fusel/tensor/detail/check.h>
 #include <fusel/tensor/detail/impl.h>
 
 #include <algorithm>
 #include <ostream>
+#include <unordered_set>
 
 namespace fusel {
 namespace {
@@ -40,33 +41,6 @@ std::size_t Tape::saved_bytes() const {
   std::size_t bytes = 0;
   for (const Node* node : nodes_) bytes += newly_saved(*node, seen);
   return bytes;
-}
-
-void Tape::replay(const Tensor& grad, BackwardOptions options) const {
-  Replay(nodes_).run("backward", root_, grad, options.retain_graph);
-}
-
-std::vector<Tensor> grad(const Tensor& output, const std::vector<Tensor>& inputs,
-                         const GradOptions& options) {
-  require_defined("grad", output, "the output");
-  for (std::size_t i = 0; i < inputs.size(); ++i) {
-    if (!inputs[i].defined() || !inputs[i].requires_grad())
-      fail("grad: input {} does not require a gradient", i);
-  }
-  const Tape tape(output);
-  Replay replay(tape.nodes_, inputs);
-  replay.run("grad", output, options.grad_output, options.retain_graph);
-  std::vector<Tensor> grads;
-  for (const Tensor& input : inputs) {
-    if (grads.emplace_back(replay.collected(input)).defined() || options.allow_unused) continue;
-    fail("grad: the output does not depend on input {}; set allow_unused if that is meant",
-         grads.size() - 1);
-  }
-  return grads;
-}
-
-void Tensor::backward(const Tensor& grad, BackwardOptions options) const {
-  Tape(*this).replay(grad, options);
 }
 
 std::string to_string(const Tape& tape) {

@@ -27,15 +27,11 @@ class Tape {
   /// The memory that the ops keep alive for their backward functions.
   std::size_t saved_bytes() const;
 
-  /// Runs the ops' backward functions, last first. If a saved tensor was freed or written to, it
-  /// throws before any gradient has changed.
-  void replay(const Tensor& grad = {}, BackwardOptions options = {}) const;
-
   /// One line an op, with its saved bytes.
   friend std::string to_string(const Tape& tape);
 
  private:
-  friend std::vector<Tensor> grad(const Tensor&, const std::vector<Tensor>&, const GradOptions&);
+  friend class Replay;
 
   Tensor root_;
   std::vector<Node*> nodes_;

@@ -24,17 +24,6 @@ DType floating_dtype(const char* op, const Operand& a, const Operand& b) {
   return is_floating(dtype) ? dtype : DType::f32;
 }
 
-/// What a binary op's backward function keeps of an operand, beside the saved tensor.
-struct SavedOperand {
-  explicit SavedOperand(const Operand& x)
-      : number(x.number()), shape(x.is_number() ? Shape{} : x.tensor().shape()) {}
-
-  Operand restore(const Tensor& saved) const { return saved.defined() ? Operand(saved) : number; }
-
-  double number;
-  Shape shape;
-};
-
 /// Records y, given `grad(side, g, a, b)`: the gradient of operand `side` before it is summed back
 /// to that operand's shape. Of a and b, it may use numbers and the tensors in `saved`.
 template <class Grad>
@@ -44,18 +33,22 @@ Tensor record_binary(const char* op, const Tensor& y, const Operand& a, const Op
   // An op that saves nothing can be replayed without retain_graph.
   const bool saves = std::ranges::any_of(saved, &Tensor::defined);
   const Recording recording{.inputs = {a.tensor(), b.tensor()}, .saved = saves ? saved : Tensors{}};
-  return record(
-      op, y, recording,
-      [grad, saves, operands = std::array{SavedOperand(a), SavedOperand(b)}](const Backward& pass) {
-        const Operand a = operands[0].restore(saves ? pass.saved(0) : Tensor{});
-        const Operand b = operands[1].restore(saves ? pass.saved(1) : Tensor{});
-        Grads grads(2);
-        for (const int side : {0, 1}) {
-          if (!pass.needs_grad(side)) continue;
-          grads[side] = sum_to(grad(side, pass.grad(), a, b), operands[side].shape);
-        }
-        return grads;
-      });
+  const auto shape_of = [](const Operand& x) {
+    return x.is_number() ? Shape{} : x.tensor().shape();
+  };
+  const std::array shapes{shape_of(a), shape_of(b)};
+  const std::array numbers{a.number(), b.number()};
+  return record(op, y, recording, [grad, saves, shapes, numbers](const Backward& pass) {
+    const auto operand = [&](int side) {
+      return saves && pass.saved(side).defined() ? Operand(pass.saved(side)) : numbers[side];
+    };
+    Grads grads(2);
+    for (const int side : {0, 1}) {
+      if (!pass.needs_grad(side)) continue;
+      grads[side] = sum_to(grad(side, pass.grad(), operand(0), operand(1)), shapes[side]);
+    }
+    return grads;
+  });
 }
 
 Tensor kept_for(const Operand& x, const Operand& other) {
@@ -64,7 +57,7 @@ Tensor kept_for(const Operand& x, const Operand& other) {
 
 Tensor add(const char* op, const Operand& a, const Operand& b, double sign) {
   const Tensor y = map(op, result_dtype(op, a, b), Fn::add, {a, b}, {sign});
-  return record_binary(op, y, a, b, {}, [sign](int side, const Tensor& g, auto&, auto&) {
+  return record_binary(op, y, a, b, {}, [sign](int side, const Tensor& g, auto&&, auto&&) {
     return side == 1 && sign < 0 ? -g : g;
   });
 }
@@ -185,7 +178,7 @@ Tensor where(const Tensor& condition, const Operand& a, const Operand& b) {
   const Tensor y = map("where", result_dtype("where", a, b), Fn::where, {condition, a, b});
   // The condition travels in the first operand's place.
   return record_binary("where", y, a, b, {condition, {}},
-                       [](int side, const Tensor& g, const Operand& kept, auto&) {
+                       [](int side, const Tensor& g, const Operand& kept, auto&&) {
                          return side == 0 ? where(kept.tensor(), g, 0) : where(kept.tensor(), 0, g);
                        });
 }

@@ -3,14 +3,13 @@
 #include <fusel/tensor/detail/impl.h>
 
 #include <array>
-#include <map>
 #include <mutex>
 
 namespace fusel {
 
 /// Few leaves need this, so it is made on demand.
 struct LeafState {
-  std::map<std::uint64_t, std::function<void(const Tensor&)>> hooks;
+  Hooks hooks;
   std::uint64_t next_hook = 0;
   /// Marks the last write to the gradient, unless that was on the default stream.
   std::unique_ptr<Event> written;
@@ -71,18 +70,9 @@ bool add_to_grad(const Tensor& leaf, const std::function<bool(const Tensor&)>& a
   return added;
 }
 
-bool has_hooks(const Tensor& leaf) {
+Hooks hooks_of(const Tensor& leaf) {
   const auto locked = lock(impl(leaf));
-  return impl(leaf).leaf && !impl(leaf).leaf->hooks.empty();
-}
-
-void run_hooks(const Tensor& leaf) {
-  // The hooks are copied and run unlocked, since one may read the gradient or remove itself.
-  const auto hooks = [&] {
-    const auto locked = lock(impl(leaf));
-    return state_of(impl(leaf)).hooks;
-  }();
-  for (const auto& [number, hook] : hooks) hook(leaf);
+  return impl(leaf).leaf ? impl(leaf).leaf->hooks : Hooks{};
 }
 
 std::function<void()> Tensor::register_post_accumulate_grad_hook(
