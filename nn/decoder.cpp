@@ -43,33 +43,8 @@ Tensor take_dequantized(StateDict& weights, const std::string& name, Device devi
               bytes.shape());
 }
 
-}  // namespace
-
-Decoder::Decoder() = default;
-Decoder::~Decoder() = default;
-
-Decoder::Decoder(std::string_view config_json, DType dtype, Device device) {
-  ModelSpec spec = at_place("the config", [&] { return read_spec(config_json); });
-  require_memory(device, spec.weight_bytes(dtype), "the model");
-  if (!spec.unportable.empty())
-    fail("the config: transformers would refuse it: {}", spec.unportable);
-  network_ = std::make_unique<Network>(*this, std::move(spec), [&](const WeightInfo& info) {
-    const Shape shape = info.shape();
-    const Init init = info.init;
-    return (init.deviation > 0
-                ? randn(shape, DType::f32, device).mul_(init.deviation).add_(init.mean)
-                : full(shape, init.mean, DType::f32, device))
-        .to(dtype);
-  });
-}
-
-std::unique_ptr<Decoder> Decoder::from_state_dict(std::string_view config_json, StateDict weights,
-                                                  DType dtype, Device device) {
-  return from_weights(read_spec(config_json), std::move(weights), dtype, device);
-}
-
-std::unique_ptr<Decoder> Decoder::from_weights(ModelSpec spec, StateDict weights, DType dtype,
-                                               Device device) {
+std::unique_ptr<Decoder> from_weights(ModelSpec spec, StateDict weights, DType dtype,
+                                      Device device) {
   require_memory(device, spec.weight_bytes(dtype), "the model");
   const std::string table_name = spec.names.base + "." + spec.names.embed_tokens + ".weight";
   // Some checkpoints store a tied head all the same. One that differs is untied, as in
@@ -102,8 +77,7 @@ std::unique_ptr<Decoder> Decoder::from_weights(ModelSpec spec, StateDict weights
     require_shape("the weights", value, name.c_str(), info.shape());
     return copy_of(value, dtype, device);
   };
-  std::unique_ptr<Decoder> decoder(new Decoder);
-  decoder->network_ = std::make_unique<Network>(*decoder, std::move(spec), take);
+  auto decoder = std::make_unique<Decoder>(std::move(spec), take);
 
   for (const auto& [name, value] : weights) {
     if (!is_buffer(name)) fail("the weights have {}, for which the config has no place", name);
@@ -111,16 +85,49 @@ std::unique_ptr<Decoder> Decoder::from_weights(ModelSpec spec, StateDict weights
   return decoder;
 }
 
-std::unique_ptr<Decoder> Decoder::from_folder(const std::filesystem::path& folder, DType dtype,
-                                              Device device, bool quantized) {
+std::unique_ptr<Decoder> from_folder(const std::filesystem::path& folder, DType dtype,
+                                     Device device, bool quantized) {
   const MappedFile config(folder / "config.json");
   ModelSpec spec = at_place(folder / "config.json", [&] { return read_spec(config.text()); });
   spec.quantized = quantized;
   StateDict weights = load_weights(folder);
   auto decoder = at_place(
       folder, [&] { return from_weights(std::move(spec), std::move(weights), dtype, device); });
-  decoder->network_->tokenizer = Tokenizer::read(folder);
+  decoder->network().tokenizer = Tokenizer::read(folder);
   return decoder;
+}
+
+ModelSpec spec_of_new_model(std::string_view config_json, DType dtype, Device device) {
+  ModelSpec spec = at_place("the config", [&] { return read_spec(config_json); });
+  require_memory(device, spec.weight_bytes(dtype), "the model");
+  if (!spec.unportable.empty())
+    fail("the config: transformers would refuse it: {}", spec.unportable);
+  return spec;
+}
+
+}  // namespace
+
+Decoder::Decoder(ModelSpec spec, const MakeParameter& make) {
+  const bool trainable = !spec.quantized && !spec.has_experts();
+  network_ = std::make_unique<Network>(std::move(spec), [&](const WeightInfo& info) {
+    const Tensor value = make(info);
+    return info.quantized ? value : register_parameter(info.name, value).requires_grad_(trainable);
+  });
+}
+
+Decoder::Decoder(std::string_view config_json, DType dtype, Device device)
+    : Decoder(spec_of_new_model(config_json, dtype, device), [&](const WeightInfo& info) {
+        const auto [mean, deviation] = info.init;
+        return (deviation > 0 ? randn(info.shape(), DType::f32, device).mul_(deviation).add_(mean)
+                              : full(info.shape(), mean, DType::f32, device))
+            .to(dtype);
+      }) {}
+
+Decoder::~Decoder() = default;
+
+std::unique_ptr<Decoder> Decoder::from_state_dict(std::string_view config_json, StateDict weights,
+                                                  DType dtype, Device device) {
+  return from_weights(read_spec(config_json), std::move(weights), dtype, device);
 }
 
 std::unique_ptr<Decoder> Decoder::load(const std::filesystem::path& folder, DType dtype,

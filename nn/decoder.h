@@ -9,6 +9,7 @@
 namespace fusel::nn {
 
 struct ModelSpec;
+struct WeightInfo;
 
 /// How a Decoder computes. None of it changes the function.
 struct DecoderOptions {
@@ -105,16 +106,12 @@ class Decoder : public Module {
       const std::vector<std::vector<std::int64_t>>& prompts,
       const GenerateOptions& options = {}) const;
 
-  struct Network;  ///< private to the library
+  // The types of these are private to the library.
+  struct Network;
+  Decoder(ModelSpec spec, const std::function<Tensor(const WeightInfo&)>& make);
+  Network& network() const { return *network_; }
 
  private:
-  friend class Engine;
-  friend struct Pruner;
-  Decoder();
-  static std::unique_ptr<Decoder> from_weights(ModelSpec spec, StateDict weights, DType dtype,
-                                               Device device);
-  static std::unique_ptr<Decoder> from_folder(const std::filesystem::path& folder, DType dtype,
-                                              Device device, bool quantized);
   std::unique_ptr<Network> network_;
 };
 

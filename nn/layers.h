@@ -5,37 +5,50 @@
 
 #include <fusel/losses/losses.h>
 #include <fusel/nn/module.h>
+#include <fusel/ops/indexing.h>
+#include <fusel/ops/linear.h>
+#include <fusel/ops/norm.h>
+#include <fusel/ops/sampling.h>
+#include <fusel/tensor/factories.h>
+#include <fusel/tensor/random.h>
+
+#include <cmath>
 
 namespace fusel::nn {
 
 class Linear : public Module {
  public:
-  /// GPT-2 stores its weights as [in, out].
-  enum class Layout : std::uint8_t { out_in, in_out };
+  Linear(std::int64_t in_features, std::int64_t out_features, bool with_bias = true)
+      : Linear{uniform({out_features, in_features}, in_features),  // Braces fix the draws' order.
+               with_bias ? uniform({out_features}, in_features) : Tensor{}} {}
+  explicit Linear(Tensor given_weight, Tensor given_bias = {})
+      : weight(std::move(given_weight)), bias(std::move(given_bias)) {
+    register_parameter("weight", &weight);
+    register_parameter("bias", &bias);
+  }
 
-  Linear(std::int64_t in_features, std::int64_t out_features, bool with_bias = true);
-  explicit Linear(Tensor given_weight, Tensor given_bias = {}, Layout layout = Layout::out_in);
-
-  Tensor operator()(const Tensor& x) const;
+  Tensor operator()(const Tensor& x) const { return linear(x, weight, bias); }
   /// The same logits, left for a loss to compute.
-  Head head(const Tensor& hidden) const { return {hidden, matrix(), bias}; }
+  Head head(const Tensor& hidden) const { return {hidden, weight, bias}; }
 
-  /// The weight as [out, in], whatever the layout.
-  Tensor matrix() const;
-
-  Tensor weight;  ///< [out, in], unless the layout says otherwise
+  Tensor weight;  ///< [out, in]
   Tensor bias;    ///< [out], or undefined
 
  private:
-  Layout layout_ = Layout::out_in;
+  static Tensor uniform(const Shape& shape, std::int64_t in_features) {
+    return rand(shape).add_(-0.5).mul_(in_features > 0 ? 2 / std::sqrt(in_features) : 0);
+  }
 };
 
 class Embedding : public Module {
  public:
-  Embedding(std::int64_t count, std::int64_t width);
-  explicit Embedding(Tensor given_weight, std::optional<std::int64_t> padding_idx = {});
+  Embedding(std::int64_t count, std::int64_t width) : Embedding(randn({count, width})) {}
+  explicit Embedding(Tensor given_weight, std::optional<std::int64_t> padding_idx = {})
+      : weight(std::move(given_weight)), padding_idx(padding_idx) {
+    register_parameter("weight", &weight);
+  }
 
-  Tensor operator()(const Tensor& ids) const;
+  Tensor operator()(const Tensor& ids) const { return embedding(weight, ids, padding_idx); }
   /// An output layer tied to this table.
   Head head(const Tensor& hidden) const { return {hidden, weight}; }
 
@@ -45,10 +58,15 @@ class Embedding : public Module {
 
 class LayerNorm : public Module {
  public:
-  explicit LayerNorm(std::int64_t width, double eps = 1e-5);
-  LayerNorm(Tensor given_weight, Tensor given_bias, double eps = 1e-5);
+  explicit LayerNorm(std::int64_t width, double eps = 1e-5)
+      : LayerNorm(ones({width}), zeros({width}), eps) {}
+  LayerNorm(Tensor given_weight, Tensor given_bias, double eps = 1e-5)
+      : weight(std::move(given_weight)), bias(std::move(given_bias)), eps(eps) {
+    register_parameter("weight", &weight);
+    register_parameter("bias", &bias);
+  }
 
-  Tensor operator()(const Tensor& x) const;
+  Tensor operator()(const Tensor& x) const { return layer_norm(x, weight, bias, eps); }
 
   Tensor weight, bias;
   double eps;
@@ -56,10 +74,13 @@ class LayerNorm : public Module {
 
 class RMSNorm : public Module {
  public:
-  explicit RMSNorm(std::int64_t width, double eps = 1e-6);
-  explicit RMSNorm(Tensor given_weight, double eps = 1e-6);
+  explicit RMSNorm(std::int64_t width, double eps = 1e-6) : RMSNorm(ones({width}), eps) {}
+  explicit RMSNorm(Tensor given_weight, double eps = 1e-6)
+      : weight(std::move(given_weight)), eps(eps) {
+    register_parameter("weight", &weight);
+  }
 
-  Tensor operator()(const Tensor& x) const;
+  Tensor operator()(const Tensor& x) const { return rms_norm(x, weight, eps); }
 
   Tensor weight;
   double eps;
@@ -70,7 +91,7 @@ class Dropout : public Module {
  public:
   explicit Dropout(double p = 0.5) : p(p) {}
 
-  Tensor operator()(const Tensor& x) const;
+  Tensor operator()(const Tensor& x) const { return dropout(x, p, is_training()); }
 
   double p;
 };

@@ -1,37 +1,10 @@
 #include <fusel/nn/detail/state.h>
 #include <fusel/nn/module.h>
-#include <fusel/tensor/detail/check.h>
-#include <fusel/tensor/detail/impl.h>
 
 #include <unordered_set>
 
 namespace fusel::nn {
 namespace {
-
-/// All are converted before any is replaced, so running out of memory changes nothing.
-template <class Target>
-void convert_all(const std::vector<Tensor>& tensors, Target target) {
-  std::vector<Tensor> converted;
-  std::map<const Storage*, std::size_t> bytes;
-  for (const Tensor& x : tensors) bytes[impl(x).storage.get()] += x.numel() * size_of(x.dtype());
-  // Tensors that fill a storage together, as packed weights do, move with it.
-  std::map<const Storage*, Tensor> wholes;
-  for (const Tensor& x : tensors) {
-    const TensorImpl& own = impl(x);
-    if (bytes[own.storage.get()] != own.storage->bytes) {
-      converted.push_back(x.detach().to(target).detach());
-      continue;
-    }
-    const auto size = static_cast<Int>(own.storage->bytes / size_of(x.dtype()));
-    Tensor& whole = wholes[own.storage.get()];
-    if (!whole.defined()) whole = alias(x, {size}, {1}, -own.offset).to(target);
-    converted.push_back(alias(whole, own.shape, own.strides, own.offset));
-  }
-  for (std::size_t i = 0; i < tensors.size(); ++i) {
-    swap_elements(tensors[i], converted[i]);
-    tensors[i].set_grad({});
-  }
-}
 
 /// A tensor that is tied comes once.
 NamedTensors with_children(NamedTensors all, const auto& children, auto list) {
@@ -59,6 +32,53 @@ void unlink(const Tensor& parameter, const Tensor* member) {
 }
 
 }  // namespace
+
+/// All are converted before any is replaced, so running out of memory changes nothing.
+void convert_all(const std::vector<Tensor>& tensors, std::variant<DType, Device> target) {
+  const auto convert = [&](const Tensor& x) {
+    return std::visit([&](auto to) { return x.to(to); }, target);
+  };
+  std::vector<Tensor> converted;
+  std::map<const Storage*, std::size_t> bytes;
+  for (const Tensor& x : tensors) bytes[impl(x).storage.get()] += x.numel() * size_of(x.dtype());
+  // Tensors that fill a storage together, as packed weights do, move with it.
+  std::map<const Storage*, Tensor> wholes;
+  for (const Tensor& x : tensors) {
+    const TensorImpl& own = impl(x);
+    if (bytes[own.storage.get()] != own.storage->bytes) {
+      converted.push_back(convert(x.detach()).detach());
+      continue;
+    }
+    const auto size = static_cast<Int>(own.storage->bytes / size_of(x.dtype()));
+    Tensor& whole = wholes[own.storage.get()];
+    if (!whole.defined()) whole = convert(alias(x, {size}, {1}, -own.offset));
+    converted.push_back(alias(whole, own.shape, own.strides, own.offset));
+  }
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    swap_elements(tensors[i], converted[i]);
+    tensors[i].set_grad({});
+  }
+}
+
+IncompatibleKeys match_keys(const StateDict& to, const StateDict& from, bool strict) {
+  const char* op = "load_state_dict";
+  IncompatibleKeys keys;
+  for (const auto& [name, own] : to) {
+    if (from.contains(name)) {
+      require_defined(op, from.at(name), name.c_str());
+      require_shape(op, from.at(name), name.c_str(), own.shape());
+    } else {
+      if (strict) fail("{}: {} is missing", op, name);
+      keys.missing_keys.push_back(name);
+    }
+  }
+  for (const auto& [name, value] : from) {
+    if (to.contains(name)) continue;
+    if (strict) fail("{}: there is no place for {}", op, name);
+    keys.unexpected_keys.push_back(name);
+  }
+  return keys;
+}
 
 Module::~Module() {
   for (const Parameter& parameter : parameters_) unlink(parameter.value, parameter.member);
@@ -123,19 +143,11 @@ StateDict Module::state_dict() const {
 }
 
 IncompatibleKeys Module::load_state_dict(const StateDict& state, bool strict) const {
-  StateDict own = state_dict(), given = state;
-  IncompatibleKeys skipped;
-  const auto skip = [](StateDict& from, const StateDict& other, std::vector<std::string>& names) {
-    std::erase_if(from, [&](const auto& entry) {
-      if (!other.contains(entry.first)) names.push_back(entry.first);
-      return !other.contains(entry.first);
-    });
-  };
-  if (!strict) {
-    skip(own, given, skipped.missing_keys);
-    skip(given, own, skipped.unexpected_keys);
+  const StateDict own = state_dict();
+  IncompatibleKeys skipped = match_keys(own, state, strict);
+  for (const auto& [name, x] : own) {
+    if (state.contains(name)) x.copy_(state.at(name).detach());
   }
-  copy_state(own, given);
   return skipped;
 }
 
@@ -150,18 +162,14 @@ void Module::to(Device device) {
   convert_all(all, device);
 }
 
-void Module::require_new(const std::string& name) const {
+void Module::claim(const std::string& name) {
   if (name.empty()) fail("Module: a parameter or child needs a name");
-  if (std::ranges::count(parameters_, name, &Parameter::name) > 0 ||
-      std::ranges::count(buffers_, name, &NamedTensors::value_type::first) > 0 ||
-      std::ranges::any_of(children_, [&](const auto& child) { return child.first == name; })) {
-    fail("Module: the name \"{}\" is already registered", name);
-  }
+  if (!names_.insert(name).second) fail("Module: the name \"{}\" is already registered", name);
 }
 
 Tensor Module::register_parameter(const std::string& name, const Tensor& value) {
   require_floating("register_parameter", value, name.c_str());
-  require_new(name);
+  claim(name);
   const Tensor leaf = packed(value.is_leaf() ? value : value.detach());
   link(leaf.requires_grad_(), name, nullptr);
   parameters_.push_back({name, leaf, nullptr});
@@ -174,7 +182,7 @@ void Module::register_parameter(const std::string& name, Tensor* member) {
     *member = register_parameter(name, *member);
     link(*member, name, member);
   } else {
-    require_new(name);
+    claim(name);
     parameters_.push_back({name, {}, nullptr});
   }
   parameters_.back().member = member;
@@ -182,13 +190,13 @@ void Module::register_parameter(const std::string& name, Tensor* member) {
 
 Tensor Module::register_buffer(const std::string& name, const Tensor& value) {
   require_defined("register_buffer", value, name.c_str());
-  require_new(name);
+  claim(name);
   return buffers_.emplace_back(name, packed(value.requires_grad() ? value.detach() : value)).second;
 }
 
 void Module::register_module(const std::string& name, Module& child) {
-  require_new(name);
   if (&child == this) fail("register_module: \"{}\" is the module itself", name);
+  claim(name);
   children_.emplace_back(name, &child);
 }
 

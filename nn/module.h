@@ -3,6 +3,7 @@
 #include <fusel/io/safetensors.h>
 
 #include <deque>
+#include <set>
 #include <string>
 #include <utility>
 
@@ -63,7 +64,7 @@ class Module {
   Tensor register_buffer(const std::string& name, const Tensor& value);
 
  private:
-  void require_new(const std::string& name) const;
+  void claim(const std::string& name);
 
   struct Parameter {
     std::string name;
@@ -75,6 +76,7 @@ class Module {
   mutable std::vector<Parameter> parameters_;
   std::vector<std::pair<std::string, Module*>> children_;
   NamedTensors buffers_;
+  std::set<std::string> names_;  // of all three
   bool training_ = true;
 };
 

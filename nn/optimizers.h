@@ -49,10 +49,10 @@ class Optimizer {
   void set_requires_gradient_sync(bool required);
 
   /// Throws if a module has replaced one of the parameters since the optimizer was made.
-  void step();
+  void step() { take_step({}); }
   /// Steps as after clip_grad_norm_(), and returns the norm. AdamW applies the factor as it reads
   /// the gradients, and leaves them as they are. It does not wait for the device.
-  Tensor clip_and_step(double max_norm);
+  Tensor clip_and_step(double max_norm) { return take_step(max_norm); }
   /// Drops the gradients, which frees their memory.
   void zero_grad();
 
@@ -96,10 +96,9 @@ class Optimizer {
   /// Gives each shard the mean gradient of its piece, if any rank has one.
   void reduce_into_shards();
   static void make_state(Slot& slot);
-  /// The master and the moments, by name.
-  static StateDict state_of(Slot slot);
+  /// The master and the moments, by name. They are undefined until they are made.
+  static StateDict state_of(const Slot& slot);
   StateDict gather_state() const;
-  void load_shards(const StateDict& state);
   void require_in_use(Slot& slot) const;
 
   const char* name_;

@@ -4,6 +4,8 @@
 #include <fusel/tensor/detail/check.h>
 #include <fusel/tensor/detail/impl.h>
 
+#include <variant>
+
 namespace fusel::nn {
 
 /// Every handle to either of two tensors of one shape then sees the other's elements.
@@ -24,23 +26,11 @@ inline std::vector<Tensor> floating_state(const Module& module) {
   return all;
 }
 
-/// Throws unless each tensor of either has a namesake of its shape in the other.
-inline void require_matching(const StateDict& to, const StateDict& from) {
-  const char* op = "load_state_dict";
-  for (const auto& [name, own] : to) {
-    if (!from.contains(name)) fail("{}: {} is missing", op, name);
-    require_defined(op, from.at(name), name.c_str());
-    require_shape(op, from.at(name), name.c_str(), own.shape());
-  }
-  for (const auto& [name, value] : from) {
-    if (!to.contains(name)) fail("{}: there is no place for {}", op, name);
-  }
-}
+/// Module::to() for some of a module's tensors.
+void convert_all(const std::vector<Tensor>& tensors, std::variant<DType, Device> target);
 
-/// Copies every tensor of `from` into its namesake, once all are known to match.
-inline void copy_state(const StateDict& to, const StateDict& from) {
-  require_matching(to, from);
-  for (const auto& [name, own] : to) own.copy_(from.at(name).detach());
-}
+/// Throws unless namesakes have the same shape. A name that only one side has is an error too if
+/// `strict`, and is otherwise returned.
+IncompatibleKeys match_keys(const StateDict& to, const StateDict& from, bool strict = true);
 
 }  // namespace fusel::nn

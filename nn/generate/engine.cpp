@@ -44,7 +44,7 @@ struct Capacity {
 Capacity plan_capacity(const Decoder::Network& network, const GenerateOptions& o, Int sequences,
                        Int longest_prompt) {
   const ModelSpec& spec = network.spec;
-  const Tensor& weight = network.tokens->weight;
+  const Tensor& weight = network.tokens;
   const bool on_gpu = weight.device().is_cuda();
   const Int longest =
       std::min(longest_prompt + std::min(o.max_new_tokens, spec.max_positions), spec.max_positions);
@@ -84,11 +84,11 @@ Capacity plan_capacity(const Decoder::Network& network, const GenerateOptions& o
 
 struct Engine::Scheduler {
   Scheduler(const Decoder& model, const GenerateOptions& given, Int sequences, Int longest)
-      : network(*model.network_),
+      : network(model.network()),
         options(checked(given, network.spec)),
         longest_prompt(longest),
         capacity(plan_capacity(network, options, sequences, longest)),
-        runner(model, network, options, capacity.blocks, capacity.sequences, capacity.longest),
+        runner(model, options, capacity.blocks, capacity.sequences, capacity.longest),
         free_blocks(capacity.blocks),
         free_places(capacity.sequences) {
     for (std::vector<Int>* all : {&free_blocks, &free_places})
@@ -145,7 +145,7 @@ struct Engine::Scheduler {
 
   /// The host looks for stop tokens only after a few steps, so the device seldom waits for it.
   Int make_room_for_steps() {
-    Int steps = network.tokens->weight.device().is_cpu() ? 4 : running.size() > 32 ? 8 : 16;
+    Int steps = network.tokens.device().is_cpu() ? 4 : running.size() > 32 ? 8 : 16;
     for (const Sequence& s : running) {
       steps = std::min(steps, tokens_left(s));
       for (Int step = 1; step < steps; ++step)

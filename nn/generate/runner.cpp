@@ -30,11 +30,11 @@ Int bucket_of(Int rows) {
 
 }  // namespace
 
-Runner::Runner(const Decoder& model, const Decoder::Network& network,
-               const GenerateOptions& options, Int blocks, Int sequences, Int longest)
-    : network_(network),
+Runner::Runner(const Decoder& model, const GenerateOptions& options, Int blocks, Int sequences,
+               Int longest)
+    : network_(model.network()),
       options_(options),
-      device_(network.tokens->weight.device()),
+      device_(network_.tokens.device()),
       longest_(longest),
       idle_{0, 0, 1, {0}, 1, {blocks}, sequences},
       // For a single row, cuBLAS takes a kernel that is twice as slow.
@@ -42,9 +42,9 @@ Runner::Runner(const Decoder& model, const Decoder::Network& network,
       indices_(empty({5, ids_.size(0), 1}, DType::i64, device_)),
       table_(empty({ids_.size(0), kernels::ceil_div(longest, cache_block)}, DType::i64, device_)),
       graphs_(device_) {
-  for (const auto& layer : network.layers)
-    states_.push_back(layer->mixer().make_state(blocks + 1, sequences + 1,
-                                                network.tokens->weight.dtype(), device_));
+  for (const auto& layer : network_.layers)
+    states_.push_back(
+        layer->mixer().make_state(blocks + 1, sequences + 1, network_.tokens.dtype(), device_));
   for (const Tensor& weight : model.parameters()) weights_.emplace_back(weight, weight.data_ptr());
   if (options.repetition_penalty != 1)
     history_ = empty({ids_.size(0), longest}, DType::i64, device_);

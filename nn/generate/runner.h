@@ -22,8 +22,8 @@ struct Sequence {
 class Runner {
  public:
   /// It decodes up to `sequences` at once, of up to `longest` tokens each.
-  Runner(const Decoder& model, const Decoder::Network& network, const GenerateOptions& options,
-         Int blocks, Int sequences, Int longest);
+  Runner(const Decoder& model, const GenerateOptions& options, Int blocks, Int sequences,
+         Int longest);
 
   /// Fills the cache for sequences that have just been given their blocks.
   void prefill(std::span<const Sequence> sequences) const;

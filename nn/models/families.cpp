@@ -1,6 +1,5 @@
 // What the families share.
 
-#include <fusel/io/detail/file.h>
 #include <fusel/nn/models/families.h>
 
 namespace fusel::nn {
@@ -9,7 +8,7 @@ ModelSpec llama_like_spec(Config& config, const char* activation_key) {
   ModelSpec spec{.vocab_size = config.size("vocab_size", 32000),
                  .hidden_size = config.size("hidden_size", 4096),
                  .max_positions = config.size("max_position_embeddings", 2048),
-                 .final_norm{NormSpec::Kind::rms, config.positive("rms_norm_eps", 1e-6)},
+                 .norm{.eps = config.positive("rms_norm_eps", 1e-6)},
                  .tied = config.flag("tie_word_embeddings", false)};
   AttentionSpec attention{.num_heads = config.size("num_attention_heads", 32)};
   attention.num_kv_heads = config.size("num_key_value_heads", attention.num_heads);
@@ -19,8 +18,7 @@ ModelSpec llama_like_spec(Config& config, const char* activation_key) {
   if (attention.head_dim % 2 != 0) config.refuse("head_dim", "must be even");
   const MlpSpec mlp{.intermediate_size = config.size("intermediate_size", 11008),
                     .activation = config.activation(activation_key, "silu")};
-  spec.layers.assign(config.size("num_hidden_layers", 32, most_layers),
-                     {spec.final_norm, attention, mlp});
+  spec.layers.assign(config.size("num_hidden_layers", 32, most_layers), {attention, mlp});
 
   if (const Json& types = config["layer_types"];
       !types.is_null() && types.size() != spec.layers.size())
@@ -33,57 +31,6 @@ ModelSpec llama_like_spec(Config& config, const char* activation_key) {
     }
   }
   return spec;
-}
-
-void add_rope(ModelSpec& spec, Config& config, std::optional<Int> dims) {
-  if (!dims) {
-    config.require("partial_rotary_factor", 1);
-    Config(config[rope_key(config)]).require("partial_rotary_factor", 1);
-  }
-  const auto rope = std::make_shared<Rope>(
-      read_rope(config, dims.value_or(spec.layers[0].attention.head_dim), spec.max_positions));
-  for (LayerSpec& layer : spec.layers) layer.attention.rope = rope;
-}
-
-void add_partial_rope(ModelSpec& spec, Config& config, double usual_share) {
-  const char *key = rope_key(config), *share_key = "partial_rotary_factor";
-  Config rope(config[key]);
-  const double share = rope.positive(share_key, config.positive(share_key, usual_share));
-  const auto dims = static_cast<Int>(std::min(share, 1.0) *
-                                     static_cast<double>(spec.layers[0].attention.head_dim));
-  if (share > 1 || dims == 0 || dims % 2 != 0)
-    rope.refuse(share_key, "must leave an even part of each head");
-  config.set(key, rope.completed());
-  config.set(share_key, share);
-  add_rope(spec, config, dims);
-}
-
-void add_both_ropes(ModelSpec& spec, Config& config, double full_theta, double sliding_theta) {
-  config.require("partial_rotary_factor", 1);
-  for (const char* key : {"rope_parameters", "rope_scaling"}) {
-    if (!config[key].is_null() && !config[key].is_object()) config.refuse(key, "must be an object");
-  }
-  Json both;
-  for (const bool sliding : {false, true}) {
-    const char* type = sliding ? "sliding_attention" : "full_attention";
-    Json given = member(config["rope_parameters"], type);
-    if (!given.is_object()) given = {{"rope_type", "default"}};
-    if (!sliding && !config["rope_scaling"].is_null()) given.update(config["rope_scaling"]);
-    Config rope(given);
-    rope.require("partial_rotary_factor", 1);
-    rope.require("truncate", true);
-    rope.fill({{"rope_type", rope["type"].is_null() ? "default" : rope["type"]},
-               {"rope_theta", sliding ? sliding_theta : full_theta}});
-    const auto tables = std::make_shared<Rope>(at_place("rope_parameters", [&] {
-      return read_frequencies(rope, spec.layers[0].attention.head_dim, spec.max_positions);
-    }));
-    for (LayerSpec& layer : spec.layers) {
-      if (layer.attention.window.has_value() == sliding) layer.attention.rope = tables;
-    }
-    both[type] = rope.completed();
-  }
-  config.set("rope_parameters", both);
-  write_older_rope(config, both["full_attention"]);
 }
 
 void add_biases(ModelSpec& spec, Config& config, bool reads_mlp_bias) {

@@ -7,28 +7,34 @@
 namespace fusel::nn {
 
 // Each family is a function in the file of its name, in the folder `families`.
-using Family = ModelSpec(Config& config);
-Family gemma3_spec, gpt2_spec, granite_spec, llama_spec, ministral_spec, ministral3_spec,
+using ReadSpec = ModelSpec(Config& config);
+ReadSpec gemma3_spec, gpt2_spec, granite_spec, llama_spec, ministral_spec, ministral3_spec,
     mistral_spec, olmo2_spec, olmo3_spec, phi3_spec, qwen2_spec, qwen3_spec, qwen3_5_spec,
     qwen3_5_moe_spec, qwen3_moe_spec, smollm3_spec;
 
+struct Family {
+  ReadSpec* read;
+  const char *architecture, *tokenizer_class;  // These are the classes in `transformers`.
+};
+
 /// By `model_type`.
-inline const std::map<std::string, Family*> families{{"gemma3_text", gemma3_spec},
-                                                     {"gpt2", gpt2_spec},
-                                                     {"granite", granite_spec},
-                                                     {"llama", llama_spec},
-                                                     {"ministral", ministral_spec},
-                                                     {"ministral3", ministral3_spec},
-                                                     {"mistral", mistral_spec},
-                                                     {"olmo2", olmo2_spec},
-                                                     {"olmo3", olmo3_spec},
-                                                     {"phi3", phi3_spec},
-                                                     {"qwen2", qwen2_spec},
-                                                     {"qwen3", qwen3_spec},
-                                                     {"qwen3_5_moe_text", qwen3_5_moe_spec},
-                                                     {"qwen3_5_text", qwen3_5_spec},
-                                                     {"qwen3_moe", qwen3_moe_spec},
-                                                     {"smollm3", smollm3_spec}};
+inline const std::map<std::string, Family> families{
+    {"gemma3_text", {gemma3_spec, "Gemma3ForCausalLM", "GemmaTokenizer"}},
+    {"gpt2", {gpt2_spec, "GPT2LMHeadModel", "GPT2Tokenizer"}},
+    {"granite", {granite_spec, "GraniteForCausalLM", "GPT2Tokenizer"}},
+    {"llama", {llama_spec, "LlamaForCausalLM", "LlamaTokenizer"}},
+    {"ministral", {ministral_spec, "MinistralForCausalLM", "LlamaTokenizer"}},
+    {"ministral3", {ministral3_spec, "Ministral3ForCausalLM", "LlamaTokenizer"}},
+    {"mistral", {mistral_spec, "MistralForCausalLM", "LlamaTokenizer"}},
+    {"olmo2", {olmo2_spec, "Olmo2ForCausalLM", "GPTNeoXTokenizer"}},
+    {"olmo3", {olmo3_spec, "Olmo3ForCausalLM", "GPTNeoXTokenizer"}},
+    {"phi3", {phi3_spec, "Phi3ForCausalLM", "LlamaTokenizer"}},
+    {"qwen2", {qwen2_spec, "Qwen2ForCausalLM", "Qwen2Tokenizer"}},
+    {"qwen3", {qwen3_spec, "Qwen3ForCausalLM", "Qwen2Tokenizer"}},
+    {"qwen3_5_moe_text", {qwen3_5_moe_spec, "Qwen3_5MoeForCausalLM", "Qwen3_5Tokenizer"}},
+    {"qwen3_5_text", {qwen3_5_spec, "Qwen3_5ForCausalLM", "Qwen3_5Tokenizer"}},
+    {"qwen3_moe", {qwen3_moe_spec, "Qwen3MoeForCausalLM", "Qwen2Tokenizer"}},
+    {"smollm3", {smollm3_spec, "SmolLM3ForCausalLM", "PreTrainedTokenizerFast"}}};
 
 // The rest are what Llama's relatives share. A family first fills in the defaults in which it
 // differs from Llama.
@@ -36,7 +42,11 @@ inline const std::map<std::string, Family*> families{{"gemma3_text", gemma3_spec
 /// The sizes, norms and MLP. The layers have no RoPE, window or bias yet.
 ModelSpec llama_like_spec(Config& config, const char* activation_key = "hidden_act");
 
-/// Gives every layer the config's RoPE, on the whole of each head or on `dims` of it.
+/// The field in which `transformers` looks for RoPE's parameters.
+const char* rope_key(const Config& config);
+
+/// Gives every layer the config's RoPE, on the whole of each head or on `dims` of it. It reads the
+/// fields of `transformers` 4 or 5, and writes back both.
 void add_rope(ModelSpec& spec, Config& config, std::optional<Int> dims = {});
 
 /// The same on the share of each head that `partial_rotary_factor` gives.

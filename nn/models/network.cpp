@@ -1,6 +1,7 @@
 #include <fusel/autograd/checkpoint.h>
 #include <fusel/nn/models/network.h>
 #include <fusel/ops/arithmetic.h>
+#include <fusel/ops/indexing.h>
 #include <fusel/ops/views.h>
 #include <fusel/tensor/factories.h>
 
@@ -22,31 +23,22 @@ TokenBatch TokenBatch::of_rows(const Tensor& ids, const std::vector<Int>& docume
           documents};
 }
 
-Decoder::Network::Network(Decoder& owner, ModelSpec given, const MakeParameter& make)
-    : spec(std::move(given)) {
-  const Loader loader{spec, make, owner};
-  const auto table = [&](const std::string& name, Int rows, std::optional<Int> padding_idx = {}) {
-    auto made = std::make_unique<Embedding>(
-        loader.parameter(name + ".weight", {{Dim{rows}}, {loader.hidden()}},
-                         {.deviation = spec.initializer_range}),
-        padding_idx);
-    owner.register_module(name, *made);
-    return made;
+Decoder::Network::Network(ModelSpec given, const MakeParameter& make) : spec(std::move(given)) {
+  const Loader loader{spec, make};
+  const auto table = [&](const std::string& name, Int rows) {
+    return loader.parameter(name + ".weight", {{Dim{rows}}, {loader.hidden()}},
+                            {.deviation = spec.initializer_range});
   };
   const WeightNames& names = spec.names;
   const std::string base = names.base + ".";
-  tokens = table(base + names.embed_tokens, spec.vocab_size, spec.padding_idx);
+  tokens = table(base + names.embed_tokens, spec.vocab_size);
   if (!names.embed_positions.empty())
     positions = table(base + names.embed_positions, spec.max_positions);
-  for (Int i = 0; i < std::ssize(spec.layers); ++i) {
-    const std::string name = fmt::format("{}{}.{}", base, names.layers, i);
-    owner.register_module(name, *layers.emplace_back(std::make_shared<Layer>(loader, name, i)));
-  }
-  final_norm =
-      std::make_unique<Norm>(loader, base + names.final_norm, spec.final_norm, loader.hidden());
-  if (!spec.tied) output = table(head_name, spec.vocab_size);
-  if (!spec.quantized && !spec.has_experts()) return;
-  for (const Tensor& parameter : owner.parameters()) parameter.requires_grad_(false);
+  for (Int i = 0; i < std::ssize(spec.layers); ++i)
+    layers.push_back(
+        std::make_shared<Layer>(Loader{spec, make, names.layer_prefix(i), i}, spec.layers[i]));
+  final_norm = std::make_unique<Norm>(loader, base + names.final_norm, loader.hidden(), spec.norm);
+  output = spec.tied ? tokens : table(head_name, spec.vocab_size);
 }
 
 void Decoder::Network::require_fit(const std::vector<std::vector<Int>>& sequences, const char* what,
@@ -64,9 +56,9 @@ void Decoder::Network::require_fit(const std::vector<std::vector<Int>>& sequence
 }
 
 Tensor Decoder::Network::embed(const TokenBatch& batch) const {
-  Tensor x = (*tokens)(batch.ids);
+  Tensor x = embedding(tokens, batch.ids, spec.padding_idx);
   if (spec.embedding_scale != 1) x = x * spec.embedding_scale;
-  return positions ? x + (*positions)(batch.positions) : x;
+  return positions.defined() ? x + embedding(positions, batch.positions) : x;
 }
 
 void Decoder::Network::add_positions(TokenBatch& batch) const {
@@ -75,7 +67,8 @@ void Decoder::Network::add_positions(TokenBatch& batch) const {
     if (rope != nullptr && !batch.rope.contains(rope))
       batch.rope[rope] = rope->tables(batch.positions, batch.seq_lens, batch.max_len);
   }
-  if (!spec.has_delta_net()) return;
+  if (std::ranges::none_of(spec.layers, [](const LayerSpec& x) { return x.delta_net.has_value(); }))
+    return;
   batch.timeline = {
       expand(batch.positions, batch.ids.shape()).contiguous(), batch.documents, {}, batch.places};
   if (batch.documents.empty()) return;
@@ -101,7 +94,7 @@ DecoderOutput Decoder::Network::operator()(TokenBatch batch, std::span<const Lay
     }
   }
   const Head head{.hidden = (*final_norm)(x),
-                  .weight = (output ? output : tokens)->weight,
+                  .weight = output,
                   .scale = spec.logit_scale,
                   .softcap = spec.softcap};
   return {head, outputs};

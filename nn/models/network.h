@@ -11,7 +11,7 @@ inline const std::string head_name = "lm_head";
 
 /// A Decoder's layers, and its forward pass.
 struct Decoder::Network {
-  Network(Decoder& owner, ModelSpec given, const MakeParameter& make);
+  Network(ModelSpec given, const MakeParameter& make);
 
   /// There is a state for each layer, or none at all. `wanted` are the layers whose outputs are.
   DecoderOutput operator()(TokenBatch batch, std::span<const LayerState> states = {},
@@ -28,8 +28,8 @@ struct Decoder::Network {
   DecoderOptions options;
   Tokenizer tokenizer;
   bool tokenizer_was_set = false;
-  std::unique_ptr<Embedding> tokens, positions, output;
-  std::vector<std::shared_ptr<Layer>> layers;  // A checkpoint may outlive the model.
+  Tensor tokens, positions, output;                  // The embeddings, and the head's weight.
+  std::vector<std::shared_ptr<const Layer>> layers;  // A checkpoint may outlive the model.
   std::unique_ptr<Norm> final_norm;
 };
 

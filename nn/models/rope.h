@@ -1,6 +1,6 @@
 #pragma once
 
-#include <fusel/nn/models/config.h>
+#include <fusel/tensor/detail/fail.h>
 #include <fusel/tensor/tensor.h>
 
 #include <functional>
@@ -20,18 +20,6 @@ struct RopeFrequencies {
   /// The longest sequence that the scaling is meant for, or 0 if it does not say.
   Int max_positions = 0;
 };
-
-/// Reads one object of `rope_parameters`, for `dims` of each head.
-RopeFrequencies read_frequencies(Config& rope, Int dims, Int max_positions);
-
-/// Reads the fields of `transformers` 4 or 5 that give all layers one RoPE, and writes back both.
-RopeFrequencies read_rope(Config& config, Int dims, Int max_positions);
-
-/// The field in which `transformers` looks for those parameters.
-const char* rope_key(const Config& config);
-
-/// Writes parameters as the `rope_theta` and `rope_scaling` of `transformers` 4.
-void write_older_rope(Config& config, Json parameters);
 
 /// The tables of rotary(), which grow as they are needed.
 class Rope {

@@ -1,7 +1,7 @@
 // From a config's fields to the frequencies of RoPE, as `transformers` computes them.
 
 #include <fusel/io/detail/file.h>
-#include <fusel/nn/models/rope.h>
+#include <fusel/nn/models/families.h>
 #include <fusel/ops/arithmetic.h>
 #include <fusel/ops/views.h>
 #include <fusel/tensor/factories.h>
@@ -111,8 +111,7 @@ void scale_longrope(RopeFrequencies& found, Config& rope, double context, double
   if (factor > 1) found.magnitude = std::sqrt(1 + std::log(factor) / std::log(context));
 }
 
-}  // namespace
-
+/// Reads one object of `rope_parameters`, for `dims` of each head.
 RopeFrequencies read_frequencies(Config& rope, Int dims, Int max_positions) {
   RopeFrequencies found{.inv_freq = plain_frequencies(rope.positive("rope_theta"), dims)};
   const Json type = rope["rope_type"];
@@ -136,6 +135,15 @@ RopeFrequencies read_frequencies(Config& rope, Int dims, Int max_positions) {
   return found;
 }
 
+/// Writes parameters as the `rope_theta` and `rope_scaling` of `transformers` 4.
+void write_older_rope(Config& config, Json parameters) {
+  config.set("rope_theta", parameters["rope_theta"]);
+  parameters.erase("rope_theta");
+  config.set("rope_scaling", parameters["rope_type"] == "default" ? Json() : parameters);
+}
+
+}  // namespace
+
 const char* rope_key(const Config& config) {
   const char* key = config["rope_scaling"].empty() ? "rope_parameters" : "rope_scaling";
   // Objects inside it would be the parameters for each type of layer.
@@ -145,29 +153,70 @@ const char* rope_key(const Config& config) {
   return key;
 }
 
-RopeFrequencies read_rope(Config& config, Int dims, Int max_positions) {
+void add_rope(ModelSpec& spec, Config& config, std::optional<Int> dims) {
   const char* key = rope_key(config);
   Config rope(config[key]);
+  if (!dims) {
+    config.require("partial_rotary_factor", 1);
+    rope.require("partial_rotary_factor", 1);
+  }
   rope.fill(
       {{"rope_type", rope["type"].is_null() && rope["factor"].is_null() ? "default" : rope["type"]},
        {"rope_theta", config.positive("rope_theta", 10000)}});
   if (rope["rope_type"] != "default" && rope["rope_type"] != "linear" &&
       rope["rope_type"] != "dynamic" && !config[context_key].is_null())
     rope.set(context_key, config[context_key]);  // The top level wins in `transformers`.
-  RopeFrequencies found =
-      at_place(key, [&] { return read_frequencies(rope, dims, max_positions); });
+  const auto tables = std::make_shared<Rope>(at_place(key, [&] {
+    return read_frequencies(rope, dims.value_or(spec.layers[0].attention.head_dim),
+                            spec.max_positions);
+  }));
+  for (LayerSpec& layer : spec.layers) layer.attention.rope = tables;
 
   Json parameters = rope.completed();
   parameters.erase("type");
   config.set("rope_parameters", parameters);
   write_older_rope(config, parameters);
-  return found;
 }
 
-void write_older_rope(Config& config, Json parameters) {
-  config.set("rope_theta", parameters["rope_theta"]);
-  parameters.erase("rope_theta");
-  config.set("rope_scaling", parameters["rope_type"] == "default" ? Json() : parameters);
+void add_partial_rope(ModelSpec& spec, Config& config, double usual_share) {
+  const char *key = rope_key(config), *share_key = "partial_rotary_factor";
+  Config rope(config[key]);
+  const double share = rope.positive(share_key, config.positive(share_key, usual_share));
+  const auto dims = static_cast<Int>(std::min(share, 1.0) *
+                                     static_cast<double>(spec.layers[0].attention.head_dim));
+  if (share > 1 || dims == 0 || dims % 2 != 0)
+    rope.refuse(share_key, "must leave an even part of each head");
+  config.set(key, rope.completed());
+  config.set(share_key, share);
+  add_rope(spec, config, dims);
+}
+
+void add_both_ropes(ModelSpec& spec, Config& config, double full_theta, double sliding_theta) {
+  config.require("partial_rotary_factor", 1);
+  for (const char* key : {"rope_parameters", "rope_scaling"}) {
+    if (!config[key].is_null() && !config[key].is_object()) config.refuse(key, "must be an object");
+  }
+  Json both;
+  for (const bool sliding : {false, true}) {
+    const char* type = sliding ? "sliding_attention" : "full_attention";
+    Json given = member(config["rope_parameters"], type);
+    if (!given.is_object()) given = {{"rope_type", "default"}};
+    if (!sliding && !config["rope_scaling"].is_null()) given.update(config["rope_scaling"]);
+    Config rope(given);
+    rope.require("partial_rotary_factor", 1);
+    rope.require("truncate", true);
+    rope.fill({{"rope_type", rope["type"].is_null() ? "default" : rope["type"]},
+               {"rope_theta", sliding ? sliding_theta : full_theta}});
+    const auto tables = std::make_shared<Rope>(at_place("rope_parameters", [&] {
+      return read_frequencies(rope, spec.layers[0].attention.head_dim, spec.max_positions);
+    }));
+    for (LayerSpec& layer : spec.layers) {
+      if (layer.attention.window.has_value() == sliding) layer.attention.rope = tables;
+    }
+    both[type] = rope.completed();
+  }
+  config.set("rope_parameters", both);
+  write_older_rope(config, both["full_attention"]);
 }
 
 }  // namespace fusel::nn

@@ -2,6 +2,8 @@
 
 #include <fmt/ranges.h>
 
+#include <ranges>
+
 namespace fusel::nn {
 namespace {
 
@@ -74,10 +76,8 @@ ModelSpec read_spec(std::string_view config_json) {
   Config config(given);
   const auto family = families.find(config["model_type"].is_string() ? config["model_type"] : "");
   if (family == families.end()) {
-    std::vector<std::string> names;
-    names.reserve(families.size());
-    for (const auto& [name, read] : families) names.push_back(name);
-    config.refuse("model_type", fmt::format("only {} are supported", fmt::join(names, ", ")));
+    config.refuse("model_type", fmt::format("only {} are supported",
+                                            fmt::join(std::views::keys(families), ", ")));
   }
   config.require("quantization_config", nullptr);
   // This names code of the model's own, for which a saved student has no files. Phi-3 is published
@@ -87,7 +87,8 @@ ModelSpec read_spec(std::string_view config_json) {
   config.require("is_causal", true);
   if (!config["pruned_heads"].empty()) config.require("pruned_heads", nullptr);
 
-  ModelSpec spec = family->second(config);
+  ModelSpec spec = family->second.read(config);
+  spec.tokenizer_class = family->second.tokenizer_class;
   require_whole_blocks(quantization, spec);
   restate_layer_rules(spec, config);
   for (const LayerSpec& layer : spec.layers) {
@@ -95,15 +96,11 @@ ModelSpec read_spec(std::string_view config_json) {
       spec.max_positions = std::max(spec.max_positions, rope->max_positions());
   }
   spec.initializer_range = config.positive("initializer_range", 0.02);
-  config.set("architectures", Json::array({spec.architecture}));
+  config.set("architectures", Json::array({family->second.architecture}));
   spec.given = given;
   spec.complete = config.completed();
   spec.complete.erase("auto_map");
   return spec;
-}
-
-bool ModelSpec::has_delta_net() const {
-  return std::ranges::any_of(layers, [](const LayerSpec& x) { return x.delta_net.has_value(); });
 }
 
 bool ModelSpec::has_experts() const {

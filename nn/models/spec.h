@@ -13,11 +13,9 @@
 namespace fusel::nn {
 
 struct NormSpec {
-  /// Gemma's RMSNorm multiplies by 1 + weight.
-  enum class Kind : std::uint8_t { layer, rms, rms_plus_one };
-
-  Kind kind = Kind::rms;
   double eps = 0;
+  double offset = 0;     // Gemma's RMSNorm multiplies by 1 + weight.
+  bool centers = false;  // Whether it is a LayerNorm, with a bias.
 };
 
 /// Whether the queries and the keys are normalised before RoPE, and over what.
@@ -51,7 +49,6 @@ struct ExpertsSpec {
 };
 
 struct LayerSpec {
-  NormSpec norm;
   AttentionSpec attention;
   MlpSpec mlp;
   std::optional<DeltaHeads> delta_net{};  // It takes the place of attention.
@@ -60,6 +57,10 @@ struct LayerSpec {
 
 /// The modules' names in `transformers`. The defaults are Llama's, which most families share.
 struct WeightNames {
+  std::string layer_prefix(std::size_t number) const {
+    return fmt::format("{}.{}.{}.", base, layers, number);
+  }
+
   std::string base = "model";  // All but the head is under this prefix.
   std::string embed_tokens = "embed_tokens", layers = "layers", final_norm = "norm";
   std::string embed_positions{};  // It is empty unless positions are learnt.
@@ -75,15 +76,14 @@ struct WeightNames {
 };
 
 struct ModelSpec {
-  const char* architecture = nullptr;  // These are the classes in `transformers`.
-  const char* tokenizer_class = nullptr;
-  bool forces_tokenizer_class = false;  // Whether AutoTokenizer ignores the class that is saved.
+  const char* tokenizer_class = nullptr;  // its family's
+  bool forces_tokenizer_class = false;    // Whether AutoTokenizer ignores the class that is saved.
   Int vocab_size = 0, hidden_size = 0;
   Int max_positions = 0;  // A scaled RoPE may reach past max_position_embeddings.
   std::optional<Int> padding_idx{};
   std::vector<LayerSpec> layers{};
   Int layer_period = 1;  // Every so many layers, one is of another kind than the rest.
-  NormSpec final_norm{};
+  NormSpec norm{};
   bool tied = false;
   double embedding_scale = 1, residual_scale = 1, logit_scale = 1, softcap = 0;
   double initializer_range = 0;
@@ -95,7 +95,6 @@ struct ModelSpec {
   /// The config as it was given, and with every field that the model depends on written out.
   Json given{}, complete{};
 
-  bool has_delta_net() const;
   bool has_experts() const;
   /// Throws if the model only runs forward.
   void require_trainable() const;

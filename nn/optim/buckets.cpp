@@ -44,6 +44,7 @@ Buckets::Buckets(dist::Communicator world, std::vector<Tensor> parameters, Int b
       world_.broadcast(piece.of(parameters_[piece.parameter]));
     bucket.grad = empty({bucket.share}, compute_dtype(bucket.dtype), world_.device());
     bucket.grad.record_stream(stream_);
+    add_shards(bucket);
   }
   for (std::size_t i = 0; i < parameters_.size(); ++i) {
     if (!parameters_[i].requires_grad()) continue;
@@ -78,19 +79,18 @@ void Buckets::lay_out(Int bucket_size) {
           kernels::round_up(filled, piece_alignment * world_.size()) / world_.size();
     }
   }
+}
 
-  for (Bucket& bucket : buckets_) {
-    const Int origin = world_.rank() * bucket.share;
-    bucket.first_shard = shards_.size();
-    for (const Piece& piece : bucket.pieces) {
-      const Int begin = std::max(piece.offset, origin),
-                end = std::min(piece.offset + piece.count, origin + bucket.share);
-      if (begin < end)
-        shards_.push_back(
-            {piece.parameter, piece.first + begin - piece.offset, end - begin, begin});
-    }
-    bucket.end_shard = shards_.size();
+void Buckets::add_shards(Bucket& bucket) {
+  const Int origin = world_.rank() * bucket.share;
+  bucket.first_shard = shards_.size();
+  for (const Piece& piece : bucket.pieces) {
+    const Int begin = std::max(piece.offset, origin),
+              end = std::min(piece.offset + piece.count, origin + bucket.share);
+    const Piece own{piece.parameter, piece.first + begin - piece.offset, end - begin, begin};
+    if (own.count > 0) shards_.push_back({own, placed(bucket.grad, own, origin)});
   }
+  bucket.end_shard = shards_.size();
 }
 
 /// Ranks with different layouts would wait for each other, or sum unrelated numbers.
@@ -159,7 +159,7 @@ void Buckets::drop() {
   if (backward_sends_) finish();
 }
 
-Buckets::Reduced Buckets::reduce() {
+std::vector<bool> Buckets::reduce() {
   std::vector<std::int32_t> has_grad;
   for (std::size_t i = 0; i < parameters_.size(); ++i) {
     const Tensor grad = parameters_[i].grad();
@@ -180,13 +180,7 @@ Buckets::Reduced Buckets::reduce() {
     has_grad = ranks_with_grad.to_vector<std::int32_t>();
     break;
   }
-
-  Reduced reduced{{}, {has_grad.begin(), has_grad.end()}};
-  for (const Bucket& bucket : buckets_) {
-    for (std::size_t s = bucket.first_shard; s < bucket.end_shard; ++s)
-      reduced.grads.push_back(placed(bucket.grad, shards_[s], world_.rank() * bucket.share));
-  }
-  return reduced;
+  return {has_grad.begin(), has_grad.end()};
 }
 
 Tensor Buckets::sum_over_ranks(const Tensor& own) const {

@@ -27,6 +27,11 @@ class Buckets {
     Tensor of(const Tensor& whole) const;
   };
 
+  /// A piece that this rank owns.
+  struct Shard : Piece {
+    Tensor grad;  // After reduce(), this is the mean of the ranks'.
+  };
+
   /// Gives all ranks the parameters of rank 0, and reduces their gradients from then on.
   Buckets(dist::Communicator world, std::vector<Tensor> parameters, Int bucket_size);
   ~Buckets();
@@ -34,18 +39,14 @@ class Buckets {
   Buckets& operator=(const Buckets&) = delete;
 
   const dist::Communicator& world() const { return world_; }
-  /// What this rank owns.
-  const std::vector<Piece>& shards() const { return shards_; }
+  const std::vector<Shard>& shards() const { return shards_; }
 
   /// Whether backward starts on a bucket as soon as its gradients are complete.
   bool overlaps = true;
 
-  struct Reduced {
-    std::vector<Tensor> grads;  // These are the ranks' means, one for each shard.
-    std::vector<bool> used;     // A parameter is used if any rank has a gradient for it.
-  };
-  /// Reduces the buckets that backward has not, and makes the current stream wait for all.
-  Reduced reduce();
+  /// Reduces the buckets that backward has not, and makes the current stream wait for all. Says of
+  /// each parameter whether any rank has a gradient for it.
+  std::vector<bool> reduce();
   /// Forgets the gradients of a step that is not taken.
   void drop();
 
@@ -70,6 +71,7 @@ class Buckets {
   using Stamp = std::pair<const void*, std::uint64_t>;
 
   void lay_out(Int bucket_size);
+  void add_shards(Bucket& bucket);
   void require_same_layout() const;
   void completed(std::size_t parameter);
   /// Takes a gradient as it is now, and starts the buckets that this completes.
@@ -80,7 +82,7 @@ class Buckets {
   dist::Communicator world_;
   std::vector<Tensor> parameters_;
   std::vector<Bucket> buckets_;
-  std::vector<Piece> shards_;
+  std::vector<Shard> shards_;
   std::vector<std::function<void()>> remove_hooks_;
   Stream stream_;
 

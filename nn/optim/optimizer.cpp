@@ -76,10 +76,6 @@ void Optimizer::set_lr(double lr) {
   lr_ = lr;
 }
 
-void Optimizer::step() { take_step({}); }
-
-Tensor Optimizer::clip_and_step(double max_norm) { return take_step(max_norm); }
-
 Tensor Optimizer::take_step(std::optional<double> max_norm) {
   for (Slot& slot : slots_) require_in_use(slot);
   if (buckets_) reduce_into_shards();
@@ -119,10 +115,9 @@ void Optimizer::make_state(Slot& slot) {
   slot.master = size_of(p.dtype()) == 2 ? follow(slot.master, p) : Tensor{};
 }
 
-StateDict Optimizer::state_of(Slot slot) {
-  make_state(slot);
+StateDict Optimizer::state_of(const Slot& slot) {
   StateDict state;
-  if (slot.master.defined()) state["master"] = slot.master;
+  if (size_of(slot.parameter.dtype()) == 2) state["master"] = slot.master;
   for (std::size_t m = 0; m < slot.moments.size(); ++m)
     state[fmt::format("moment{}", m + 1)] = slot.moments[m];
   return state;
@@ -134,18 +129,32 @@ StateDict Optimizer::state_dict() const {
   for (const Slot& slot : slots_) {
     state[slot.name + ".steps"] = from_vector(std::vector{slot.steps}, {});
     if (buckets_) continue;
-    for (const auto& [name, x] : state_of(slot)) state[slot.name + "." + name] = x;
+    for (const auto& [name, x] : state_of(slot))
+      state[slot.name + "." + name] = follow(x, slot.parameter);
   }
   return state;
 }
 
 void Optimizer::load_state_dict(const StateDict& state) {
+  StateDict shapes;
+  for (const Slot& slot : slots_) {
+    shapes[slot.name + ".steps"] = empty({});
+    for (const auto& [name, x] : state_of(slot)) shapes[slot.name + "." + name] = slot.parameter;
+  }
+  match_keys(shapes, state);
   for (const auto& [name, x] : state) {
-    if (name.ends_with(".steps") && x.defined() && x.numel() == 1 && x.item<double>() < 0)
+    if (name.ends_with(".steps") && x.item<double>() < 0)
       fail("load_state_dict: {} is {}, but cannot be negative", name, x.item<double>());
   }
-  for (Slot& slot : buckets_ ? shards_ : slots_) make_state(slot);
-  buckets_ ? load_shards(state) : copy_state(state_dict(), state);
+
+  std::vector<Slot>& owned = buckets_ ? shards_ : slots_;
+  for (Slot& slot : owned) make_state(slot);
+  for (std::size_t i = 0; i < owned.size(); ++i) {
+    for (const auto& [name, own] : state_of(owned[i])) {
+      const Tensor whole = state.at(owned[i].name + "." + name).detach();
+      own.copy_(buckets_ ? buckets_->shards()[i].of(packed(whole)) : whole);
+    }
+  }
   for (Slot& slot : slots_) slot.steps = state.at(slot.name + ".steps").item<Int>();
 }
 

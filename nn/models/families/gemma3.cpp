@@ -20,17 +20,14 @@ ModelSpec gemma3_spec(Config& config) {
   config.require("use_bidirectional_attention", false);
   config.require("attn_logit_softcapping", nullptr);
   ModelSpec spec = llama_like_spec(config, "hidden_activation");
-  spec.architecture = "Gemma3ForCausalLM";
-  spec.tokenizer_class = "GemmaTokenizer";
   spec.embedding_scale = std::sqrt(spec.hidden_size);
   if (!config["final_logit_softcapping"].is_null())
     spec.softcap = config.positive("final_logit_softcapping");
   spec.names.attention_output_norm = "post_attention_layernorm";
   spec.names.mlp_norm = "pre_feedforward_layernorm";
   spec.names.mlp_output_norm = "post_feedforward_layernorm";
-  spec.final_norm.kind = NormSpec::Kind::rms_plus_one;
+  spec.norm.offset = 1;
   for (LayerSpec& layer : spec.layers) {
-    layer.norm = spec.final_norm;
     layer.attention.qk_norm = QkNorm::each_head;
     layer.attention.scale = 1 / std::sqrt(config.size("query_pre_attn_scalar", 256));
   }

@@ -15,7 +15,6 @@ ModelSpec gpt2_spec(Config& config) {
   const Int hidden_size = config.size("n_embd", 768), heads = config.size("n_head", 12);
   if (hidden_size % heads != 0) config.refuse("n_head", "must divide n_embd");
   const LayerSpec layer{
-      .norm{NormSpec::Kind::layer, config.positive("layer_norm_epsilon", 1e-5)},
       .attention{
           .num_heads = heads,
           .num_kv_heads = heads,
@@ -27,13 +26,11 @@ ModelSpec gpt2_spec(Config& config) {
            .activation = config.activation("activation_function", "gelu_new"),
            .gated = false,
            .bias = true}};
-  ModelSpec spec{.architecture = "GPT2LMHeadModel",
-                 .tokenizer_class = "GPT2Tokenizer",
-                 .vocab_size = config.size("vocab_size", 50257),
+  ModelSpec spec{.vocab_size = config.size("vocab_size", 50257),
                  .hidden_size = hidden_size,
                  .max_positions = config.size("n_positions", 1024),
                  .layers = std::vector(config.size("n_layer", 12, most_layers), layer),
-                 .final_norm = layer.norm,
+                 .norm{.eps = config.positive("layer_norm_epsilon", 1e-5), .centers = true},
                  .tied = config.flag("tie_word_embeddings", true),
                  .names{.base = "transformer",
                         .embed_tokens = "wte",

@@ -4,8 +4,6 @@ namespace fusel::nn {
 
 ModelSpec granite_spec(Config& config) {
   ModelSpec spec = llama_like_spec(config);
-  spec.architecture = "GraniteForCausalLM";
-  spec.tokenizer_class = "GPT2Tokenizer";
   spec.embedding_scale = config.positive("embedding_multiplier", 1);
   spec.residual_scale = config.positive("residual_multiplier", 1);
   spec.logit_scale = 1 / config.positive("logits_scaling", 1);

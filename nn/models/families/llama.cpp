@@ -4,8 +4,6 @@ namespace fusel::nn {
 
 ModelSpec llama_spec(Config& config) {
   ModelSpec spec = llama_like_spec(config);
-  spec.architecture = "LlamaForCausalLM";
-  spec.tokenizer_class = "LlamaTokenizer";
   add_rope(spec, config);
   add_uniform_window(spec, config, false);
   add_biases(spec, config, true);

@@ -7,7 +7,6 @@ ModelSpec ministral_spec(Config& config) {
   const Json layer_types = config["layer_types"];
   config.erase("layer_types");
   ModelSpec spec = mistral_spec(config);
-  spec.architecture = "MinistralForCausalLM";
   if (!layer_types.is_null() && layer_types.size() != spec.layers.size())
     fail("layer_types must have an entry for each of num_hidden_layers");
   config.set("layer_types", layer_types);

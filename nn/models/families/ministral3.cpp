@@ -20,7 +20,6 @@ ModelSpec ministral3_spec(Config& config) {
   config.fill_if_missing("sliding_window", nullptr);
   config.default_tokens({{"pad", 11}});
   ModelSpec spec = mistral_spec(config);
-  spec.architecture = "Ministral3ForCausalLM";
   Config rope(config["rope_parameters"]);
   const char* key = "llama_4_scaling_beta";
   for (LayerSpec& layer : spec.layers) {

@@ -7,8 +7,6 @@ ModelSpec mistral_spec(Config& config) {
   config.fill_if_missing("num_key_value_heads", 8);
   config.fill_if_missing("sliding_window", 4096);
   ModelSpec spec = llama_like_spec(config);
-  spec.architecture = "MistralForCausalLM";
-  spec.tokenizer_class = "LlamaTokenizer";
   add_rope(spec, config);
   add_uniform_window(spec, config, true);
   config.default_tokens({{"bos", 1}, {"eos", 2}});

@@ -6,7 +6,6 @@ ModelSpec olmo_like_spec(Config& config) {
   config.fill({{"vocab_size", 50304}, {"rms_norm_eps", 1e-5}});
   config.default_tokens({{"pad", 1}, {"eos", 50279}});
   ModelSpec spec = llama_like_spec(config);
-  spec.tokenizer_class = "GPTNeoXTokenizer";
   spec.names.attention_norm = spec.names.mlp_norm = "";
   spec.names.attention_output_norm = "post_attention_layernorm";
   spec.names.mlp_output_norm = "post_feedforward_layernorm";
@@ -17,7 +16,6 @@ ModelSpec olmo_like_spec(Config& config) {
 
 ModelSpec olmo2_spec(Config& config) {
   ModelSpec spec = olmo_like_spec(config);
-  spec.architecture = "Olmo2ForCausalLM";
   add_rope(spec, config);
   add_uniform_window(spec, config, false);
   return spec;

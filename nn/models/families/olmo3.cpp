@@ -6,7 +6,6 @@ namespace fusel::nn {
 ModelSpec olmo3_spec(Config& config) {
   config.fill_if_missing("sliding_window", 4096);
   ModelSpec spec = olmo_like_spec(config);
-  spec.architecture = "Olmo3ForCausalLM";
   add_windows(spec, config, [](Int layer) { return layer % 4 != 3; });
   add_both_ropes(spec, config, config.positive("rope_theta", 5e5), 5e5);
   return spec;

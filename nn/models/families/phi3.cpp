@@ -11,8 +11,6 @@ ModelSpec phi3_spec(Config& config) {
                {"rms_norm_eps", 1e-5}});
   config.default_tokens({{"bos", 1}, {"eos", 32000}, {"pad", 32000}});
   ModelSpec spec = llama_like_spec(config);
-  spec.architecture = "Phi3ForCausalLM";
-  spec.tokenizer_class = "LlamaTokenizer";
   spec.names.qkv = {"self_attn.qkv_proj"};
   spec.names.gate_up = {"mlp.gate_up_proj"};
   add_uniform_window(spec, config, true);

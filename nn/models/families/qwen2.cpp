@@ -7,7 +7,6 @@ ModelSpec qwen_like_spec(Config& config) {
       {{"vocab_size", 151936}, {"intermediate_size", 22016}, {"max_position_embeddings", 32768}});
   config.fill_if_missing("num_key_value_heads", 32);
   ModelSpec spec = llama_like_spec(config);
-  spec.tokenizer_class = "Qwen2Tokenizer";
   add_rope(spec, config);
   Int first_sliding = most_layers;
   if (config.flag("use_sliding_window", false)) {
@@ -22,7 +21,6 @@ ModelSpec qwen_like_spec(Config& config) {
 
 ModelSpec qwen2_spec(Config& config) {
   ModelSpec spec = qwen_like_spec(config);
-  spec.architecture = "Qwen2ForCausalLM";
   spec.forces_tokenizer_class = true;
   for (LayerSpec& layer : spec.layers) layer.attention.qkv_bias = true;
   return spec;

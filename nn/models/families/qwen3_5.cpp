@@ -16,9 +16,7 @@ ModelSpec qwen3_5_spec(Config& config) {
   config.require("hidden_act", "silu");
   config.require("linear_conv_kernel_dim", conv_taps);
   ModelSpec spec = llama_like_spec(config);
-  spec.architecture = "Qwen3_5ForCausalLM";
-  spec.tokenizer_class = "Qwen3_5Tokenizer";
-  spec.final_norm.kind = NormSpec::Kind::rms_plus_one;
+  spec.norm.offset = 1;
   add_partial_rope(spec, config, 0.25);
   add_biases(spec, config, false);
 
@@ -32,7 +30,6 @@ ModelSpec qwen3_5_spec(Config& config) {
   const std::vector<bool> linear = layers_of_type(spec, config, "linear_attention",
                                                   [=](Int i) { return (i + 1) % interval != 0; });
   for (std::size_t i = 0; LayerSpec & layer : spec.layers) {
-    layer.norm = spec.final_norm;
     layer.attention.qk_norm = QkNorm::each_head;
     layer.attention.gated = true;
     if (linear[i++]) layer.delta_net = heads;
@@ -49,7 +46,6 @@ ModelSpec qwen3_5_moe_spec(Config& config) {
                {"num_experts", 256},
                {"moe_intermediate_size", 512}});
   ModelSpec spec = qwen3_5_spec(config);
-  spec.architecture = "Qwen3_5MoeForCausalLM";
   for (LayerSpec& layer : spec.layers)
     add_experts(layer, config, true, config.size("shared_expert_intermediate_size", 512));
   return spec;

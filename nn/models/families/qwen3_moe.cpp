@@ -23,8 +23,6 @@ ModelSpec qwen3_moe_spec(Config& config) {
                {"max_position_embeddings", 32768}});
   config.require("use_sliding_window", false);
   ModelSpec spec = llama_like_spec(config);
-  spec.architecture = "Qwen3MoeForCausalLM";
-  spec.tokenizer_class = "Qwen2Tokenizer";
   add_rope(spec, config);
   add_uniform_window(spec, config, false);
   add_biases(spec, config, false);

@@ -13,8 +13,6 @@ ModelSpec smollm3_spec(Config& config) {
   config.fill_if_missing("num_key_value_heads", 4);
   config.default_tokens({{"bos", 128000}, {"eos", 128001}, {"pad", 128004}});
   ModelSpec spec = llama_like_spec(config);
-  spec.architecture = "SmolLM3ForCausalLM";
-  spec.tokenizer_class = "PreTrainedTokenizerFast";
   add_rope(spec, config);
   add_biases(spec, config, true);
 

@@ -12,13 +12,13 @@ namespace {
 /// Its state is the keys and the values, each [blocks, kv_heads, cache_block, head_dim].
 class Attention : public Mixer {
  public:
-  Attention(const Loader& l, const AttentionSpec& a, NormSpec norm)
+  Attention(const Loader& l, const AttentionSpec& a)
       : spec_(a),
         qkv_(l, l.model.names.qkv,
              {l.hidden(), {queries(a.gated ? 2 : 1), keys(), keys()}, a.qkv_bias}),
         output_(l, {l.model.names.output}, {queries(), {l.hidden()}, a.output_bias, true}),
-        q_norm_(l, a.qk_norm != QkNorm::none ? l.model.names.q_norm : "", norm, normed(queries())),
-        k_norm_(l, a.qk_norm != QkNorm::none ? l.model.names.k_norm : "", norm, normed(keys())) {}
+        q_norm_(norm_of(l, l.model.names.q_norm, queries())),
+        k_norm_(norm_of(l, l.model.names.k_norm, keys())) {}
 
   LayerState make_state(Int blocks, Int /*places*/, DType dtype, Device device) const override {
     const Shape shape{blocks, spec_.num_kv_heads, cache_block, spec_.head_dim};
@@ -44,8 +44,9 @@ class Attention : public Mixer {
     return {each * spec_.num_heads * spec_.head_dim, Axis::queries};
   }
   Dim keys() const { return {spec_.num_kv_heads * spec_.head_dim, Axis::keys}; }
-  Dim normed(Dim all) const {
-    return spec_.qk_norm == QkNorm::all_heads ? all : Dim{spec_.head_dim};
+  Norm norm_of(const Loader& l, const std::string& name, Dim all) const {
+    const Dim width = spec_.qk_norm == QkNorm::all_heads ? all : Dim{spec_.head_dim};
+    return {l, spec_.qk_norm != QkNorm::none ? name : "", width, l.model.norm};
   }
 
   Tensor grown(const Tensor& q, const TokenBatch& batch) const {
@@ -61,8 +62,8 @@ class Attention : public Mixer {
       trace->norms.insert(trace->norms.end(),
                           {{&q_norm_, flatten(parts.q, 2)}, {&k_norm_, flatten(parts.k, 2)}});
     }
-    NormRotaryOptions o{a.num_kv_heads, q_norm_.weight(), k_norm_.weight(), q_norm_.eps(),
-                        q_norm_.offset()};
+    NormRotaryOptions o{a.num_kv_heads, q_norm_.weight, k_norm_.weight, q_norm_.spec.eps,
+                        q_norm_.spec.offset};
     if (a.rope) o.cos = batch.rope.at(a.rope.get()).cos, o.sin = batch.rope.at(a.rope.get()).sin;
     if (state != nullptr) o.keys = state->at(0), o.values = state->at(1), o.slots = batch.slots;
     qkv = norm_rotary(std::move(qkv), o);
@@ -79,8 +80,8 @@ class Attention : public Mixer {
 
 }  // namespace
 
-std::unique_ptr<Mixer> make_mixer(const Loader& loader, const AttentionSpec& spec, NormSpec norm) {
-  return std::make_unique<Attention>(loader, spec, norm);
+std::unique_ptr<Mixer> make_mixer(const Loader& loader, const AttentionSpec& spec) {
+  return std::make_unique<Attention>(loader, spec);
 }
 
 }  // namespace fusel::nn

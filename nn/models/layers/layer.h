@@ -57,30 +57,27 @@ struct FeedForward {
 };
 
 // There is one for each kind of spec, in the file of that kind.
-std::unique_ptr<Mixer> make_mixer(const Loader& loader, const AttentionSpec& spec, NormSpec norm);
-std::unique_ptr<Mixer> make_mixer(const Loader& loader, const DeltaHeads& heads, NormSpec norm);
+std::unique_ptr<Mixer> make_mixer(const Loader& loader, const AttentionSpec& spec);
+std::unique_ptr<Mixer> make_mixer(const Loader& loader, const DeltaHeads& heads);
 std::unique_ptr<FeedForward> make_feed_forward(const Loader& loader, const MlpSpec& spec);
 std::unique_ptr<FeedForward> make_feed_forward(const Loader& loader, const ExpertsSpec& spec,
                                                const MlpSpec& each);
 
 enum class Half : std::uint8_t { mixer, feed_forward };
 
-class Layer : public Module {
+class Layer {
  public:
-  Layer(const Loader& of_model, const std::string& name, Int number)
-      : Layer({of_model.model, of_model.make, *this, name + ".", number},
-              of_model.model.layers[number]) {}
+  Layer(const Loader& loader, const LayerSpec& spec);
 
   const Mixer& mixer() const { return *mixer_; }
-  Tensor operator()(const Tensor& x, const TokenBatch& batch, const LayerState* state) const;
-  /// Half of that, for pruning.
-  Tensor half(Half which, const Tensor& x, const TokenBatch& batch, Trace* trace = nullptr) const;
+  Tensor operator()(const Tensor& x, const TokenBatch& batch, const LayerState* state) const {
+    return half(Half::feed_forward, half(Half::mixer, x, batch, nullptr, state), batch);
+  }
+  /// Pruning runs one half at a time, with a trace.
+  Tensor half(Half which, const Tensor& x, const TokenBatch& batch, Trace* trace = nullptr,
+              const LayerState* state = nullptr) const;
 
  private:
-  Layer(const Loader& loader, const LayerSpec& spec);
-  Tensor mix(const Tensor& x, const TokenBatch& batch, const LayerState* state, Trace* trace) const;
-  Tensor feed_forward(const Tensor& x, Trace* trace) const;
-
   Norm mixer_norm_;
   std::unique_ptr<Mixer> mixer_;
   Norm mixer_output_norm_, feed_forward_norm_;

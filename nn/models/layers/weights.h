@@ -1,8 +1,7 @@
 #pragma once
-// The modules that hold a layer's weights. They settle how a checkpoint names, packs and transposes
-// those, so that no forward pass knows of it.
+// What holds a layer's weights. These types settle how a checkpoint names, packs and transposes
+// them, so that no forward pass knows of it.
 
-#include <fusel/nn/layers.h>
 #include <fusel/nn/models/spec.h>
 #include <fusel/ops/detail/projection.h>
 
@@ -29,26 +28,27 @@ struct WeightInfo {
   std::vector<std::vector<Dim>> dims;
   Init init;
   std::optional<Int> layer;
+  bool quantized;  // Whether it is only read to be held in FP8, and so is no parameter.
 };
 
 /// Gives a parameter: a new one, one from a file, or one that is cut from another model's.
 using MakeParameter = std::function<Tensor(const WeightInfo&)>;
 
-/// Where parameters come from and go to, while a model is built.
+/// Where parameters come from, while a model is built.
 struct Loader {
-  Tensor parameter(const std::string& name, std::vector<std::vector<Dim>> dims, Init init) const {
-    return make({prefix + name, std::move(dims), init, layer});
+  Tensor parameter(const std::string& name, std::vector<std::vector<Dim>> dims, Init init,
+                   bool quantized = false) const {
+    return make({prefix + name, std::move(dims), init, layer, quantized});
   }
   Dim hidden() const { return {model.hidden_size, Axis::channels}; }
 
   const ModelSpec& model;
   const MakeParameter& make;
-  Module& owner;
-  std::string prefix{};  // of the owner, with its dot
+  std::string prefix{};  // of the names, with its dot
   std::optional<Int> layer{};
 };
 
-class Norm;
+struct Norm;
 class Projection;
 
 /// What half a layer has computed on its way, for pruning.
@@ -63,25 +63,18 @@ struct Trace {
 };
 
 /// A norm without a name is one that the family lacks, and does nothing.
-class Norm : public Module {
- public:
-  Norm(const Loader& loader, const std::string& name, NormSpec spec, Dim width);
+struct Norm {
+  Norm(const Loader& loader, const std::string& name, Dim width, NormSpec given);
 
-  bool exists() const { return weight_.defined(); }
-  const std::string& weight_name() const { return weight_name_; }
-  Axis axis() const { return axis_; }
-  const Tensor& weight() const { return weight_; }
-  double eps() const { return spec_.eps; }
-  double offset() const { return spec_.kind == NormSpec::Kind::rms_plus_one ? 1 : 0; }
+  bool exists() const { return weight.defined(); }
   Tensor operator()(const Tensor& x, Trace* trace = nullptr) const;
   /// stream + scale · norm(x), in one kernel for an RMSNorm without a scale.
   Tensor add_to(const Tensor& stream, double scale, const Tensor& x, Trace* trace) const;
 
- private:
-  NormSpec spec_;
-  std::string weight_name_;
-  Axis axis_;
-  Tensor weight_, bias_;
+  NormSpec spec;
+  std::string weight_name;
+  Axis axis;
+  Tensor weight, bias;
 };
 
 /// Linear maps of one input, such as q, k and v. Their weights lie end to end, for a single GEMM.
@@ -108,11 +101,9 @@ class Projection {
   Units gated(const Tensor& x, Activation activation) const;
 
  private:
-  std::vector<Tensor> biases() const;
-
-  std::deque<Linear> linears_;
-  Fp8Rows fp8_;  // With its bias, this stands for all the maps in a quantized model.
-  Tensor fp8_bias_;
+  std::vector<Tensor> weights_, biases_;
+  bool transposed_;
+  Fp8Rows fp8_;  // This stands for all the weights in a quantized model.
 };
 
 }  // namespace fusel::nn

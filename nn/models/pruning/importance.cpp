@@ -18,10 +18,10 @@ Tensor column_squares(const Tensor& x) { return sum(x * x, 0); }
 
 void add_norms(const Trace& trace, Importance& found) {
   for (const auto& [norm, input] : trace.norms) {
-    if (norm->axis() == Axis::other) continue;
+    if (norm->axis == Axis::other) continue;
     const Tensor x = token_rows(input);
-    accumulate(found.energy[norm->weight_name()], column_squares(x * inverse_norms(x)));
-    if (norm->axis() == Axis::channels)
+    accumulate(found.energy[norm->weight_name], column_squares(x * inverse_norms(x)));
+    if (norm->axis == Axis::channels)
       accumulate(found.channels, sum(abs(token_rows((*norm)(input))), 0));
   }
 }

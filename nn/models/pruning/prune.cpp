@@ -10,7 +10,6 @@
 #include <fusel/tensor/factories.h>
 
 #include <cmath>
-#include <numeric>
 
 namespace fusel::nn {
 namespace {
@@ -34,11 +33,7 @@ std::vector<TokenBatch> batches_of(const std::vector<Ids>& sequences, Device dev
 
 /// The places of the `count` highest scores, in rising order.
 Ids best(const Tensor& scores, Int count) {
-  const std::vector<double> values = scores.to_vector<double>();
-  Ids places(values.size());
-  std::iota(places.begin(), places.end(), 0);
-  std::ranges::stable_sort(places, std::greater{}, [&](Int place) { return values[place]; });
-  places.resize(count);
+  Ids places = topk(scores.to(Device::cpu()), count).indices.to_vector<Int>();
   std::ranges::sort(places);
   return places;
 }
@@ -65,8 +60,6 @@ std::pair<Ids, Ids> best_heads(const Tensor& units, const AttentionSpec& from,
   return {heads, groups};
 }
 
-}  // namespace
-
 struct Pruner {
   /// The entries of an axis that stay, among all that it had.
   struct Cut {
@@ -75,10 +68,10 @@ struct Pruner {
   };
 
   Pruner(const Decoder& decoder, const std::vector<Ids>& sequences, const PrunedSize& size)
-      : original(*decoder.network_), whole(original.spec), spec(pruned_spec(whole, size)) {
+      : original(decoder.network()), whole(original.spec), spec(pruned_spec(whole, size)) {
     if (sequences.empty()) fail("prune: there are no sequences");
     original.require_fit(sequences, "prune: sequence");
-    batches = batches_of(sequences, original.tokens->weight.device());
+    batches = batches_of(sequences, original.tokens.device());
     for (TokenBatch& batch : batches) original.add_positions(batch);
     const Importance importance = measure(original, batches);
     kept.layers = cheapest_layers(whole, std::ssize(spec.layers),
@@ -136,8 +129,7 @@ struct Pruner {
   }
 
   Pruned build(Device device) {
-    std::unique_ptr<Decoder> model(new Decoder);
-    model->network_ = std::make_unique<Decoder::Network>(*model, spec, [&](const WeightInfo& info) {
+    auto model = std::make_unique<Decoder>(spec, [&](const WeightInfo& info) {
       const Tensor& old = weights.at(info.name);
       Tensor x = cut(old, info);
       if (const double factor = factor_of(info); factor != 1) {
@@ -147,14 +139,14 @@ struct Pruner {
       }
       return copy_of(x, old.dtype(), device);
     });
-    Decoder::Network& pruned = *model->network_;
+    Decoder::Network& pruned = model->network();
     if (original.tokenizer_was_set) {
       model->set_tokenizer(original.tokenizer);
     } else {
       pruned.tokenizer = original.tokenizer;
     }
     for (TokenBatch& batch : batches) pruned.add_positions(batch);
-    if (spec.layer_weights() < whole.layer_weights()) refit(original, pruned, kept, batches);
+    if (spec.layer_weights() < whole.layer_weights()) refit(original, *model, kept, batches);
     return {std::move(model), kept};
   }
 
@@ -167,6 +159,8 @@ struct Pruner {
   std::vector<std::map<Axis, Cut>> cuts;  // for each layer that stays
   StateDict weights, energy;              // by their names in the pruned model
 };
+
+}  // namespace
 
 Pruned prune(const Decoder& original, const std::vector<Ids>& sequences, const PrunedSize& size,
              std::optional<Device> device) {

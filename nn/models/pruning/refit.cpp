@@ -2,6 +2,7 @@
 // pruned one is moved so that, on its own inputs, its stream comes as close to the original's as it
 // can. So it makes up for its lost units, for dropped layers, and for the errors before it.
 
+#include <fusel/nn/detail/state.h>
 #include <fusel/nn/models/pruning/stages.h>
 #include <fusel/ops/arithmetic.h>
 #include <fusel/ops/indexing.h>
@@ -54,11 +55,20 @@ class LeastSquares {
   Int tokens_ = 0;
 };
 
+void move_layer(const Decoder& model, std::size_t layer, Device device) {
+  const std::string prefix = model.network().spec.names.layer_prefix(layer);
+  std::vector<Tensor> own;
+  for (const auto& [name, parameter] : model.named_parameters()) {
+    if (name.starts_with(prefix)) own.push_back(parameter);
+  }
+  convert_all(own, device);
+}
+
 }  // namespace
 
-void refit(const Decoder::Network& original, const Decoder::Network& pruned, const KeptParts& kept,
+void refit(const Decoder::Network& original, const Decoder& pruned, const KeptParts& kept,
            const std::vector<TokenBatch>& batches) {
-  const Device device = batches[0].ids.device(), home = pruned.tokens->weight.device();
+  const Device device = batches[0].ids.device(), home = pruned.network().tokens.device();
   const Tensor channels = from_vector(kept.channels).to(device);
   const auto run_dropped = [&](Tensor x, const TokenBatch& batch, std::size_t next) {
     const Int end = next < kept.layers.size() ? kept.layers[next] : std::ssize(original.layers);
@@ -74,8 +84,8 @@ void refit(const Decoder::Network& original, const Decoder::Network& pruned, con
   }
 
   for (std::size_t i = 0; i < kept.layers.size(); ++i) {
-    Layer& layer = *pruned.layers[i];
-    layer.to(device);
+    const Layer& layer = *pruned.network().layers[i];
+    move_layer(pruned, i, device);
     for (const Half half : halves) {
       LeastSquares fit;
       Trace trace, reference;
@@ -93,7 +103,7 @@ void refit(const Decoder::Network& original, const Decoder::Network& pruned, con
       for (std::size_t b = 0; b < batches.size(); ++b)
         streams[b] = layer.half(half, streams[b], batches[b]);
     }
-    layer.to(home);
+    move_layer(pruned, i, home);
   }
 }
 

@@ -22,7 +22,7 @@ struct Importance {
 Importance measure(const Decoder::Network& original, const std::vector<TokenBatch>& batches);
 
 /// Refits the output projections of `pruned`, whose layers visit the batches' device one at a time.
-void refit(const Decoder::Network& original, const Decoder::Network& pruned, const KeptParts& kept,
+void refit(const Decoder::Network& original, const Decoder& pruned, const KeptParts& kept,
            const std::vector<TokenBatch>& batches);
 
 /// [tokens, width], in at least f32.
