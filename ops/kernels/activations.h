@@ -28,15 +28,18 @@ struct GluBackward {
   template <class T, int Width>
   FUSEL_HD void tile(Tile<T, Width> tile) const {
     const Index gate = tile.row * 2 * size;
-    auto a = tile.load(in.at(gate)), b = tile.load(in.at(gate + size));
-    const auto g = tile.load(upstream.at(tile.row * size));
-    tile.each([&](int k) {
-      const T da = call<derivative_of(f)>(g[k] * b[k], a[k]);
-      b[k] = g[k] * call<f>(a[k]);
-      a[k] = da;
-    });
-    tile.store(dx.at(gate), a);
-    tile.store(dx.at(gate + size), b);
+    const auto run = [&](Tile<T, Width> tile, Span in, Span upstream, Span dx) {
+      auto a = tile.load(in.at(gate)), b = tile.load(in.at(gate + size));
+      const auto g = tile.load(upstream.at(tile.row * size));
+      tile.each([&](int k) {
+        const T da = call<derivative_of(f)>(g[k] * b[k], a[k]);
+        b[k] = g[k] * call<f>(a[k]);
+        a[k] = da;
+      });
+      tile.store(dx.at(gate), a);
+      tile.store(dx.at(gate + size), b);
+    };
+    tile.specialize(run, in, upstream, dx);
   }
 };
 

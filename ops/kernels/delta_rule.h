@@ -43,12 +43,11 @@ struct ConvSlabs {
     return tile.load(from.at(t * channels));
   }
 
-  /// Moves the inputs x on to token t, and returns Σ w · x.
+  /// Moves the inputs x on to token t, whose own are y, and returns Σ w · x.
   template <class T, int Width>
-  FUSEL_HD auto slide(Tile<T, Width> tile, Window<T, Width>& x, const Window<T, Width>& w,
-                      Index t) const {
+  FUSEL_HD auto slide(Tile<T, Width> tile, Window<T, Width>& x, const Window<T, Width>& w, Index t,
+                      typename Tile<T, Width>::Pack y) const {
     const bool starts = positions[t] == 0;
-    auto y = load(tile, in, t);
     tile.each([&](int k) {
       const T newest = std::exchange(y[k], 0);
       FUSEL_UNROLLED
@@ -79,13 +78,16 @@ struct ShortConv : ConvSlabs {
     auto x = window(tile, smaller<Index>(positions[first], taps - 1), [&](int j) {
       return decodes ? kept(first, j + 1) : in.at((first - j - 1) * channels);
     });
-    for (Index t = first; t < smaller(first + depth, tokens); ++t) {
-      auto y = slide(tile, x, w, t);
-      tile.each([&](int k) { y[k] = call<Fn::silu>(y[k]); });
-      tile.store(out.at(t * channels), y);
-      if (history && (decodes || t + taps >= tokens || positions[t + taps] < taps))
-        tile.store(kept(t, 0), x[taps - 1]);
-    }
+    const auto walk = [&](Tile<T, Width> tile, Span in, Span out) {
+      for (Index t = first; t < smaller(first + depth, tokens); ++t) {
+        auto y = slide(tile, x, w, t, load(tile, in, t));
+        tile.each([&](int k) { y[k] = call<Fn::silu>(y[k]); });
+        tile.store(out.at(t * channels), y);
+        if (history && (decodes || t + taps >= tokens || positions[t + taps] < taps))
+          tile.store(kept(t, 0), x[taps - 1]);
+      }
+    };
+    tile.specialize(walk, in, out);
   }
 };
 
@@ -104,23 +106,26 @@ struct ShortConvBackward : ConvSlabs {
     auto x = window(tile, smaller<Index>(positions[first], taps - 1),
                     [&](int j) { return in.at((first - j - 1) * channels); });
     Window<T, Width> of_weights{}, of_x{};
-    for (Index t = first; t < end + taps - 1; ++t) {
-      if (t < tokens) {
-        const Index position = positions[t];
-        const auto y = slide(tile, x, w, t), g = load(tile, upstream, t);
-        tile.each([&](int k) {
-          const T d = call<Fn::silu_grad>(g[k], y[k]);
-          FUSEL_UNROLLED
-          for (int j = 0; j < taps; ++j) {
-            if (t < end) of_weights[j][k] += d * x[j][k];
-            if (taps - 1 - j <= position) of_x[j][k] += d * w[j][k];
-          }
-        });
+    const auto walk = [&](Tile<T, Width> tile, Span in, Span upstream, Span dx) {
+      for (Index t = first; t < end + taps - 1; ++t) {
+        if (t < tokens) {
+          const Index position = positions[t];
+          const auto g = load(tile, upstream, t), y = slide(tile, x, w, t, load(tile, in, t));
+          tile.each([&](int k) {
+            const T d = call<Fn::silu_grad>(g[k], y[k]);
+            FUSEL_UNROLLED
+            for (int j = 0; j < taps; ++j) {
+              if (t < end) of_weights[j][k] += d * x[j][k];
+              if (taps - 1 - j <= position) of_x[j][k] += d * w[j][k];
+            }
+          });
+        }
+        if (const Index done = t - (taps - 1); done >= first)
+          tile.store(dx.at(done * channels), of_x[0]);
+        of_x = {of_x[1], of_x[2], of_x[3]};
       }
-      if (const Index done = t - (taps - 1); done >= first)
-        tile.store(dx.at(done * channels), of_x[0]);
-      of_x = {of_x[1], of_x[2], of_x[3]};
-    }
+    };
+    tile.specialize(walk, in, upstream, dx);
     FUSEL_UNROLLED
     for (int j = 0; j < taps; ++j)
       tile.store(weight_sums.at((tile.row * taps + j) * channels), of_weights[j]);

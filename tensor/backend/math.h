@@ -96,7 +96,7 @@ FUSEL_HD T fast_log_of_normal(T x) {
   return fast_log(x);
 }
 
-/// For a divisor that is neither subnormal nor huge. A GPU then needs two instructions.
+/// A GPU needs two instructions. The divisor must not be subnormal, and one over 2¹²⁶ gives 0.
 template <class T>
 FUSEL_HD T fast_divide(T a, T b) {
 #ifdef __CUDA_ARCH__

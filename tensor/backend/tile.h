@@ -92,6 +92,18 @@ struct Tile {
 #endif
   }
 
+  /// Calls f(tile, spans...). A GPU gets a second copy of f for a whole tile of contiguous bf16,
+  /// from which the compiler drops the tests of sizes and dtypes. That pays if f has many accesses.
+  template <class F, class... Spans>
+  FUSEL_HD void specialize(F f, Spans... spans) const {
+#ifdef __CUDA_ARCH__
+    if (sizeof(T) == 4 && count == Width &&
+        (... && (spans.dtype == DType::bf16 && spans.stride == 1)))
+      return f(Tile{row, first, Width}, Span{spans.data, DType::bf16}...);
+#endif
+    f(*this, spans...);
+  }
+
   /// Rounds the values as storing them in `dtype` would.
   FUSEL_HD void round_to(DType dtype, Pack& pack) const {
     with_floats(nullptr, dtype, [&]<class E>(E*) {

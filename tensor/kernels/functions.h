@@ -25,7 +25,7 @@ struct Parameters {
 
 template <class T>
 FUSEL_HD T sigmoid(T x) {
-  return 1 / (1 + fast_exp(-x));
+  return fast_divide<T>(1, 1 + fast_exp(-x));
 }
 
 template <class T>
