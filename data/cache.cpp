@@ -32,7 +32,10 @@ class Shards {
       const bool tails = shard.rows.parts.tail_logprob.defined();
       if (size() == 0) info = shard.info, has_tails = tails, samples = shard.rows.samples();
       const bool follows = shard.previous.empty() || shard.previous == last_checksum();
-      if (shard.info != info || tails != has_tails || shard.rows.samples() != samples || !follows)
+      // A writer that resumes and adds nothing ends with a shard that has no sequence and no parts.
+      const bool has_same_parts =
+          shard.offsets.size() == 1 || (tails == has_tails && shard.rows.samples() == samples);
+      if (shard.info != info || !has_same_parts || !follows)
         fail("{}: this shard is of another cache than the first",
              shard_path(folder, size()).native());
       for (std::size_t i = 1; i < shard.offsets.size(); ++i)

@@ -1,10 +1,10 @@
 #include <fusel/dist/detail/backend.h>
 #include <fusel/tensor/detail/fail.h>
 
+#include <algorithm>
 #include <array>
 #include <charconv>
 #include <cstdlib>
-#include <regex>
 
 namespace fusel::dist {
 namespace {
@@ -27,9 +27,16 @@ int number_in(const char* name, int least, int most = INT32_MAX) {
 
 /// The first host of a list such as "gpu[07-09,12],login1" or "rack[1-2]n[3-4]".
 std::string first_host(const std::string& list) {
-  const std::regex ranges(R"(\[(\d*)[^\]]*\])");
-  const std::string hosts = std::regex_replace(list, ranges, "$1");
-  return hosts.substr(0, hosts.find(','));
+  std::string host;
+  for (std::size_t i = 0; i < list.size() && list[i] != ','; ++i) {
+    if (list[i] != '[') {
+      host += list[i];
+      continue;
+    }
+    host += list.substr(i + 1, list.find_first_of(",-]", i) - i - 1);
+    i = std::min(list.find(']', i), list.size());
+  }
+  return host;
 }
 
 }  // namespace

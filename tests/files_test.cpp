@@ -138,6 +138,21 @@ TEST_F(Files, CacheGoesOnFromItsLastWholeShard) {
   EXPECT_TRUE(throws([&] { cache.require(9, 1); }, {"temperature 0.7"}));
 }
 
+TEST_F(Files, CacheCanBeFinishedWhereItWasInterrupted) {
+  std::vector all{sequence(5, 2), sequence(2, 2)};
+  for (CachedSequence& s : all) s.samples = randint(0, 9, {s.tokens.numel(), 3});
+  {
+    CacheWriter interrupted(folder, {9}, 4);
+    for (const CachedSequence& s : all) interrupted.add(s);
+  }
+  CacheWriter(folder, {9}, 4).finish();
+
+  const TeacherCache cache(folder);
+  ASSERT_EQ(cache.size(), 1);
+  EXPECT_EQ(values(cache.read(0).tail_logprob), values(all[0].tail_logprob));
+  EXPECT_EQ(values(cache.read(0).samples), values(all[0].samples));
+}
+
 TEST_F(Files, CacheOfVersion1StillOpens) {
   const TeacherCache cache(stored / "cache-v1");
   EXPECT_EQ(cache.info().vocab_size, 12);

@@ -84,6 +84,22 @@ TEST_P(LossAtSize, OnlyALaterChunkIsTooClose) {
   EXPECT_EQ(losses::last_path(), losses::Path::chunked);
 }
 
+// The heads are far apart in the first 4096 columns, which are sampled, but those have no mass.
+TEST_P(LossAtSize, OnlyTheSampledColumnsAreFarApart) {
+  const std::int64_t rows = 128, sampled = 4096, vocab = sampled + 1001, hidden = 16;
+  const Tensor weight = normal({vocab, hidden}, 1 / std::sqrt(hidden), DType::bf16);
+  const Tensor theirs = normal({rows, hidden}, 1, DType::bf16);
+  select(theirs, 1, 0).fill_(0);
+  select(theirs, 1, 1).fill_(1);
+  const Tensor ours = theirs.clone(), other_weight = weight.clone();
+  select(ours, 1, 0).fill_(0.004);
+  narrow(other_weight, 0, 0, sampled).mul_(-1);
+  for (const Tensor& w : {weight, other_weight}) select(narrow(w, 0, 0, sampled), 1, 1).fill_(-40);
+  const Call call{Head{leaf(ours), leaf(weight)}, Head{theirs, other_weight}};
+  EXPECT_LT(measure(call, Scale::real).gradient, promised(DType::bf16).gradient);
+  EXPECT_EQ(losses::last_path(), losses::Path::chunked);
+}
+
 // Half the rows are as close as those above, and a mask keeps only them. The others are far apart,
 // so the chunk as a whole is not close. Each kind of head has its own way to the gradient.
 TEST_P(LossAtSize, AMaskThatKeepsOnlyTheCloseRows) {
