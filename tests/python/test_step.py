@@ -21,8 +21,8 @@ PUBLISHED_HEADS = {
     "qwen3.5": hf.Qwen3_5TextConfig(
         **SIZES,
         **HEADS,
-        linear_num_key_heads=2,
-        linear_num_value_heads=4,
+        linear_num_key_heads=4,
+        linear_num_value_heads=32,
         layer_types=["linear_attention", "full_attention"],
     ),
     "olmo2": hf.Olmo2Config(**SIZES, **HEADS),
@@ -32,7 +32,11 @@ PUBLISHED_HEADS = {
 
 def save_model(config, folder):
     model = hf.AutoModelForCausalLM.from_config(config)
-    for parameter in model.parameters():
+    for name, parameter in model.named_parameters():
+        # The head that forgets slowest would else have nearly all of this gradient, and the ratio
+        # of two errors in one number can be anything.
+        if name.endswith("A_log"):
+            parameter.data.zero_()
         parameter.data += 0.05 * torch.randn_like(parameter)
     model.bfloat16().save_pretrained(folder)
 
