@@ -1,7 +1,7 @@
 """Compares a run of fusel-bench with an earlier one, and fails if a loss has become slower.
 
 Times count as ratios to their floors, so the two runs need only be from the same kind of device.
-h200.json has the ratios of the run in docs/performance.md.
+h200.json has the recorded ratios of an H200.
 """
 
 import argparse
