@@ -187,7 +187,7 @@ def pytorch_step(work: Workload, with_fusel: bool) -> Callable[[], None]:
     """`transformers` with each layer compiled, and the loss too unless it is ours."""
     torch.compiler.reset()
     torch._dynamo.config.recompile_limit = 64
-    # Before PyTorch 2.14, compiling counts as exporting, and transformers then drops its fast kernels.
+    # Before PyTorch 2.14, compiling counts as exporting, for which transformers drops its kernels.
     vars(hub_kernels)["is_torchdynamo_exporting"] = lambda: False
     student = random_model(work.student)
     teacher = random_model(work.teacher).requires_grad_(False) if work.teacher else None

@@ -128,8 +128,7 @@ struct Softmax {
   }
 };
 
-/// Calls f with the function that gives a column's Term from its z and t, and the divergence's
-/// traits.
+/// Calls f with the function from a column's z and t to its Term, and the divergence's traits.
 template <class T, class F>
 FUSEL_HD void with_terms(const RowLoss& args, Softmax<T> q, Softmax<T> p, F f) {
   const Objective& objective = args.objective;
