@@ -16,7 +16,10 @@ option(FUSEL_UNITY "Compile each module as one file, which is several times as f
 option(FUSEL_WERROR "Treat compiler warnings as errors" OFF)
 option(FUSEL_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 
-string(REGEX MATCH 90a hopper "${cuda_architectures}")
+set(hopper OFF)
+if(FUSEL_CUDA AND cuda_architectures MATCHES 90a)
+  set(hopper ON)
+endif()
 set(fusel_definitions FUSEL_CUDA=$<BOOL:${FUSEL_CUDA}> FUSEL_HOPPER=$<BOOL:${hopper}>
                       FUSEL_CUDNN=$<BOOL:${fusel_cudnn}>)
 
