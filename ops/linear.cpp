@@ -194,11 +194,11 @@ Tensor packed_linear(const Tensor& x, const Tensors& weights, const Tensors& bia
   return apply("packed_linear", x, weights, biases, {}, {});
 }
 
-Tensor project(const Units& x, const Tensors& weights, const Tensors& biases,
+Tensor project(const Tensor& x, const Tensors& weights, const Tensors& biases,
                const Tensor& residual, double scale) {
   Tensors scaled = biases;
   for (Tensor& bias : scaled) bias = scale == 1 ? bias : bias * scale;
-  return apply("packed_linear", x.values, weights, scaled, residual, {}, scale);
+  return apply("packed_linear", x, weights, scaled, residual, {}, scale);
 }
 
 }  // namespace fusel

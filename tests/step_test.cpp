@@ -71,7 +71,7 @@ TEST_P(Step, AGateWithAScaledProjectionAndAResidual) {
       for (const Shape& shape : {Shape{2 * size, hidden}, Shape{hidden, size}})
         own.push_back(leaf(normal(shape, 2 / std::sqrt(shape[1]), DType::bf16)));
       for (const Tensor& x : own) exact.push_back(leaf(x.to(DType::f32)));
-      const Tensor y = project({linear_glu(own[0], {own[1]}, {}, activation)}, Tensors{own[2]}, {},
+      const Tensor y = project(linear_glu(own[0], {own[1]}, {}, activation), Tensors{own[2]}, {},
                                own[0], 0.7),
                    expected =
                        exact[0] +

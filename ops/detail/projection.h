@@ -14,7 +14,7 @@ struct Units {
 };
 
 /// residual + scale · packed_linear(x, weights, biases). The residual is optional.
-Tensor project(const Units& x, const std::vector<Tensor>& weights,
+Tensor project(const Tensor& x, const std::vector<Tensor>& weights,
                const std::vector<Tensor>& biases, const Tensor& residual, double scale);
 
 /// Numbers in E4M3, times a scale for each row. No op takes E4M3, so its bytes are held as

@@ -92,7 +92,7 @@ StackedWeights Projection::stacked() const {
 
 Tensor Projection::operator()(const Units& x, const Tensor& residual, double scale) const {
   return weights_.empty() ? project(x, fp8_, fusel::stacked(biases_), residual, scale)
-                          : project(x, weights(), biases_, residual, scale);
+                          : project(x.values, weights(), biases_, residual, scale);
 }
 
 Units Projection::gated(const Tensor& x, Activation activation) const {
