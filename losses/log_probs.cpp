@@ -5,7 +5,8 @@
 namespace fusel {
 namespace losses {
 
-Problem log_probs_problem(const Student& student, const Tensor& ids, const LogProbsOptions& o) {
+Problem log_probs_problem(const Student& student, const Tensor& ids, const LogProbsOptions& o,
+                          Problem::Allocate allocate) {
   const LossOptions options{.temperature = o.temperature,
                             .weights = o.weights,
                             .vocab_size = o.vocab_size,
@@ -15,6 +16,7 @@ Problem log_probs_problem(const Student& student, const Tensor& ids, const LogPr
   Problem problem = make_problem("log_probs", student, nullptr, options);
   take_ids(problem, ids, "ids");
   problem.target = Target::ids;
+  problem.allocate = allocate;
   mask_rows(problem, options);
   return problem;
 }

@@ -172,9 +172,8 @@ RowsCall::RowsCall(const char* op, const nb::dict& fields) {
 }
 
 losses::Problem RowsCall::log_probs_problem() const {
-  losses::Problem problem = losses::log_probs_problem(student, ids, options);
+  losses::Problem problem = losses::log_probs_problem(student, ids, options, torch_empty);
   problem.wanted = wanted;
-  problem.allocate = torch_empty;
   return problem;
 }
 

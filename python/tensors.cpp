@@ -178,7 +178,9 @@ Tensor view_of(nb::handle tensor, const char* op, const char* name) {
 
 OnDevice::OnDevice(Device device)
     : stream_(torch_stream(device)),
-      before_(device.is_cuda() ? torch.enter_gpu(device.index()) : nb::object()) {}
+      before_(device.is_cuda() ? torch.enter_gpu(device.index()) : nb::object()) {
+  if (before_ && nb::cast<int>(before_) == device.index()) before_.reset();
+}
 
 OnDevice::~OnDevice() {
   if (before_)

@@ -324,6 +324,15 @@ TEST_P(LossAtSize, HundredsOfLongRows) {
   }
 }
 
+// A GPU summarizes the slots in the row kernel for the first, and before it for the others.
+TEST_P(LossAtSize, MostSlotsOnShortAndLongRows) {
+  for (const std::int64_t vocab : {5001, 18001, 130001}) {
+    const Tensor student = leaf(normal({5, vocab}, 3));
+    const TopK teacher = top_k_of(student + normal({5, vocab}), max_top_k);
+    EXPECT_TRUE(accurate({student, teacher, {.labels = labels_for({5}, vocab), .hard_weight = 1}}));
+  }
+}
+
 TEST_P(LossAtSize, SameBitsOnEveryRun) {
   const Head head{leaf(normal({300, 64}, 1, DType::bf16)),
                   leaf(normal({40000, 64}, 0.4, DType::bf16))};

@@ -114,6 +114,19 @@ TEST_P(LossError, FailedCallLeavesLogitsWholeOrMarked) {
   EXPECT_EQ(sum(wide).item<double>(), total);
 }
 
+TEST_P(LossError, NoRoomForTheSlotsLeavesTheLogitsWhole) {
+  if (device.is_cpu()) GTEST_SKIP() << "the CPU holds one row's slots at a time";
+  const Tensor z = leaf(normal({2048, 100000}));
+  const TopK teacher{labels_for({2048, max_top_k}, 100000), normal({2048, max_top_k}) - 9};
+  const auto total = sum(z).item<double>();
+  empty_cache(device);
+  set_memory_limit(device, memory_stats(device).reserved_bytes + (8 << 20));
+  std::vector<Tensor> filling;
+  EXPECT_THROW(while (true) filling.push_back(empty({4 << 20}, DType::f32, device)), OutOfMemory);
+  EXPECT_THROW(distill(z, teacher, {.overwrite_logits = true}), OutOfMemory);
+  EXPECT_EQ(sum(z).item<double>(), total);
+}
+
 TEST_P(LossError, FaultIsThrownInTheThreadThatCausedIt) {
   if (device.is_cpu()) GTEST_SKIP() << "the CPU throws at once";
   const Tensor z = normal({2, 5});

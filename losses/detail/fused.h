@@ -43,8 +43,8 @@ PerInput<Tensor> fused_backward(Saved saved, const Tensor& upstream, bool retain
 // The same pair for log_probs().
 
 /// Checks a call, and fills its mask.
-Problem log_probs_problem(const Student& student, const Tensor& ids,
-                          const LogProbsOptions& options);
+Problem log_probs_problem(const Student& student, const Tensor& ids, const LogProbsOptions& options,
+                          Problem::Allocate allocate = empty);
 
 /// Prepares the gradients that problem.wanted asks for, where the plan allows that.
 std::pair<LogProbs, Saved> log_probs_forward(const Problem& problem, bool with_entropy);

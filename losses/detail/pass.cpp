@@ -114,8 +114,8 @@ void Pass::run() {
 
 void Pass::row_loss(kernels::Chunk chunk) {
   args.chunk = chunk;
+  kernels::row_loss(problem.device, args);  // If this throws, it has written nothing.
   wrote_logits |= plan.in_place && grads.values.defined();
-  kernels::row_loss(problem.device, args);
 }
 
 void Pass::each_chunk(const std::function<void(kernels::Chunk)>& f) {

@@ -75,7 +75,8 @@ struct Problem {
   }
 
   /// Makes the tensors that outlive the call. The PyTorch binding makes them PyTorch's.
-  std::function<Tensor(const Shape&, DType, Device)> allocate = empty;
+  using Allocate = Tensor (*)(const Shape&, DType, Device);
+  Allocate allocate = empty;
   Tensor new_result(const Shape& shape, DType dtype) const {
     return allocate(shape, dtype, device);
   }

@@ -15,7 +15,10 @@ template <class T>
 class CpuTeam {
  public:
   CpuTeam(const RowLoss& args, RowId id)
-      : row_{id.batch, args.vocab, {}}, gradient_(args.gradient ? args.gradient[id] : Span{}) {
+      : args_(args),
+        id_(id),
+        row_{id.batch, args.vocab, {}},
+        gradient_(args.gradient ? args.gradient[id] : Span{}) {
     thread_local std::vector<T> student, teacher;
     t_ = z_ = fetch(args.student, id, student);
     if (args.has_full_teacher()) t_ = fetch(args.teacher, id, teacher);
@@ -33,7 +36,8 @@ class CpuTeam {
   static int column(Tile<T, cpu_width> tile, int k) { return static_cast<int>(tile.first) + k; }
 
   template <class V, class Combine, class F>
-  static auto all_reduce(V own, V /*identity*/, Combine /*combine*/, F f) {
+  static auto all_reduce(V own, V /*identity*/, Combine /*combine*/, F f,
+                         bool /*for_report*/ = false) {
     return f(group(), own);
   }
 
@@ -72,8 +76,10 @@ class CpuTeam {
   }
 
   void take(Slots<T> slots) {
+    slots.load(group(), args_, id_);
     slots.read_logits(group(),
                       [&](int i) { return std::exchange(z_[slots.id[i]], -infinity<T>()); });
+    slots.summarize(group(), args_, id_);
   }
 
   static bool owns(int /*column*/) { return true; }
@@ -88,6 +94,8 @@ class CpuTeam {
     return buffer.data();
   }
 
+  const RowLoss& args_;
+  RowId id_;
   Row<T, cpu_width, OneThread> row_;
   Span gradient_;
   T *z_, *t_;

@@ -51,7 +51,7 @@ class ClusterReduce {
   __device__ static void open([[maybe_unused]] int blocks) {
 #if __CUDA_ARCH__ >= 900
     if (blocks == 1) return;
-    if (threadIdx.x < 3) {
+    if (threadIdx.x < 2) {
       barrier(threadIdx.x).init(1);
       cuda::ptx::fence_mbarrier_init(cuda::ptx::sem_release, cuda::ptx::scope_cluster);
     }
@@ -66,28 +66,12 @@ class ClusterReduce {
 #endif
   }
 
-  /// All blocks together are about to share() this many bytes, which they may do only once.
-  __device__ void expect_shared([[maybe_unused]] unsigned bytes, [[maybe_unused]] int blocks) {
-#if __CUDA_ARCH__ >= 900
-    shares_ = true;
-    if (blocks > 1 && threadIdx.x == 0) barrier(2).arrive_expect_tx(bytes);
-#endif
-  }
-
-  /// Stores a value at one place in every block's shared memory. The next all() waits for it.
-  template <class V>
-  __device__ static void share(V* place, V value, int blocks) {
-    if (blocks == 1) *place = value;
-#pragma unroll 1
-    for (int block = 0; blocks > 1 && block < blocks; ++block)
-      send(barrier(2), block, place, value);
-  }
-
-  /// Gives f(group, total) to every thread.
+  /// Gives f(group, total) to every thread. With `first_only`, the other blocks get some other
+  /// value at once, and may end.
   template <class V, class Combine, class F>
-  __device__ const auto& all(V own, V identity, Combine combine, int blocks, WarpOrBlock group,
-                             F f) {
-    V sum = total(own, identity, combine, blocks);
+  __device__ const auto& all(V own, V identity, Combine combine, int blocks, WarpOrBlock group, F f,
+                             bool first_only) {
+    V sum = total(own, identity, combine, blocks, first_only);
     if (group.whole) {
       const V& first = shared_result(threadIdx.x == 0, true, [&] { return sum; });
       __syncthreads();
@@ -102,7 +86,8 @@ class ClusterReduce {
  private:
   /// The block must meet at a barrier before the next call.
   template <class V, class Combine>
-  __device__ V total(V own, V identity, Combine combine, [[maybe_unused]] int blocks) {
+  __device__ V total(V own, V identity, Combine combine, [[maybe_unused]] int blocks,
+                     [[maybe_unused]] bool first_only) {
     static_assert(sizeof(V) <= Bytes);
     const auto over = [&](const V* values, int count) {
       return over_warp(Warp::lane() < count ? values[Warp::lane()] : identity, combine);
@@ -118,9 +103,10 @@ class ClusterReduce {
     const unsigned turn = count_++;
     V* per_block = reinterpret_cast<V*>(buffers().per_block[turn % 2]);
     const hopper::Barrier arrived = barrier(turn % 2);
+    if (Warp::lane() < (first_only ? 1 : blocks))
+      send(arrived, Warp::lane(), per_block + block_in_cluster(), own);
+    if (first_only && block_in_cluster() > 0) return own;
     if (threadIdx.x == 0) arrived.arrive_expect_tx(blocks * sizeof(V));
-    if (Warp::lane() < blocks) send(arrived, Warp::lane(), per_block + block_in_cluster(), own);
-    if (shares_) barrier(2).wait(0);
     arrived.wait(turn / 2 % 2);
     own = over(per_block, blocks);
 #endif
@@ -150,7 +136,7 @@ class ClusterReduce {
   struct alignas(16) Buffers {
     std::byte per_warp[most_block_threads / 32 * Bytes];
     std::byte per_block[2][most_cluster_blocks * Bytes];
-    std::uint64_t barriers[3];  // The last is for share().
+    std::uint64_t barriers[2];
   };
 
   __device__ static Buffers& buffers() {
@@ -163,7 +149,6 @@ class ClusterReduce {
   }
 
   unsigned count_ = 0;
-  bool shares_ = false;
 };
 
 }  // namespace fusel::kernels

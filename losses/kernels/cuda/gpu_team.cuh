@@ -79,9 +79,10 @@ class GpuTeam {
 
   /// Many slots are worth the whole block's barriers.
   template <class V, class Combine, class F>
-  __device__ const auto& all_reduce(V own, V identity, Combine combine, F f) {
+  __device__ const auto& all_reduce(V own, V identity, Combine combine, F f,
+                                    bool for_report = false) {
     const WarpOrBlock group{!Full && args_.top_k.k > 64};
-    return reduce_.all(own, identity, combine, split_.blocks, group, f);
+    return reduce_.all(own, identity, combine, split_.blocks, group, f, for_report);
   }
 
   /// The slopes replace the teacher's slice in shared memory if that is resident and has their
@@ -119,13 +120,17 @@ class GpuTeam {
     return total;
   }
 
-  /// Each block finds the logits of its own columns, which spares a gather from device memory.
+  /// Slots that have not come summarized are loaded already, and their row has only this block.
   __device__ void take(Slots<T> slots) {
-    taken_ = {slots.id, slots.logit, slots.k + 1};
-    reduce_.expect_shared(taken_.count * sizeof(T), split_.blocks);
-    part().slice.template take<T>(taken_.ids, taken_.count, [&](int i, T z) {
-      reduce_.share(slots.logit + i, z, split_.blocks);
-    });
+    if (!split_.summaries) {
+      slots.read_logits(group(), [&](int i) {
+        return split_.resident ? part().slice.student().template get<T>(slots.id[i])
+                               : args_.student.template get<T>(part().id, slots.id[i]);
+      });
+      slots.summarize(group(), args_, part().id);
+    }
+    masked_ = {slots.id, slots.k + 1};
+    part().slice.mask(masked_);
   }
 
   __device__ static bool owns(int column) { return part().begin <= column && column < part().end; }
@@ -143,12 +148,6 @@ class GpuTeam {
     unsigned slices = 1;   // The count of slices fetched so far gives the barrier's parity.
   };
 
-  struct Taken {
-    const int* ids = nullptr;
-    T* logits = nullptr;
-    int count = 0;
-  };
-
   __device__ static Part& part() {
     __shared__ __align__(16) std::byte memory[sizeof(Part)];
     return *reinterpret_cast<Part*>(memory);
@@ -159,7 +158,7 @@ class GpuTeam {
   __device__ static bool fetches() { return threadIdx.x >= blockDim.x - 32; }
 
   __device__ __noinline__ static void replace_slice(const RowLoss& args, const RowSplit& split,
-                                                    Taken taken, int first) {
+                                                    Columns masked, int first) {
     Part& own = part();
     const unsigned earlier = own.slices;
 #if __CUDA_ARCH__ >= 900
@@ -172,7 +171,7 @@ class GpuTeam {
       if (Warp::lane() == 0) own.slice = slice, own.slices = earlier + 1;
     }
     own.slice.template receive<T>(args, split, earlier);
-    own.slice.template take<T>(taken.ids, taken.count, [&](int i, T z) { taken.logits[i] = z; });
+    own.slice.mask(masked);
   }
 
   __device__ static Pack load(int offset, DType dtype, int at) {
@@ -213,7 +212,7 @@ class GpuTeam {
   __device__ void each_pack(F f) const {
     constexpr DType plain = dtype_of<T>();
     for (int first = part().begin; first < part().end; first += split_.slice) {
-      if (first != part().slice.first) replace_slice(args_, split_, taken_, first);
+      if (first != part().slice.first) replace_slice(args_, split_, masked_, first);
       const DType student = part().slice.student_dtype(), teacher = part().slice.teacher_dtype();
       const bool keeps = Full && split_.resident && teacher == plain;
       // The usual dtypes get loops of their own, where no branch comes between loads and
@@ -242,7 +241,7 @@ class GpuTeam {
 
   const RowLoss& args_;
   const RowSplit& split_;
-  Taken taken_;
+  Columns masked_;
   ClusterReduce<sizeof(Pair<SoftmaxState<T>>)> reduce_;
 };
 

@@ -91,9 +91,8 @@ __global__ void __launch_bounds__(32)
   const RowContext<float> context(args, args.chunk[blockIdx.x]);
   const Slots<float> slots(memory, args.top_k.k);
   if (context.weight != 0) {
-    slots.load(Warp{}, args, context.id);
-    slots.read_logits(Warp{},
-                      [&](int i) { return args.student.rows[context.id].get<float>(slots.id[i]); });
+    slots.gather(Warp{}, args, context.id);
+    slots.summarize(Warp{}, args, context.id);
   }
   wait_for_prior_grid();
   if (context.weight == 0)
@@ -128,8 +127,8 @@ bool launch_loss_alone(Stream stream, const RowLoss& args) {
                   : z.dtype == DType::bf16 ? sum_parts<BFloat16>
                                            : sum_parts<Float16>,
                   {args.chunk.count * count, 1, threads}, args, parts);
-  const auto slot_bytes = static_cast<Index>(Slots<float>::bytes(args.top_k.k));
-  launch_clusters(stream, solve_rows, {args.chunk.count, 1, 32, slot_bytes}, args, parts);
+  launch_clusters(stream, solve_rows, {args.chunk.count, 1, 32, Slots<float>::bytes(args.top_k.k)},
+                  args, parts);
   return true;
 }
 

@@ -6,11 +6,27 @@
 #include <fusel/losses/kernels/cuda/gpu_team.cuh>
 #include <fusel/losses/kernels/math/log_probs_row.h>
 #include <fusel/losses/kernels/math/row_program.h>
+#include <fusel/tensor/detail/impl.h>
 
 namespace fusel::kernels {
 namespace {
 
 enum class Program : std::uint8_t { full, sparse, log_probs };
+
+/// summaries[row] = the row's summarized slots. The grid has a block for each row. In the row
+/// kernel each block of a cluster would repeat this, while its slice took up shared memory.
+template <class T>
+__global__ void summarize_slots(const __grid_constant__ RowLoss args, const RowSplit split) {
+  wait_for_prior_grid();
+  const RowId id = args.chunk[blockIdx.x];
+  if (args.weight<T>(id) == 0) return;
+  const Slots<T> slots(shared_memory(0), args.top_k.k);
+  slots.gather(ThreadBlock{}, args, id);
+  slots.summarize(ThreadBlock{}, args, id);
+  auto* to = static_cast<uint4*>(split.summaries[id].data);
+  for (int i = threadIdx.x; i < split.summaries.row_stride / 4; i += blockDim.x)
+    to[i] = reinterpret_cast<const uint4*>(shared_memory(0))[i];
+}
 
 /// The grid has a cluster for each row of the chunk. 80 registers are the most that let three
 /// blocks share an SM.
@@ -22,6 +38,7 @@ __global__ void __maxnreg__(sizeof(T) == 4 ? 80 : 128)
   const RowId id = args.chunk[own_row(args)];
   const T weight = args.weight<T>(id);
   preload_small_inputs(args, split, id);
+  if (program == Program::sparse && split.summaries) request_summary(split, id);
   team.fetch(id, weight);
   if (weight == 0) {
     __pipeline_wait_prior(0);
@@ -31,7 +48,10 @@ __global__ void __maxnreg__(sizeof(T) == 4 ? 80 : 128)
   }
   const Slots<T> slots(shared_memory(split.slots_offset), args.top_k.k);
   if constexpr (program == Program::full) full_row<T>(team, args, id);
-  if constexpr (program == Program::sparse) sparse_row(team, args, id, slots);
+  if constexpr (program == Program::sparse) {
+    if (!split.summaries) slots.load(team.group(), args, id);
+    sparse_row(team, args, id, slots);
+  }
   if constexpr (program == Program::log_probs) log_probs_row(team, args, id, slots);
 }
 
@@ -39,7 +59,7 @@ __global__ void __maxnreg__(sizeof(T) == 4 ? 80 : 128)
 // SM, so that one's arithmetic hides another's waits.
 constexpr Index block_bytes = 68 << 10,
                 warp_bytes = block_bytes / 8;  // These count the slices alone.
-constexpr Index ahead_bytes = 10 << 20;        // L2 evicts a prefetch of twice this before its use.
+constexpr Index ahead_bytes = 8 << 20;         // L2 evicts a prefetch of 20 MiB before its use.
 constexpr Index static_bytes = 4 << 10;        // The kernel and the driver take less than this.
 
 RowSplit split_for(const RowLoss& args, Device device, Index room, int unit) {
@@ -73,16 +93,32 @@ RowSplit split_for(const RowLoss& args, Device device, Index room, int unit) {
           .ahead = hopper && resident ? static_cast<int>(ceil_div(ahead_bytes, row_bytes)) : 0};
 }
 
+/// It is always faster, but a short row's many slots would take too much memory beside it.
+bool summarizes_first(const RowLoss& args, const RowSplit& split, Index summary_bytes) {
+  const Span logits = args.student.rows.base;  // A head's skipped rows have none.
+  return logits && (split.blocks > 1 || 32 * summary_bytes <= args.vocab * size_of(logits.dtype));
+}
+
 template <class T, Program program>
 void launch_rows(Stream stream, const RowLoss& args) {
   constexpr bool full = program == Program::full;
   const Index room = shared_room(stream.device(), static_bytes);
-  const Index slot_bytes = full ? 0 : Slots<T>::bytes(args.top_k.k);
-  const RowSplit split =
-      split_for(args, stream.device(), room - slot_bytes, 32 * pack_width<T, full>);
+  const int k = args.top_k.k;
+  Index slot_bytes = full ? 0 : Slots<T>::bytes(k);
+  RowSplit split = split_for(args, stream.device(), room - slot_bytes, 32 * pack_width<T, full>);
+
+  std::optional<Storage> summaries;
+  if (program == Program::sparse && summarizes_first(args, split, Slots<T>::summarized_bytes(k))) {
+    const Clusters rows{args.chunk.count, 1, std::min<int>(round_up(k + 1, 32), 384), slot_bytes};
+    slot_bytes = Slots<T>::summarized_bytes(k);
+    summaries.emplace(rows.count * slot_bytes, stream.device());
+    split.summaries = {
+        .base{summaries->data, DType::i32}, .row_stride = slot_bytes / 4, .of_chunk = true};
+    launch_clusters(stream, summarize_slots<T>, rows, args, split);
+  }
 
   // A thread's slots wait for each other, so it gets few. Two blocks of 12 warps still share an SM.
-  const Index for_slots = std::min<Index>(args.top_k.k / 64, 12);
+  const Index for_slots = std::min<Index>(k / 64, 12);
   const auto warps = static_cast<int>(std::min<Index>(
       std::max(ceil_div(split.slots_offset, warp_bytes), for_slots), most_block_threads / 32));
   launch_clusters<static_bytes>(

@@ -19,6 +19,13 @@ struct RowSplit {
   bool use_tma;   // Whether TMA fetches it, and not cp.async.
   int teacher_offset, slots_offset;  // In shared memory, the student's slice comes first.
   int ahead;  // A block prefetches its slice of the row this much later into L2, unless it is 0.
+  RowSpans summaries{};  // If summarize_slots() has run, these are its results, as i32.
+};
+
+/// Some of a row's columns, where -1 stands for none.
+struct Columns {
+  const int* ids = nullptr;
+  int count = 0;
 };
 
 /// The last row comes first, as L2 still has the end of what the kernel before has written.
@@ -71,6 +78,8 @@ class Slice {
                        args.target == Target::probs ? 0 : none);
   }
 
+  /// The student's slice, indexed by column.
+  __device__ Span student() const { return Span{shared_memory(0), student_dtype()}.at(-first); }
   __device__ DType student_dtype() const { return student_.row.dtype; }
   __device__ DType teacher_dtype() const { return teacher_.row.dtype; }
 
@@ -109,17 +118,11 @@ class Slice {
     if (student || teacher) __syncthreads();
   }
 
-  /// Calls found(i, logit) for each of the ids that lies here, and leaves -inf in its column. An id
-  /// of -1 goes with column 0, and has the logit -inf.
-  template <class T, class F>
-  __device__ void take(const int* ids, int count, F found) const {
-    const Span row = Span{shared_memory(0), student_.row.dtype}.at(-first);
+  /// Leaves -inf in those of the student's columns that lie here.
+  __device__ void mask(Columns columns) const {
 #pragma unroll 1
-    for (int i = threadIdx.x; i < count; i += blockDim.x) {
-      const int id = ids[i];
-      if (max(id, 0) < first || max(id, 0) >= end) continue;
-      found(i, id < 0 ? T{none} : row.get<T>(id));
-      if (id >= 0) row.set(id, none);
+    for (int i = threadIdx.x; i < columns.count; i += blockDim.x) {
+      if (const int id = columns.ids[i]; id >= max(first, 0) && id < end) student().set(id, none);
     }
     __syncthreads();
   }
@@ -181,7 +184,16 @@ class Slice {
   RowCopy student_, teacher_;
 };
 
-/// Asks L2 for this block's slices of a later row, and for that row's top k, so that device memory
+/// Starts to copy a row's summarized slots, which Slice::receive() awaits too.
+__device__ void request_summary(const RowSplit& split, RowId id) {
+  const int* from = static_cast<const int*>(split.summaries[id].data);
+#pragma unroll 1
+  for (int i = threadIdx.x * 4; i < split.summaries.row_stride; i += blockDim.x * 4)
+    __pipeline_memcpy_async(shared_memory(split.slots_offset + 4 * i), from + i, 16);
+  __pipeline_commit();
+}
+
+/// Asks L2 for this block's slices of a later row, and for that row's slots, so that device memory
 /// works on while blocks compute. Each of a warp's first four lanes asks for one.
 template <class T>
 __device__ void prefetch_later_row([[maybe_unused]] const RowLoss& args,
@@ -190,12 +202,16 @@ __device__ void prefetch_later_row([[maybe_unused]] const RowLoss& args,
   const int row = own_row(args) - split.ahead, first = block_in_cluster() * split.slice;
   if (split.ahead == 0 || row < 0) return;
   const RowId id = args.chunk[row];
-  const bool slots = Warp::lane() >= 2;
-  const RowSpans& rows = slots ? (Warp::lane() == 2 ? args.top_k.ids : args.top_k.logprobs)
-                               : (Warp::lane() == 0 ? args.student : args.teacher).rows;
-  if (Warp::lane() >= (first == 0 ? 4 : 2) || !rows || args.weight<T>(id) == 0) return;
+  const int lane = Warp::lane(), lanes = first > 0 ? 2 : split.summaries ? 3 : 4;
+  const RowSpans& rows = lane < 2          ? (lane == 0 ? args.student : args.teacher).rows
+                         : split.summaries ? split.summaries
+                         : lane == 2       ? args.top_k.ids
+                                           : args.top_k.logprobs;
+  if (lane >= lanes || !rows || args.weight<T>(id) == 0) return;
   const Span run = rows[id].at(first);
-  const int count = slots ? args.top_k.k : min(split.slice, args.vocab - first);
+  const int count = lane < 2          ? min(split.slice, args.vocab - first)
+                    : split.summaries ? rows.row_stride
+                                      : args.top_k.k;
   const auto start = reinterpret_cast<Index>(run.data), aligned = round_up(start, 16);
   const int bytes = (count * size_of(run.dtype) - static_cast<int>(aligned - start)) / 16 * 16;
   if (bytes > 0 && run.stride == 1) hopper::prefetch(aligned, bytes);
@@ -213,7 +229,7 @@ __device__ void preload_small_inputs(const RowLoss& args, const RowSplit& split,
       __pipeline_memcpy_async(&to, from.at(i * from.stride).data, 4);
   };
   const int lane = threadIdx.x;
-  if (4 * lane < args.top_k.k) {
+  if (4 * lane < args.top_k.k && !split.summaries) {
     touch(sink[0][lane], args.top_k.ids[id], 4 * lane);
     if (args.top_k.logprobs) touch(sink[1][lane], args.top_k.logprobs[id], 4 * lane);
   }

@@ -2,7 +2,7 @@
 
 #include <fusel/losses/kernels/head_gemm.h>
 #include <fusel/losses/kernels/math/quantizer.h>
-#include <fusel/losses/kernels/math/slots.h>
+#include <fusel/losses/kernels/math/sparse_terms.h>
 #include <fusel/tensor/backend/cuda/group.cuh>
 
 namespace fusel::kernels {

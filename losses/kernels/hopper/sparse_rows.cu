@@ -129,9 +129,10 @@ __global__ void __launch_bounds__(threads)
     const int argmax = loss.log_probs.values ? sums.argmax() : -1;
     return finish_log_probs(team, loss, context.id, slots, sums.entropy(true), argmax);
   }
-  const GradCoefficients<float> coefs = solve_sparse_row(team, ThreadBlock{}, loss, context, slots,
-                                                         sums.rest, sums.stats(loss.objective));
-  if (loss.gradient) write_sparse_gradient(team, loss, context, slots, coefs);
+  slots.summarize(ThreadBlock{}, loss, context.id);
+  const SparseSolution<float> solution = solve_sparse_row(team, ThreadBlock{}, loss, context, slots,
+                                                          sums.rest, sums.stats(loss.objective));
+  if (loss.gradient) write_sparse_gradient(team, loss, context, slots, solution);
 }
 
 }  // namespace
@@ -139,8 +140,7 @@ __global__ void __launch_bounds__(threads)
 void sparse_head_loss(Stream stream, const RowLoss& loss, const HeadGemm& student) {
   const runtime::DeviceScope scope(stream.device());
   const bool quantized = student.row_factors == nullptr;
-  const auto slot_bytes = static_cast<Index>(Slots<float>::bytes(loss.top_k.k));
-  const Clusters rows{student.rows, 1, threads, slot_bytes};
+  const Clusters rows{student.rows, 1, threads, Slots<float>::bytes(loss.top_k.k)};
   launch_clusters(stream, prepare_rows, rows, loss, student);
   (quantized ? quantized_gemm : exp_gemm)(stream, student);
   launch_clusters(stream, quantized ? finish_rows<true> : finish_rows<false>, rows, loss, student);

@@ -37,9 +37,9 @@ FUSEL_HD void finish_log_probs(Team& team, const RowLoss& args, RowId row, Slots
     return (view.grad_values ? view.grad_values.get<T>(row.batch * k + i) : 1) + T(slots.stored[i]);
   };
   const double total = slots.reduce(group, k, 0.0, Add{}, [&](int i) {
-    slots.gradient[i] = upstream(i);
-    slots.repeats.each_after(i, [&](int j) { slots.gradient[i] += upstream(j); });
-    return double{slots.gradient[i]};
+    slots.slope(i) = upstream(i);
+    slots.repeats.each_after(i, [&](int j) { slots.slope(i) += upstream(j); });
+    return double{slots.slope(i)};
   });
   const T factor = weight * T(args.factor) * inv_temperature;
   const T h = view.grad_entropy ? view.grad_entropy.get<T>(row.batch) : 0;
@@ -53,7 +53,7 @@ FUSEL_HD void finish_log_probs(Team& team, const RowLoss& args, RowId row, Slots
   group.sync();
   slots.each(group, k, [&](int i) {
     if (!team.owns(slots.id[i])) return;
-    const T z = slots.logit[i], own = slots.gradient[i];
+    const T z = slots.logit[i], own = slots.slope(i);
     const T gradient = without_own(z, T(total - own)) - factor * own * std::expm1(log_q(z));
     team.patch(slots.id[i], corrections.through_cap(gradient, z));
   });
@@ -62,8 +62,7 @@ FUSEL_HD void finish_log_probs(Team& team, const RowLoss& args, RowId row, Slots
 /// One pass finds the argmax, and another the normaliser and the entropy.
 template <class T, class Team>
 FUSEL_HD void log_probs_row(Team& team, const RowLoss& args, RowId row, Slots<T> slots) {
-  slots.load(team.group(), args, row);
-  slots.read_logits(team.group(), [&](int i) { return args.student.get<T>(row, slots.id[i]); });
+  slots.gather(team.group(), args, row);
   team.await();
   const Peak<T> peak = row_peak<T>(team);
   const Entropy<T> found = row_entropy(team, peak, T(args.objective.inv_temperature));

@@ -9,10 +9,10 @@
 //   fold(total, f)              is one pass: total = f(total, tile, z, t) over this thread's tiles
 //   column(tile, k)             gives the column of a tile's k-th value
 //   keep_slopes(f)              is a pass that sums the Terms f(z, t), and keeps slopes if it can
-//   all_reduce(own, identity, combine, f)
-//                               combines all threads' `own`, and gives f(group, total) to all
-//   take(slots)                 moves their logits out of the row, and leaves -inf in their place;
-//                               they have all arrived after the next fold() and all_reduce()
+//   all_reduce(own, identity, combine, f, for_report = false)
+//                               combines all threads' `own`, and gives f(group, total) to all; one
+//                               that is only for the report comes last, and others need not wait
+//   take(slots)                 has them summarized, and leaves -inf in their columns
 //   write(term, kept, f, correct)
 //                               is the last pass: it stores correct(f(z, term(z, t).slope), z);
 //                               unless slopes were `kept`, it gives the sum of this thread's Terms'
@@ -22,8 +22,7 @@
 //
 // A team may pad the row with columns where z is -inf and the teacher has no mass.
 
-#include <fusel/losses/kernels/math/slots.h>
-#include <fusel/losses/kernels/math/softmax_state.h>
+#include <fusel/losses/kernels/math/sparse_terms.h>
 
 namespace fusel::kernels {
 
@@ -46,50 +45,61 @@ FUSEL_HD T sparse_inv_temperature(const RowLoss& args) {
   return args.top_k.k > 0 ? T(args.objective.inv_temperature) : 1;
 }
 
-/// Reports the loss of a sparse row whose sums are known, and sets its slots' gradients.
+template <class T>
+struct SparseSolution {
+  SparseHard<T> hard;
+  SparseSoft<T> soft;
+  GradCoefficients<T> coefs{};  // for the columns outside the slots
+};
+
+/// Reports the loss of a row whose slots are summarized, and whose other columns are summed.
 template <class T, class Team, class Group>
-FUSEL_HD GradCoefficients<T> solve_sparse_row(const Team& team, Group group, const RowLoss& args,
-                                              const RowContext<T>& context, Slots<T> slots,
-                                              RestOfRow<T> rest, RowStats<T> stats) {
+FUSEL_HD SparseSolution<T> solve_sparse_row(const Team& team, Group group, const RowLoss& args,
+                                            const RowContext<T>& context, Slots<T> slots,
+                                            RestOfRow<T> rest, RowStats<T> stats) {
   if (args.objective.metrics) stats.teacher_argmax = slots.likeliest(group);
-  const Solution<T> solution = slots.solve(group, args, context, rest, stats);
-  if (team.reports()) report(args, context, solution.hard_loss, solution.soft_loss, stats);
+  const SparseHard<T> hard(args.objective, context.factor, *slots.sums, rest, stats);
+  const SparseSoft<T> soft(group, args.objective, context.factor, slots, rest);
+  if (team.reports()) report(args, context, hard.loss, soft.loss, stats);
   const bool tempered = sparse_inv_temperature<T>(args) != 1;
-  return {.coef_q = solution.coef_soft + (tempered ? 0 : solution.coef_hard),
-          .corrections{tempered ? solution.coef_hard : 0, finite_or_zero(rest.max),
-                       solution.uniform, inverse_cap<T>(args.student)}};
+  return {hard,
+          soft,
+          {.coef_q = soft.share_of_tail(rest.max) + (tempered ? 0 : hard.coef_rest),
+           .corrections{tempered ? hard.coef_rest : 0, finite_or_zero(rest.max), hard.uniform,
+                        inverse_cap<T>(args.student)}}};
 }
 
 template <class T, class Team>
 FUSEL_HD void write_sparse_gradient(Team& team, const RowLoss& args, const RowContext<T>& context,
-                                    Slots<T> slots, const GradCoefficients<T>& coefs) {
-  const T coef_exp = coefs.coef_q, max = coefs.corrections.max;
+                                    Slots<T> slots, const SparseSolution<T>& solution) {
+  const GradCorrections<T>& corrections = solution.coefs.corrections;
+  const T coef_exp = solution.coefs.coef_q, max = corrections.max;
   const T inv_temperature = sparse_inv_temperature<T>(args);
   team.write([](T, T) { return Term<T>{}; }, true,
-             [=](T z, T) { return coef_exp * fast_exp(z - max, inv_temperature); },
-             coefs.corrections);
+             [=](T z, T) { return coef_exp * fast_exp(z - max, inv_temperature); }, corrections);
   team.group().sync();
   slots.each(team.group(), slots.k + 1, [&](int i) {
     if (!team.owns(slots.id[i])) return;
-    const T gradient = coefs.corrections.through_cap(slots.gradient[i], slots.logit[i]);
+    const T z = slots.logit[i];
+    const bool is_label = slots.id[i] == context.label;
+    const T soft = i < slots.k ? solution.soft.slot_gradient(z, slots.slope(i))
+                               : solution.soft.share_of_tail(z);
+    const T gradient = corrections.through_cap(solution.hard.slot_gradient(z, is_label) + soft, z);
     team.patch(slots.id[i], gradient);
-    if (args.label_gradient && slots.id[i] == context.label) {
-      args.label_gradient.set(context.id.batch, gradient);
-    }
+    if (args.label_gradient && is_label) args.label_gradient.set(context.id.batch, gradient);
   });
 }
 
 /// A row whose targets are a label, a top k, or both. It takes two passes:
 ///
-///   1. With the slots masked out, find the softmax state of the rest. Slots::solve() then gives
-///      the loss, each slot's gradient, and one coefficient for the rest.
+///   1. With the slots masked out, find the softmax state of the rest. That gives the loss, and one
+///      coefficient for the rest.
 ///   2. Write coef · exp((z - max) / T) to every column, and patch the slots.
 ///
 /// A hard term beside a soft one at T ≠ 1 needs one more sum, and so one more pass.
 template <class T, class Team>
 FUSEL_HD void sparse_row(Team& team, const RowLoss& args, RowId id, Slots<T> slots) {
   const RowContext<T>& context = team.prepare([&] { return RowContext<T>(args, id); });
-  slots.load(team.group(), args, id);
   team.await();
   const RowStats<T> stats = row_stats<T, false>(team, args.objective);
   team.take(slots);
@@ -107,13 +117,13 @@ FUSEL_HD void sparse_row(Team& team, const RowLoss& args, RowId id, Slots<T> slo
     hard_sum = row_exp_sum(team, finite_or_zero(max));
   }
 
-  const GradCoefficients<T>& coefs =
+  const SparseSolution<T>& solution =
       team.all_reduce(own, SoftmaxState<T>{}, merge, [&](auto group, SoftmaxState<T> state) {
         const RestOfRow<T> rest{state.max, state.sum_exp,
                                 two_temperatures ? hard_sum : state.sum_exp};
         return solve_sparse_row(team, group, args, context, slots, rest, stats);
       });
-  if (args.gradient) write_sparse_gradient(team, args, context, slots, coefs);
+  if (args.gradient) write_sparse_gradient(team, args, context, slots, solution);
 }
 
 /// One side's distribution at the soft temperature: log prob = (z - max) / T - log_sum.
@@ -251,20 +261,22 @@ FUSEL_HD void full_row(Team& team, const RowLoss& args, RowId id) {
 
   const auto row = [&] { return FullRow<T>{q, p, hard_sum, at_label, stats}; };
   Pair<T> own{};
+  bool needs_slopes = false;
   with_terms(args, q, p, [&](auto term, DivergenceTraits traits) {
     if (traits.slope_is_minus_p && args.gradient) {
       const auto known = row().coefficients(args, context, has_probs ? -p.sum : -1);
       own.first = write_full_gradient(team, args, context, q, term, false, known, at_label);
     } else {
       own = team.keep_slopes(term);
+      needs_slopes = static_cast<bool>(args.gradient);
     }
   });
-  const GradCoefficients<T>& coefs =
-      team.all_reduce(own, Pair<T>{}, Add{}, [&](auto, Pair<T> total) {
-        if (team.reports()) row().report_loss(args, context, total.first);
-        return row().coefficients(args, context, total.second);
-      });
-  if (!args.gradient) return;
+  const auto finish = [&](auto, Pair<T> total) {
+    if (team.reports()) row().report_loss(args, context, total.first);
+    return row().coefficients(args, context, total.second);
+  };
+  const GradCoefficients<T>& coefs = team.all_reduce(own, Pair<T>{}, Add{}, finish, !needs_slopes);
+  if (!needs_slopes) return;
   with_terms(args, q, p, [&](auto term, DivergenceTraits traits) {
     if (!traits.slope_is_minus_p)
       write_full_gradient(team, args, context, q, term, true, coefs, at_label);
