@@ -68,7 +68,8 @@ RowSplit split_for(const RowLoss& args, Device device, Index room, int unit) {
   const int student = size_of(args.student.rows.base.dtype);
   const int column_bytes =
       student + (args.has_full_teacher() ? size_of(args.teacher.rows.base.dtype) : 0);
-  const Index columns = args.vocab + 7;  // A misaligned row starts up to 7 columns early.
+  // A misaligned row starts up to 7 columns early. A head's skipped rows have no logits at all.
+  const Index columns = args.student.rows ? args.vocab + 7 : 1;
   const auto slice_of = [&](int blocks) { return round_up(ceil_div(columns, blocks), unit); };
 
   // CUDA promises clusters of 8 blocks. More fit a whole GPU, but perhaps not a MIG slice.
@@ -95,7 +96,7 @@ RowSplit split_for(const RowLoss& args, Device device, Index room, int unit) {
 
 /// It is always faster, but a short row's many slots would take too much memory beside it.
 bool summarizes_first(const RowLoss& args, const RowSplit& split, Index summary_bytes) {
-  const Span logits = args.student.rows.base;  // A head's skipped rows have none.
+  const Span logits = args.student.rows.base;
   return logits && (split.blocks > 1 || 32 * summary_bytes <= args.vocab * size_of(logits.dtype));
 }
 
