@@ -135,6 +135,16 @@ def test_a_traced_loss_is_no_constant(device, tokens, tracer):
     torch.testing.assert_close(traced(2 * z), step(2 * z))
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no torch.jit.trace")
+def test_a_trace_of_constants_serves_for_training(device, tokens):
+    def step(x):
+        return cross_entropy(x, tokens).value + x.mean()
+
+    z = draw("logits", device)
+    traced = torch.jit.trace(step, z.detach())
+    torch.testing.assert_close(torch.autograd.grad(traced(z), z), torch.autograd.grad(step(z), z))
+
+
 def test_inputs_are_held_and_watched_only_if_backward_reads_them(device, tokens):
     for reduction, held in (("mean", False), ("none", True)):
         z = draw("logits", device) * 1

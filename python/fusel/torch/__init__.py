@@ -373,16 +373,19 @@ def _teacher(given: object) -> dict[str, Any]:
 
 
 def _student(op: str, given: object) -> dict[str, Any]:
+    # What jit.trace records must serve in any grad mode, whichever inputs then learn.
+    always = torch.jit.is_tracing()
     if isinstance(given, Head):
         fields = _head(op, "student", given, "")
     elif isinstance(given, Tensor):
         # A subclass, such as a patched model's logits, may hold no values until an op asks.
-        fields = {"values": given if given.requires_grad else given.detach()}
+        fields = {"values": given if always or given.requires_grad else given.detach()}
     else:
         raise Error(f"{op}: the student must be one of Tensor, Head, but is {type(given).__name__}")
     learns = torch.is_grad_enabled()
     for name, key in _WANTS:
-        fields[key] = learns and getattr(fields.get(name), "requires_grad", False)
+        x = fields.get(name)
+        fields[key] = x is not None and (always or learns and getattr(x, "requires_grad", False))
     return fields
 
 
