@@ -12,6 +12,7 @@ import torch
 import transformers as hf
 from definition import error
 from hf_support import FAMILIES, SIZES, VOCAB, adapted, assert_same_loss, batch, tiny
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from fusel.hf import head, patch
 from fusel.torch import Error, cross_entropy, distill
@@ -286,6 +287,18 @@ def test_a_compiled_model_has_logits_under_no_grad(wrapped):
     with torch.no_grad():
         found = torch.compile(model, backend="aot_eager")(**batch(), use_cache=False).logits
         assert error(found, model(batch()["input_ids"]).logits) < 1e-5
+
+
+def test_a_traced_model_has_logits_under_no_grad():
+    model, ids = patch(tiny("gemma2")), batch()["input_ids"]
+    mask = torch.zeros(len(ids), 1, ids.shape[1], ids.shape[1])  # Its own could not be traced.
+
+    def logits(x):
+        return 2 * model(x, attention_mask=mask, labels=x, use_cache=False).logits
+
+    with torch.no_grad():
+        expected = logits(ids.flip(1))  # The first call examines the head, which no tracer can.
+        assert error(make_fx(logits)(ids)(ids.flip(1)), expected) < 1e-5
 
 
 def test_a_copy_of_a_patched_model_uses_its_own_weights():

@@ -125,3 +125,22 @@ def test_bad_calls_are_named():
     ]:
         with pytest.raises(Error, match=f"map_logits: .*{cause}"):
             map_logits(student, *given, **options)
+
+
+@pytest.mark.parametrize("written", range(1, 6))
+def test_a_write_before_backward_is_an_error(device, written):
+    student, teacher = heads(device)
+    loss = map_logits(student, teacher, kl)
+    [*tensors(student), *tensors(teacher)][written].detach().mul_(2)
+    with pytest.raises(Error, match="written to in place"):
+        loss.backward()
+
+
+def test_it_runs_under_the_compiler(device):
+    student, teacher = heads(device)
+    torch.compiler.reset()
+    found = torch.compile(map_logits, backend="aot_eager")(student, teacher, kl)
+    grads = [
+        torch.autograd.grad(x, tensors(student)) for x in (found, distill(student, teacher).value)
+    ]
+    torch.testing.assert_close(*grads)

@@ -14,7 +14,9 @@ from torch.nn import Module
 from torch.utils._pytree import tree_map_only
 
 from fusel import _core
-from fusel.torch import Error, Head, Loss, Tail, TopK, cross_entropy, distill, with_samples
+from fusel.torch import Error, Head, Loss, Tail, TopK, cross_entropy, distill, logits, with_samples
+from fusel.torch._chunks import watch
+from fusel.torch._eager import is_traced
 
 from ._cache import one_temperature
 from ._head import head_at_layer
@@ -185,11 +187,6 @@ def logits_of(head: Head) -> Any:
     return _core.logits(vars(head) | {"values": head.hidden})[0]
 
 
-def versions(head: Head) -> list[int]:
-    tensors = head.hidden, head.weight, head.bias
-    return [x._version for x in tensors if x is not None and not x.is_inference()]
-
-
 class LazyLogits(Tensor):
     """A patched model's logits under no_grad, which are computed only if something reads them.
 
@@ -197,7 +194,7 @@ class LazyLogits(Tensor):
     """
 
     head: Head
-    versions: list[int]
+    check: Callable[[], None]
     computed: Tensor | None
 
     @classmethod
@@ -205,6 +202,8 @@ class LazyLogits(Tensor):
         if torch.compiler.is_compiling():  # Compiled code would read the blank in their place.
             found: Tensor = logits_of(head)
             return found
+        if is_traced():
+            return logits(head)
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             # FSDP may free the gathered weights when forward ends.
             bias = None if head.bias is None else head.bias.clone()
@@ -212,13 +211,15 @@ class LazyLogits(Tensor):
         dtype = torch.promote_types(head.hidden.dtype, torch.float32)
         blank = head.hidden.new_full((), torch.nan, dtype=dtype)
         lazy = blank.expand(*head.hidden.shape[:-1], len(head.weight)).as_subclass(cls)
-        lazy.head, lazy.versions, lazy.computed = head, versions(head), None
+        lazy.head, lazy.computed = head, None
+        lazy.check = watch(
+            head, "patch: the weights have changed since forward; read its logits sooner"
+        )
         return lazy
 
     def compute(self) -> Tensor:
         if self.computed is None:
-            if versions(self.head) != self.versions:
-                raise Error("patch: the weights have changed since forward; read its logits sooner")
+            self.check()
             self.computed = logits_of(self.head)
         return self.computed
 

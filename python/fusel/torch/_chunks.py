@@ -16,6 +16,9 @@ from ._eager import refuse_create_graph
 if TYPE_CHECKING:
     from . import Head
 
+# Backward computes the logits again, and checkpoint() does not watch what it computes them from.
+WRITTEN = "map_logits: {} has been written to in place since forward; call backward() first"
+
 
 def wide_product(a: Tensor, b: Tensor) -> Tensor:
     """A product of 16-bit matrices is never rounded to 16 bits."""
@@ -65,12 +68,25 @@ def logits_of(head: "Head", hidden: Tensor, sink: Tensor) -> Tensor:
     return z.where(z.isneginf(), head.softcap * (z / head.softcap).tanh())
 
 
+def watch(head: "Head", message: str) -> Callable[[], None]:
+    """Gives a function that raises if the head's tensors have been written to since this call."""
+    given = () if torch.compiler.is_compiling() else (head.hidden, head.weight, head.bias)
+    versions = [(x, x._version) for x in given if x is not None and not x.is_inference()]
+
+    def check() -> None:
+        if any(x._version != version for x, version in versions):
+            raise Error(message)
+
+    return check
+
+
 def map_rows(head: "Head", f: Callable[[Tensor, int], Tensor], chunk_rows: int) -> Tensor:
     if chunk_rows < 1:
         raise Error(f"map_logits: chunk_rows must be at least 1, but is {chunk_rows}")
-    sink = Sink.apply(head.weight)
+    sink, check = Sink.apply(head.weight), watch(head, WRITTEN.format("the head"))
 
     def of_chunk(hidden: Tensor, first: int) -> Tensor:
+        check()
         found = f(logits_of(head, hidden, sink), first)
         if not isinstance(found, Tensor) or found.shape != (len(hidden),):
             shape = list(found.shape) if isinstance(found, Tensor) else type(found).__name__
@@ -142,8 +158,10 @@ def map_pair(
     if len(rows) > 0 and divisor is not None and not 0 < divisor < torch.inf:
         raise Error(f"map_logits: divisor must be positive and finite, but is {float(divisor)}")
     own, theirs = (torch.atleast_2d(x.hidden).flatten(0, -2) for x in (student, teacher))
+    check = watch(teacher, WRITTEN.format("the teacher"))
 
     def of_chunk(z: Tensor, first: int) -> Tensor:
+        check()
         with torch.no_grad():
             t = logits_of(teacher, theirs[rows[first : first + len(z)]], teacher.weight)
         sides = z[:, :vocab], t[:, :vocab].to(z.dtype)
