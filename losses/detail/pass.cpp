@@ -114,7 +114,7 @@ void Pass::run() {
 
 void Pass::row_loss(kernels::Chunk chunk) {
   args.chunk = chunk;
-  kernels::row_loss(problem.device, args);  // If this throws, it has written nothing.
+  kernels::row_loss(problem.device, args);  // If this throws, the logits are still whole.
   wrote_logits |= plan.in_place && grads.values.defined();
 }
 
