@@ -28,7 +28,7 @@ class Segment : public std::enable_shared_from_this<Segment> {
 
   void observe(const std::shared_ptr<Node>& node, const std::vector<Tensor>& inputs) {
     if (!recomputing_) watch(inputs);
-    if (node->saved.empty()) return;
+    if (!node || node->saved.empty()) return;
     if (recomputing_) return refill(*node);
     nodes_.push_back(node);
     node->recompute = [self = shared_from_this()] { self->recompute(); };

@@ -10,7 +10,10 @@ std::atomic<std::uint64_t> next_sequence = 0;
 /// The node of an op, or null if no input needs a gradient.
 std::shared_ptr<Node> make_node(std::string_view name, const Recording& recording,
                                 std::function<Grads(const Backward&)>&& backward) {
-  if (std::ranges::none_of(recording.inputs, needs_grad)) return nullptr;
+  if (std::ranges::none_of(recording.inputs, needs_grad)) {
+    report_to_checkpoint(nullptr, recording.inputs);
+    return nullptr;
+  }
   auto node = std::make_shared<Node>();
   node->name = name;
   node->sequence = next_sequence++;

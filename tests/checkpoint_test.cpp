@@ -43,6 +43,19 @@ TEST_F(Checkpoint, NestsAndServesGradAndFrozenInputs) {
   EXPECT_FALSE(weight.grad().defined());
 }
 
+// No op that reads the teacher has a gradient, and so none is on the tape.
+TEST_F(Checkpoint, AWriteToTheTeacherOfMapLogitsIsAnError) {
+  const auto draw = [](const Shape& shape) { return randn(shape, DType::f64); };
+  const Head student{draw({5, 3}), draw({7, 3}).requires_grad_()};
+  const Head teacher{draw({5, 4}), draw({7, 4}).requires_grad_(), draw({7})};
+  const auto f = [](const Tensor& z, const Tensor& t) { return sum(z * t, -1); };
+  for (const Tensor& written : {teacher.hidden, teacher.weight, teacher.bias}) {
+    const Tensor loss = map_logits(student, teacher, f);
+    written.detach().mul_(2);
+    EXPECT_TRUE(throws([&] { loss.backward(); }, {"written in place"}));
+  }
+}
+
 TEST_F(Checkpoint, WhatChangesBeforeBackwardIsAnError) {
   for (const Tensor& written : {x, weight}) {
     const Tensor y = sum(checkpointed(x));

@@ -42,7 +42,8 @@ struct Node {
 /// Where the gradient of `x` goes.
 Node::Edge edge_to(const Tensor& x);
 
-/// record() reports each new node here, for the checkpoint that is running on this thread, if any.
+/// record() reports each op here, for the checkpoint that is running on this thread, if any. An op
+/// without a gradient has no node, but backward will read its inputs again all the same.
 void report_to_checkpoint(const std::shared_ptr<Node>& node, const std::vector<Tensor>& inputs);
 
 }  // namespace fusel
